@@ -1,0 +1,1 @@
+//! A stream-ordered GPU memory pool that gives memory back.
