@@ -1,0 +1,216 @@
+//! Delimited text as people save it: finds the header below any title lines, learns the separator
+//! from it, and yields the rows. What the columns mean is the caller's business.
+//!
+//! The buffers have a fixed size, which is what enforces the limits on a line.
+
+use std::io::{ErrorKind, Read};
+
+use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
+
+use crate::Error;
+use crate::limits::{COLUMNS, LINE_BYTES};
+use crate::source::Source;
+
+const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
+
+/// One row, with its quoting undone.
+pub(crate) struct Row<'a> {
+    text: &'a [u8],
+    ends: &'a [usize],
+    /// The number of the line on which it ends.
+    pub line: u64,
+    /// False if the input ended in the row, with no line end.
+    pub terminated: bool,
+}
+
+impl Row<'_> {
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    #[inline]
+    pub fn field(&self, index: usize) -> &[u8] {
+        let start = if index == 0 { 0 } else { self.ends[index - 1] };
+        trim(&self.text[start..self.ends[index]])
+    }
+
+    pub fn fields(&self) -> impl Iterator<Item = &[u8]> {
+        (0..self.len()).map(|index| self.field(index))
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.fields().all(<[u8]>::is_empty)
+    }
+}
+
+/// Drops padding: spaces, NULs, no-break spaces, byte-order marks, and quotes that follow a space.
+#[inline]
+fn trim(mut field: &[u8]) -> &[u8] {
+    while let [..=b' ' | b'"', rest @ ..]
+    | [0xC2, 0xA0, rest @ ..]
+    | [0xEF, 0xBB, 0xBF, rest @ ..] = field
+    {
+        field = rest;
+    }
+    while let [rest @ .., ..=b' ' | b'"'] | [rest @ .., 0xC2, 0xA0] = field {
+        field = rest;
+    }
+    field
+}
+
+pub(crate) struct Table<'a> {
+    input: Source<'a>,
+    buffer: Box<[u8]>,
+    /// `buffer[next..filled]` has been read and not yet parsed.
+    next: usize,
+    filled: usize,
+    /// Lines end in a lone carriage return. The parser counts only line feeds, so they are swapped.
+    returns_only: bool,
+    parser: Reader,
+    text: Box<[u8]>,
+    ends: Box<[usize]>,
+}
+
+impl<'a> Table<'a> {
+    /// Skips to the first line that `is_header` accepts, which [`Self::next_row`] then yields
+    /// first. Gives `None` if the first [`LINE_BYTES`] have no such line.
+    pub fn open(
+        mut input: Source<'a>,
+        mut is_header: impl FnMut(&Row) -> bool,
+    ) -> Result<Option<Self>, Error> {
+        let mut start = Vec::new();
+        input
+            .by_ref()
+            .take(LINE_BYTES as u64)
+            .read_to_end(&mut start)?;
+        let returns_only = !start.contains(&b'\n');
+        if returns_only {
+            swap_returns(&mut start);
+        }
+        let (mut text, mut ends) = (vec![0; LINE_BYTES + 1], vec![0; COLUMNS]);
+        let mut parsers =
+            SEPARATORS.map(|separator| ReaderBuilder::new().delimiter(separator).build());
+        let mut offset = 0;
+        let mut found = None;
+        for (line, bytes) in (1..).zip(start.split_inclusive(|&byte| byte == b'\n')) {
+            let accepted = parsers.iter_mut().position(|parser| {
+                parser.reset();
+                let (result, _, length, mut count) =
+                    parser.read_record(bytes, &mut text, &mut ends);
+                if result == ReadRecordResult::InputEmpty {
+                    // The line has no end, or an open quote: empty input closes it.
+                    count += parser
+                        .read_record(&[], &mut text[length..], &mut ends[count..])
+                        .3;
+                }
+                is_header(&Row {
+                    text: &text,
+                    ends: &ends[..count],
+                    line,
+                    terminated: true,
+                })
+            });
+            if let Some(index) = accepted {
+                found = Some((SEPARATORS[index], line));
+                break;
+            }
+            offset += bytes.len();
+        }
+        Ok(found.map(|(separator, line)| {
+            let mut parser = ReaderBuilder::new().delimiter(separator).build();
+            parser.set_line(line);
+            let filled = start.len();
+            start.resize(LINE_BYTES, 0);
+            Self {
+                input,
+                buffer: start.into(),
+                next: offset,
+                filled,
+                returns_only,
+                parser,
+                text: text.into(),
+                ends: ends.into(),
+            }
+        }))
+    }
+
+    /// The next row. Empty lines are passed over.
+    #[inline]
+    pub fn next_row(&mut self) -> Result<Option<Row<'_>>, Error> {
+        let first_line = self.parser.line();
+        let (mut consumed, mut length, mut count) = (0, 0, 0);
+        loop {
+            if self.next == self.filled {
+                self.refill()?;
+            }
+            let input = &self.buffer[self.next..self.filled];
+            let (result, read, written, ended) =
+                self.parser
+                    .read_record(input, &mut self.text[length..], &mut self.ends[count..]);
+            self.next += read;
+            consumed += read;
+            length += written;
+            count += ended;
+            let refuse = |cause| {
+                Err(Error::Line {
+                    line: first_line,
+                    cause,
+                })
+            };
+            match result {
+                _ if consumed > LINE_BYTES => return refuse(too_long()),
+                ReadRecordResult::OutputFull => return refuse(too_long()),
+                ReadRecordResult::OutputEndsFull => {
+                    return refuse(format!("more than the limit of {COLUMNS} columns"));
+                }
+                ReadRecordResult::InputEmpty => {}
+                ReadRecordResult::End => return Ok(None),
+                ReadRecordResult::Record => {
+                    let (text, ends) = (&self.text[..length], &self.ends[..count]);
+                    let last_byte = input[..read].last();
+                    let terminated = last_byte.is_some();
+                    // Otherwise every row after a stray quote would pass for one cut-off line.
+                    if !terminated && text.trim_ascii_end().contains(&b'\n') {
+                        return refuse("a quote is opened and never closed".into());
+                    }
+                    let line = self.parser.line() - u64::from(last_byte == Some(&b'\n'));
+                    return Ok(Some(Row {
+                        text,
+                        ends,
+                        line,
+                        terminated,
+                    }));
+                }
+            }
+        }
+    }
+
+    /// Leaves the buffer empty only at the end of the input.
+    #[cold]
+    fn refill(&mut self) -> Result<(), Error> {
+        self.next = 0;
+        self.filled = loop {
+            match self.input.read(&mut self.buffer) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                result => break result?,
+            }
+        };
+        if self.returns_only {
+            swap_returns(&mut self.buffer[..self.filled]);
+        }
+        Ok(())
+    }
+}
+
+fn swap_returns(text: &mut [u8]) {
+    for byte in text.iter_mut().filter(|byte| **byte == b'\r') {
+        *byte = b'\n';
+    }
+}
+
+fn too_long() -> String {
+    format!(
+        "no row ends within the limit of {} KiB; is a quote left open?",
+        LINE_BYTES >> 10
+    )
+}

@@ -1,0 +1,79 @@
+//! A trace and its figures.
+//!
+//! Every free names a slot that holds a block, every allocation names one that does not, and no
+//! size is 0. So a replay needs only a vector indexed by slot, and no checks.
+
+/// What an [`Op`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Allocates a block and keeps it in the slot.
+    Allocate,
+    /// Frees the block in the slot.
+    Free,
+}
+
+/// One allocation or free.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Op {
+    /// The block's size in bytes as it was requested, on its free too. Never 0.
+    pub size: u64,
+    /// Where the block is kept while it is live: below [`Trace::slots`], and reused after a free.
+    pub slot: u32,
+    /// The stream, below [`Figures::streams`]. A free's may differ from its allocation's.
+    pub stream: u16,
+    /// Whether this allocates or frees.
+    pub action: Action,
+}
+
+const _: () = assert!(size_of::<Op>() == 16);
+
+/// What an input holds, whichever allocator replays it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Figures {
+    /// Allocations that succeeded, without those of size 0.
+    pub allocations: u64,
+    /// Frees of those allocations, the [`missing_frees`](Self::missing_frees) included.
+    pub frees: u64,
+    /// Frees of pointers that were not live, as when a log starts mid-run. They are skipped.
+    pub unmatched_frees: u64,
+    /// Allocations at a pointer that was still live. The log must have lost the earlier block's
+    /// free, so the trace frees that block there.
+    pub missing_frees: u64,
+    /// Allocations that failed in the recorded program. They are skipped.
+    pub recorded_failures: u64,
+    /// The most bytes live at once, as requested.
+    pub peak_live_bytes: u64,
+    /// The bytes still live after the last operation.
+    pub end_live_bytes: u64,
+    /// The streams that the operations use.
+    pub streams: usize,
+    /// The number of the log's last line, if it was cut off and so skipped.
+    pub cut_off_line: Option<u64>,
+}
+
+/// Allocations and frees, in the order in which they happened.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Trace {
+    pub(crate) ops: Vec<Op>,
+    pub(crate) slots: usize,
+    pub(crate) figures: Figures,
+}
+
+impl Trace {
+    /// The operations, in order.
+    pub fn ops(&self) -> &[Op] {
+        &self.ops
+    }
+
+    /// How many slots the operations use, which is the most blocks live at once.
+    pub fn slots(&self) -> usize {
+        self.slots
+    }
+
+    /// The input's figures.
+    pub fn figures(&self) -> &Figures {
+        &self.figures
+    }
+}

@@ -1,0 +1,393 @@
+//! Reading RMM logs: every version, the ways that people save them, and what is refused.
+
+use std::fs;
+use std::io::{self, Read, Write};
+
+use ebbpool_trace::{Action, Error, ReadOptions, Trace, limits};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream\n";
+const LOG: &str = "Thread,Time,Action,Pointer,Size,Stream
+7,10:00:00.000001,allocate,0x7a00,3000,0x0
+7,10:00:00.000002,allocate,0x7b00,500,0x55aa
+7,10:00:00.000003,free,0x7a00,3000,0x55aa
+7,10:00:00.000004,allocate,0x7a00,70,0x0
+";
+
+fn read(bytes: impl AsRef<[u8]>) -> Result<Trace, Error> {
+    ebbpool_trace::read(bytes.as_ref(), &ReadOptions::default())
+}
+
+fn refusal(bytes: impl AsRef<[u8]>) -> String {
+    read(bytes).unwrap_err().to_string()
+}
+
+fn rows(rows: &[&str]) -> Trace {
+    read(format!(
+        "Thread,Action,Pointer,Size,Stream\n{}\n",
+        rows.join("\n")
+    ))
+    .unwrap()
+}
+
+fn recorded(name: &str) -> Vec<u8> {
+    fs::read(format!(
+        "{}/../../traces/{name}",
+        env!("CARGO_MANIFEST_DIR")
+    ))
+    .unwrap()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn each_line(change: impl Fn(&str) -> String) -> String {
+    LOG.lines().map(|line| change(line) + "\n").collect()
+}
+
+#[test]
+fn slots_are_reused_and_a_free_keeps_its_own_stream() {
+    let trace = read(LOG).unwrap();
+    let ops: Vec<_> = trace
+        .ops()
+        .iter()
+        .map(|op| (op.action, op.size, op.slot, op.stream))
+        .collect();
+    let (allocate, free) = (Action::Allocate, Action::Free);
+    assert_eq!(
+        ops,
+        [
+            (allocate, 3000, 0, 0),
+            (allocate, 500, 1, 1),
+            (free, 3000, 0, 1),
+            (allocate, 70, 0, 0)
+        ]
+    );
+    let figures = trace.figures();
+    assert_eq!(
+        (
+            figures.peak_live_bytes,
+            figures.end_live_bytes,
+            figures.streams
+        ),
+        (3500, 570, 2)
+    );
+}
+
+#[test]
+fn the_recorded_traces_give_their_figures() {
+    for (name, expected) in [
+        (
+            "cupy-analytics.csv.xz",
+            (2_220, 2_187, 0, 5_836_368_400, 419_891_304, 1),
+        ),
+        (
+            "cupy-streams.csv.xz",
+            (6_372, 6_372, 0, 3_236_816_657, 0, 4),
+        ),
+        (
+            "gpt2-train.csv.xz",
+            (68_336, 68_333, 0, 38_751_844_240, 68_157_440, 1),
+        ),
+        (
+            "llama-generate.csv.xz",
+            (88_849, 88_848, 0, 8_709_419_672, 33_554_432, 1),
+        ),
+        (
+            "llama-lora.csv.xz",
+            (49_831, 49_829, 0, 15_929_418_288, 67_108_864, 1),
+        ),
+        (
+            "resnet-train.csv.xz",
+            (23_188, 23_185, 0, 10_949_044_639, 68_157_440, 1),
+        ),
+        ("rmm-26.10.csv", (237, 234, 1, 57_830_895, 19_199_992, 3)),
+    ] {
+        let trace = read(recorded(name)).unwrap();
+        let f = trace.figures();
+        let found = (
+            f.allocations,
+            f.frees,
+            f.recorded_failures,
+            f.peak_live_bytes,
+            f.end_live_bytes,
+            f.streams,
+        );
+        assert_eq!(found, expected, "{name}");
+        assert_eq!(
+            (f.unmatched_frees, f.missing_frees, f.cut_off_line),
+            (0, 0, None),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn the_ways_that_people_save_a_log_give_the_same_trace() {
+    let utf16 = |mark: &str, bytes: fn(u16) -> [u8; 2]| -> Vec<u8> {
+        mark.encode_utf16()
+            .chain(LOG.encode_utf16())
+            .flat_map(bytes)
+            .collect()
+    };
+    let reversed = each_line(|line| line.rsplit(',').collect::<Vec<_>>().join(","));
+    let (first_half, second_half) = LOG.split_at(90);
+    let variants: Vec<(&str, Vec<u8>)> = vec![
+        ("byte-order mark", format!("\u{feff}{LOG}").into()),
+        ("UTF-16LE", utf16("\u{feff}", u16::to_le_bytes)),
+        ("UTF-16BE", utf16("\u{feff}", u16::to_be_bytes)),
+        ("UTF-16 with no mark", utf16("", u16::to_le_bytes)),
+        ("CRLF", LOG.replace('\n', "\r\n").into()),
+        ("CR", LOG.replace('\n', "\r").into()),
+        ("no last line end", LOG.trim_end().into()),
+        ("semicolons", LOG.replace(',', ";").into()),
+        ("tabs", LOG.replace(',', "\t").into()),
+        ("spaces", LOG.replace(',', " , ").into()),
+        (
+            "quotes",
+            each_line(|line| format!("\"{}\"", line.replace(',', "\",\""))).into(),
+        ),
+        (
+            "quotes after spaces",
+            each_line(|line| format!("\"{}\"", line.replace(',', "\", \""))).into(),
+        ),
+        ("capitals", LOG.to_uppercase().into()),
+        ("column order", reversed.into()),
+        (
+            "extra column",
+            each_line(|line| format!("{line},\"a, \"\"b\"\"\"")).into(),
+        ),
+        (
+            "line break in a note",
+            each_line(|line| format!("{line},note"))
+                .replace("aa,note", "aa,\"a\nb\"")
+                .into(),
+        ),
+        ("index column", each_line(|line| format!(",{line}")).into()),
+        (
+            "trailing separator",
+            each_line(|line| format!("{line},")).into(),
+        ),
+        ("blank lines", LOG.replace('\n', "\n\n  \n,,,,,\n").into()),
+        (
+            "title lines",
+            format!("sep=,\nThe \"big run, Tuesday\n\n{LOG}").into(),
+        ),
+        (
+            "repeated header",
+            LOG.replace("0x55aa\n", &format!("0x55aa\n\u{feff}{HEADER}"))
+                .into(),
+        ),
+        ("deallocate", LOG.replace("free", "deallocate").into()),
+        (
+            "no thread column",
+            each_line(|line| line.split_once(',').unwrap().1.into()).into(),
+        ),
+        (
+            "decimal streams",
+            LOG.replace("0x55aa", "21930").replace("0x0", "0").into(),
+        ),
+        ("gzip", gzip(LOG.as_bytes())),
+        (
+            "gzip in two members",
+            [gzip(first_half.as_bytes()), gzip(second_half.as_bytes())].concat(),
+        ),
+    ];
+    let expected = read(LOG).unwrap();
+    for (name, bytes) in variants {
+        assert_eq!(
+            read(bytes).unwrap_or_else(|error| panic!("{name}: {error}")),
+            expected,
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_log_cut_anywhere_in_its_last_line_keeps_the_rest() {
+    let last = "7,10:00:00.000005,allocate,0x7c00,123456,0x";
+    // Cut after the stream's `0`, the line is a whole row, and nothing can tell that it was cut.
+    for length in (1..=last.len()).filter(|&length| length != last.len() - 1) {
+        let trace = read(format!("{LOG}{}", &last[..length])).unwrap();
+        assert_eq!(trace.ops(), read(LOG).unwrap().ops(), "cut at {length}");
+        assert_eq!(trace.figures().cut_off_line, Some(6), "cut at {length}");
+    }
+}
+
+#[test]
+fn what_cannot_be_replayed_is_counted() {
+    let trace = rows(&[
+        "1,free,0x900,64,0",
+        "1,allocate,(nil),0,0",
+        "1,free,(nil),0,0",
+        "1,allocate,0x0,4096,0",
+        "1,allocate failure,(nil),18446744073709551615,0",
+        "1,allocate,0x100,10,0",
+        "1,allocate,0x100,0,0",
+        "1,free,0x100,0,0",
+        "1,allocate,0x100,30,0",
+    ]);
+    let f = trace.figures();
+    assert_eq!(
+        (f.unmatched_frees, f.recorded_failures, f.missing_frees),
+        (1, 2, 1)
+    );
+    assert_eq!((f.allocations, f.frees, f.peak_live_bytes), (2, 1, 30));
+}
+
+#[test]
+fn streams_0_and_1_are_one_and_stream_2_is_one_for_each_thread() {
+    let trace = rows(&[
+        "1,allocate,0x100,1,0",
+        "2,allocate,0x200,1,0x1",
+        "1,allocate,0x300,1,0x2",
+        "2,allocate,0x400,1,0x2",
+        "1,allocate,0x500,1,2",
+    ]);
+    assert_eq!(
+        trace.ops().iter().map(|op| op.stream).collect::<Vec<_>>(),
+        [0, 0, 1, 2, 1]
+    );
+}
+
+#[test]
+fn the_twelve_column_log_is_read_one_device_at_a_time() {
+    let log = "Event Type,Device ID,Address,Stream,Size (bytes),Free Memory,Total Memory,\
+               Current Allocs,Start,End,Elapsed,Location
+Alloc,0,0x100,0,100,0,0,1,0.1,0.2,1e-05,a.cu:1
+Alloc,3,0x100,0,7,0,0,1,0.1,0.2,1e-05,f<int, int>.cu:2
+Realloc,0,0x100,0,250,0,0,1,0.1,0.2,1e-05,a.cu:3
+Free,0,0x100,0,0,0,0,0,0.1,0.2,1e-05,a.cu:4
+Alloc,0,0x100,0,99";
+    let of_device = |device| {
+        let mut options = ReadOptions::default();
+        options.device = Some(device);
+        ebbpool_trace::read(log.as_bytes(), &options).map(|trace| trace.figures().clone())
+    };
+    let f = of_device(0).unwrap();
+    assert_eq!((f.allocations, f.frees, f.missing_frees), (2, 2, 0));
+    assert_eq!(
+        (f.peak_live_bytes, f.end_live_bytes, f.cut_off_line),
+        (250, 0, Some(6))
+    );
+    assert_eq!(of_device(3).unwrap().end_live_bytes, 7);
+    assert!(matches!(
+        of_device(1),
+        Err(Error::NoSuchDevice { asked: 1, .. })
+    ));
+    assert_eq!(refusal(log), "the log has rows of several devices (0, 3)");
+}
+
+#[test]
+fn a_doubtful_row_is_refused_with_its_line_and_cause() {
+    for (from, to, expected) in [
+        (
+            "0x7b00",
+            "1.4E+14",
+            "line 3: Pointer \"1.4E+14\" may have lost digits",
+        ),
+        (
+            ",500,",
+            ",5,000,",
+            "line 3: the header has 6 columns, but this row has 7",
+        ),
+        (
+            ",500,0x55aa",
+            "",
+            "line 3: the header has 6 columns, but this row has 4",
+        ),
+        (",500,", ",-500,", "line 3: Size \"-500\""),
+        (
+            ",500,",
+            ",18446744073709551615,",
+            "line 3: Size 18446744073709551615 takes",
+        ),
+        (",70,", ",n/a,", "line 5: Size \"n/a\""),
+        ("free", "fr\x1bee", "line 4: Action \"fr\\u{1b}ee\""),
+        ("Size", "Bytes", "line 1: the header has no Size column"),
+        (
+            "Time",
+            "Address",
+            "line 1: the header has \"Pointer\" twice",
+        ),
+    ] {
+        for line_end in ["\n", "\r\n", "\r"] {
+            let log = LOG.replace(from, to).replace('\n', line_end);
+            for log in [&log, log.trim_end()] {
+                let error = refusal(log);
+                assert!(
+                    error.starts_with(expected),
+                    "{to:?} with {line_end:?}: {error}"
+                );
+            }
+        }
+    }
+    assert!(refusal(LOG.replace("0x7b00", "\"0x7b00")).starts_with("line 3: a quote is opened"));
+    assert!(refusal(LOG.replace(HEADER, "") + LOG).starts_with("line 1: no header comes before"));
+}
+
+#[test]
+fn other_files_are_named_for_what_they_are() {
+    for (bytes, expected) in [
+        (recorded("torch-2.11.pickle.xz"), "pickle"),
+        (
+            b"id,lower,upper,size\n0,0,4,1024\n".to_vec(),
+            "buffer lifetimes",
+        ),
+        (b"PK\x03\x04....".to_vec(), "spreadsheet"),
+        (gzip(&gzip(LOG.as_bytes())), "compressed twice"),
+        (b"hello\n".to_vec(), "no header"),
+        (Vec::new(), "empty"),
+    ] {
+        let error = refusal(bytes);
+        assert!(
+            error.starts_with("not an RMM log") && error.contains(expected),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn damaged_compression_is_never_taken_for_a_shorter_log() {
+    for (format, mut bytes) in [
+        ("xz", recorded("cupy-streams.csv.xz")),
+        ("gzip", gzip(&recorded("rmm-26.10.csv"))),
+    ] {
+        let middle = bytes.len() / 2;
+        assert!(refusal(&bytes[..middle]).starts_with(&format!("the {format} data")));
+        bytes[middle] ^= 0x10;
+        assert!(read(bytes).is_err(), "{format}");
+    }
+}
+
+#[test]
+fn endless_input_is_refused_at_a_limit() {
+    let endless = |start: &str, byte| {
+        let input = start.as_bytes().chain(io::repeat(byte));
+        ebbpool_trace::read(input, &ReadOptions::default())
+            .unwrap_err()
+            .to_string()
+    };
+    assert!(endless("", b'x').contains("no header"));
+    assert!(endless("", b'\n').contains("no header"));
+    assert!(endless(LOG, b'x').starts_with("line 6: no row ends within the limit of 64 KiB"));
+    assert!(endless(LOG, b'\n').contains("64 KiB"));
+    assert!(endless(LOG, b',').contains("1024 columns"));
+}
+
+#[test]
+fn streams_are_limited() {
+    let log = |streams: usize| -> String {
+        let rows = (0..streams).map(|index| format!("1,0,allocate,{0:#x},1,{0:#x}\n", index + 16));
+        HEADER.to_owned() + &rows.collect::<String>()
+    };
+    assert_eq!(
+        read(log(limits::STREAMS)).unwrap().figures().streams,
+        limits::STREAMS
+    );
+    assert!(refusal(log(limits::STREAMS + 1)).contains("limit of 4096 streams"));
+}
