@@ -1,0 +1,95 @@
+"""Builds the programs: ebbpool's with cargo, and the peers' with the C++ compiler."""
+
+import hashlib
+import json
+import os
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from .catalog import ROOT
+from .commands import SetupError, output_of
+from .libraries import Library
+
+SOURCES = ROOT / "bench" / "cpp"
+
+
+@dataclass(frozen=True)
+class RustPrograms:
+    """The `ebbpool` command, and the example that writes out its operations for the peers."""
+
+    ebbpool: Path
+    export: Path
+
+
+def rust_programs(bin_dir: Path | None) -> RustPrograms:
+    """Take the programs from `bin_dir`, or build them if it is None."""
+    if bin_dir is not None:
+        programs = RustPrograms(bin_dir.resolve() / "ebbpool", bin_dir.resolve() / "export")
+        for path in (programs.ebbpool, programs.export):
+            if not (path.is_file() and os.access(path, os.X_OK)):
+                raise SetupError(f"--bin-dir: {path} is missing or not executable")
+        return programs
+    if shutil.which("cargo") is None:
+        raise SetupError("found no cargo. Install Rust, or pass --bin-dir with built programs.")
+    return RustPrograms(
+        _cargo_build("--workspace", "--bin", "ebbpool"),
+        _cargo_build("-p", "ebbpool-trace", "--example", "export"),
+    )
+
+
+def peer_programs(
+    libraries: Mapping[str, Sequence[Library]], work: Path
+) -> dict[str, Path | SetupError]:
+    """Compile the programs side by side. One that fails maps to its error, and stops no other."""
+
+    def attempt(program: str) -> Path | SetupError:
+        try:
+            return compile_program(SOURCES / f"{program}.cpp", libraries[program], work)
+        except SetupError as error:
+            return error
+
+    if libraries and shutil.which(_compiler()[0]) is None:
+        raise SetupError(f"found no {_compiler()[0]}. Install a C++20 compiler, or set CXX.")
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(libraries, threads.map(attempt, libraries), strict=True))
+
+
+def compile_program(source: Path, libraries: Sequence[Library], work: Path) -> Path:
+    """Compile `source`, unless its text, headers, flags, compiler and libraries are unchanged."""
+    command = [*_compiler(), "-std=c++20", "-O2", "-DNDEBUG", str(source), *_flags(libraries)]
+    digest = hashlib.sha256(repr((command, libraries)).encode())
+    digest.update(output_of([*_compiler(), "--version"]).encode())
+    for file in (source, *sorted(source.parent.glob("*.hpp"))):
+        digest.update(file.read_bytes())
+    program = work / f"{source.stem}-{digest.hexdigest()[:16]}"
+    if not program.exists():
+        work.mkdir(parents=True, exist_ok=True)
+        unfinished = program.with_suffix(f".{os.getpid()}")
+        output_of([*command, "-o", unfinished])
+        unfinished.replace(program)
+    return program
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "g++")
+
+
+def _flags(libraries: Sequence[Library]) -> list[str]:
+    # librmm cannot find its logger by itself, so the program must load it, used or not. The search
+    # path is an RPATH, so that LD_LIBRARY_PATH cannot put another version in a library's place.
+    flags = ["-Wl,--no-as-needed,--disable-new-dtags,--allow-shlib-undefined"]
+    for library in libraries:
+        flags += [f"-I{folder}" for folder in library.includes]
+        for file in library.shared_objects:
+            flags += [str(file), f"-Wl,-rpath,{file.parent}"]
+    return flags
+
+
+def _cargo_build(*target: str) -> Path:
+    cargo = ["cargo", "build", "--release", "--message-format=json-render-diagnostics"]
+    messages = map(json.loads, output_of([*cargo, *target], cwd=ROOT).splitlines())
+    return Path([message["executable"] for message in messages if message.get("executable")][-1])

@@ -1,0 +1,61 @@
+"""Runs the `ebbpool` command, as a user would, and takes its JSON as the outcome."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from .catalog import Row
+from .commands import ending, last_words
+from .results import Outcome, failure
+
+_OUT_OF_MEMORY = 1
+
+
+@dataclass(frozen=True)
+class Ebbpool:
+    """The command, and how long one run of it may take."""
+
+    program: Path
+    timeout_s: float
+
+    def replay(self, row: Row, *flags: str) -> Outcome:
+        """Replay one row."""
+        source = [str(row.log)] if row.log else ["--workload", row.name]
+        return self._run("replay", *source, *flags)
+
+    def bench(self) -> Outcome:
+        """Run the grid and the scaling benchmarks."""
+        return self._run("bench")
+
+    def _run(self, *arguments: str) -> Outcome:
+        command = [str(self.program), *arguments, "--backend", "cuda", "--json"]
+        try:
+            done = subprocess.run(
+                command,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=self.timeout_s,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            return failure("hung", f"not done after {self.timeout_s:g} s")
+        detail = f"{ending(done.returncode)}. {last_words(done.stderr)}".strip()
+        try:
+            outcome: Outcome = json.loads(done.stdout)
+        except json.JSONDecodeError:
+            return failure("failed", f"printed no JSON; {detail}")
+        if done.returncode == _OUT_OF_MEMORY:
+            return outcome | failure("out of memory", detail)
+        if done.returncode != 0:
+            return outcome | failure("failed", detail)
+        return outcome
+
+
+def grid_cell(bench: Outcome, row: Row) -> Outcome:
+    """Pick one cell out of the outcome of `ebbpool bench`."""
+    if "failure" in bench:
+        return failure(bench["failure"], bench["detail"])
+    cells: list[Outcome] = [cell for cell in bench.get("grid", []) if cell["workload"] == row.name]
+    return cells[0] if cells else failure("failed", f"ebbpool bench did not report {row.name}")

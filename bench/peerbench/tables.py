@@ -1,0 +1,265 @@
+"""The tables of docs/performance.md. Each is a function of the results, and "" with no data."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from . import figures
+from .catalog import EBBPOOL, PEERS, RELEASE_STEPS, Peer
+from .figures import clean, geometric_mean, held_over_live, was_cut
+from .markdown import ABSENT, mean, mebibytes, number, table
+from .results import Outcome, Results
+
+SPEED_SECTIONS = ("traces", "grid")
+_CUT = "†"
+
+
+def rows_of(results: Results, *sections: str) -> dict[str, dict[str, Outcome]]:
+    """Return the rows of those of `sections` that were run."""
+    present = (results[name] for name in sections if name in results)
+    return {name: row for section in present for name, row in section.rows.items()}
+
+
+def scaling(results: Results, key: str) -> list[Outcome]:
+    """Return one of the lists that `ebbpool bench` reports."""
+    return list(rows_of(results, "scaling").get("bench", {}).get(EBBPOOL, {}).get(key, []))
+
+
+def machine(results: Results) -> str:
+    """Say where the figures were measured, by section if they come from several runs."""
+    sections: dict[str, list[str]] = {}
+    for name, section in results.items():
+        sections.setdefault(section.machine, []).append(name)
+    if len(sections) == 1:
+        return f"{next(iter(sections))}."
+    return "\n".join(f"- {', '.join(names)}: {line}." for line, names in sections.items())
+
+
+def warm(results: Results) -> str:
+    """Tabulate warm ns per operation, and the speed-up over each row's fastest peer."""
+    peers = _peers_in(results, *SPEED_SECTIONS)
+    blank = [""] * (len(peers) + 1)
+    body, speedups = [], {}
+    for section in SPEED_SECTIONS:
+        rows = rows_of(results, section)
+        for name, row in rows.items():
+            speedups[name] = figures.speedup(row)
+            cells = [_warm_cell(row.get(peer.name, {})) for peer in peers]
+            ours = _cell(row.get(EBBPOOL, {}), "warm_ns_per_op", 1)
+            body.append([name, ours, *cells, number(speedups[name], 1, "x")])
+        if rows:
+            overall = mean(geometric_mean(speedups[name] for name in rows), 1, "x")
+            body.append([f"**{section}, geometric mean**", *blank, f"**{overall}**"])
+    if known := [(value, name) for name, value in speedups.items() if value is not None]:
+        value, name = min(known)
+        body.append([f"**lowest row, {name}**", *blank, f"**{value:.1f}x**"])
+    header = ["warm ns per operation", EBBPOOL, *_titles(peers), "speed-up over the fastest"]
+    meaning = "the figure is for the share of the operations in brackets, from the start"
+    return table(header, body, _cut_note(results, "warm_ops", meaning))
+
+
+def first_pass(results: Results) -> str:
+    """Tabulate the first pass, growth included."""
+    peers = _peers_in(results, *SPEED_SECTIONS)
+    body = [
+        [
+            name,
+            _cell(row.get(EBBPOOL, {}), "first_pass_ms", 1),
+            *(_first_pass_cell(row.get(peer.name, {})) for peer in peers),
+        ]
+        for name, row in rows_of(results, *SPEED_SECTIONS).items()
+    ]
+    meaning = "the time is for the share of the operations in brackets"
+    notes = [*_cut_note(results, "first_pass_ops", meaning), *_setup_notes(results, peers)]
+    return table(["first pass, ms", EBBPOOL, *_titles(peers)], body, notes)
+
+
+def held(results: Results) -> str:
+    """Tabulate peak held over peak live bytes. A peer's is the driver's figure."""
+    peers = _peers_in(results, *SPEED_SECTIONS)
+    columns = [(EBBPOOL, "peak_held_bytes"), (EBBPOOL, "driver_held_bytes")]
+    columns += [(peer.name, "driver_held_bytes") for peer in peers]
+    body = []
+    for section in SPEED_SECTIONS:
+        rows = rows_of(results, section)
+        for name, row in rows.items():
+            live = next(
+                (o["peak_live_bytes"] for o in row.values() if "peak_live_bytes" in o), None
+            )
+            cells = [_held_cell(row.get(who, {}), key) for who, key in columns]
+            body.append([name, mebibytes(live), *cells])
+        if rows:
+            means = (
+                geometric_mean(held_over_live(row.get(who, {}), key) for row in rows.values())
+                for who, key in columns
+            )
+            cells = [f"**{mean(value, 3)}**" for value in means]
+            body.append([f"**{section}, geometric mean**", "", *cells])
+    header = ["held / peak live", "peak live, MiB", "ebbpool, own figure", "ebbpool, driver's"]
+    notes = _cut_note(results, "first_pass_ops", "the peer may hold more by the end of a pass")
+    return table([*header, *_titles(peers)], body, [*notes, *_setup_notes(results, peers)])
+
+
+def driver_calls(results: Results) -> str:
+    """Tabulate ebbpool's driver calls in a warm pass. Grid cells that make none share a line."""
+    ours = {name: row.get(EBBPOOL, {}) for name, row in rows_of(results, *SPEED_SECTIONS).items()}
+    grid = rows_of(results, "grid")
+    quiet = [name for name in grid if clean(ours[name], "driver_calls_warm") == 0]
+    body = [
+        [name, _cell(outcome, "driver_calls_warm"), _cell(outcome, "fence_calls_warm")]
+        for name, outcome in ours.items()
+        if name not in quiet
+    ]
+    if quiet:
+        body.append([f"{len(quiet)} of the {len(grid)} grid cells", "0", "0"])
+    return table(["ebbpool, one warm pass", "driver calls", "for fences"], body)
+
+
+def limit(results: Results) -> str:
+    """Tabulate the verified runs under a tight limit."""
+    outcomes = {name: row[EBBPOOL] for name, row in rows_of(results, "limit").items()}
+    body = [
+        [
+            name,
+            outcome.get("failure", "completed, verified"),
+            number(held_over_live(outcome, "peak_held_bytes"), 3),
+            number(outcome.get("pages_moved")),
+            number(outcome.get("failed")),
+        ]
+        for name, outcome in outcomes.items()
+    ]
+    return table(["trace", "result", "held / peak live", "pages moved", "failed allocations"], body)
+
+
+def threads(results: Results) -> str:
+    """Tabulate throughput against the number of threads."""
+    body = [
+        [str(run["threads"]), number(run["ops_per_s"] / 1e6, 1), number(run["speedup"], 2, "x")]
+        for run in scaling(results, "threads")
+    ]
+    return table(["threads", "million operations a second", "over one thread"], body)
+
+
+def multi_stream(results: Results) -> str:
+    """Tabulate the time of the same kernel on each of several streams."""
+    runs = scaling(results, "multi_stream")
+    body = [
+        [str(run["streams"]), number(run["ms"], 3), _over_first(run, runs[0], "ms")] for run in runs
+    ]
+    return table(["streams", "ms", "over the first row"], body)
+
+
+def live_blocks(results: Results) -> str:
+    """Tabulate time and bookkeeping against the number of live blocks."""
+    runs = scaling(results, "live_blocks")
+    body = [
+        [
+            number(run["blocks"]),
+            number(run["ns_per_op"], 1),
+            _over_first(run, runs[0], "ns_per_op"),
+            number(run["bookkeeping_bytes_per_block"], 1),
+        ]
+        for run in runs
+    ]
+    header = ["live blocks", "ns per operation", "over the first row", "bookkeeping bytes a block"]
+    return table(header, body)
+
+
+def release(results: Results) -> str:
+    """Tabulate the MiB still held after each allocator's own release call."""
+    peers = _peers_in(results, "release")
+    steps = [f"{EBBPOOL} {step}" for step in RELEASE_STEPS]
+    body = []
+    for name, row in rows_of(results, "release").items():
+        trimmed = row.get(steps[0], {})
+        sizes = [mebibytes(trimmed.get(key)) for key in ("end_live_bytes", "end_touched_bytes")]
+        columns = (*steps, *(peer.name for peer in peers))
+        body.append([name, *sizes, *(_release_cell(row.get(who, {})) for who in columns)])
+    header = ["MiB held", "live", "pages that live blocks touch", *steps, *_titles(peers)]
+    has_rmm = any(peer.program == "rmm" for peer in peers)
+    return table(header, body, ["RMM has no release call."] if has_rmm else [])
+
+
+TABLES: Mapping[str, Callable[[Results], str]] = {
+    "machine": machine,
+    "warm": warm,
+    "first-pass": first_pass,
+    "held": held,
+    "driver-calls": driver_calls,
+    "limit": limit,
+    "threads": threads,
+    "multi-stream": multi_stream,
+    "live-blocks": live_blocks,
+    "release": release,
+}
+
+
+def _peers_in(results: Results, *sections: str) -> list[Peer]:
+    rows = rows_of(results, *sections).values()
+    return [peer for peer in PEERS if any(peer.name in row for row in rows)]
+
+
+def _titles(peers: list[Peer]) -> list[str]:
+    return [peer.title for peer in peers]
+
+
+def _cell(outcome: Outcome, key: str, digits: int = 0) -> str:
+    return str(outcome.get("failure") or number(outcome.get(key), digits))
+
+
+def _share(outcome: Outcome, key: str) -> str:
+    if not was_cut(outcome, key):
+        return ""
+    percent = 100 * outcome[key] // outcome["ops"]
+    return f" {_CUT} ({percent or 'under 1'}%)"
+
+
+def _warm_cell(outcome: Outcome) -> str:
+    if "warm_ns_per_op" not in outcome:
+        return str(outcome.get("failure", "no warm pass" if outcome else ABSENT))
+    later = f", then {outcome['failure']}" if "failure" in outcome else ""
+    return number(outcome["warm_ns_per_op"]) + _share(outcome, "warm_ops") + later
+
+
+def _first_pass_cell(outcome: Outcome) -> str:
+    if "first_pass_ms" not in outcome:
+        return str(outcome.get("failure", ABSENT))
+    return number(outcome["first_pass_ms"], 1) + _share(outcome, "first_pass_ops")
+
+
+def _held_cell(outcome: Outcome, key: str) -> str:
+    mark = f" {_CUT}" if was_cut(outcome, "first_pass_ops") else ""
+    return str(outcome.get("failure") or number(held_over_live(outcome, key), 3) + mark)
+
+
+def _release_cell(outcome: Outcome) -> str:
+    if was_cut(outcome, "first_pass_ops"):
+        return "hit the time cap"
+    return str(outcome.get("failure") or mebibytes(outcome.get("end_held_bytes")))
+
+
+def _over_first(run: Outcome, first: Outcome, key: str) -> str:
+    return number(figures.ratio(run[key], first[key]), 2, "x")
+
+
+def _cut_note(results: Results, key: str, meaning: str) -> Iterator[str]:
+    caps = {
+        f"{results[section].cap_s:g} s"
+        for section in SPEED_SECTIONS
+        for row in rows_of(results, section).values()
+        if any(was_cut(outcome, key) for outcome in row.values())
+    }
+    if caps:
+        cap = " or ".join(sorted(caps))
+        yield f"{_CUT} Cut by the cap of {cap} a pass, not counting growth: {meaning}."
+
+
+def _setup_notes(results: Results, peers: list[Peer]) -> Iterator[str]:
+    rows = rows_of(results, *SPEED_SECTIONS).values()
+    for peer in peers:
+        outcomes = [row[peer.name] for row in rows if "setup_bytes" in row.get(peer.name, {})]
+        size = min((outcome["setup_bytes"] for outcome in outcomes), default=0)
+        if size >= 2**20:
+            ms = min(outcome["setup_ms"] for outcome in outcomes)
+            yield (
+                f"{peer.title} takes {mebibytes(size)} MiB when it is made, in {ms:,.1f} ms. "
+                "That counts as held, but not towards its first pass."
+            )
