@@ -1,0 +1,27 @@
+// The few CUDA calls that the harness makes, on a device that is only a counter.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+using cudaStream_t = struct Stream*;
+enum cudaError_t { cudaSuccess };
+constexpr unsigned cudaStreamNonBlocking = 1;
+
+inline std::size_t device_used_bytes = 0;
+
+inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+
+inline cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
+  *total = std::size_t{1} << 40;
+  *free = *total - device_used_bytes;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+  static std::uintptr_t count = 0;
+  *stream = reinterpret_cast<cudaStream_t>(++count);
+  return cudaSuccess;
+}
