@@ -71,11 +71,6 @@ impl Builder {
     fn push(&mut self, action: Action, &Live { size, slot, .. }: &Live, stream: u16) {
         let streams = &mut self.trace.figures.streams;
         *streams = (*streams).max(usize::from(stream) + 1);
-        self.trace.ops.push(Op {
-            size,
-            slot,
-            stream,
-            action,
-        });
+        self.trace.ops.push(Op { size, slot, stream, action });
     }
 }

@@ -21,11 +21,7 @@ pub(crate) fn text(input: Source<'_>) -> Result<Source<'_>, Error> {
     if let Some(what) = foreign(&start) {
         return Err(Error::NotALog(what.into()));
     }
-    let input = Bounded {
-        input,
-        read: 0,
-        most: limits::LOG_BYTES,
-    };
+    let input = Bounded { input, read: 0, most: limits::LOG_BYTES };
     // The decoder learns the byte order from a mark, so text without one is given it.
     let mark: &[u8] = match start[..] {
         [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => &[],
@@ -39,17 +35,11 @@ pub(crate) fn text(input: Source<'_>) -> Result<Source<'_>, Error> {
 fn decompress(input: Source<'_>) -> io::Result<Source<'_>> {
     let (start, input) = peek(input)?;
     Ok(match start[..] {
-        [0x1F, 0x8B, ..] => Box::new(Decoder {
-            format: "gzip",
-            input: MultiGzDecoder::new(input),
-        }),
+        [0x1F, 0x8B, ..] => Box::new(Decoder { format: "gzip", input: MultiGzDecoder::new(input) }),
         [0xFD, b'7', b'z', b'X', b'Z', 0, ..] => {
             let memory_kib = limits::XZ_MEMORY_BYTES >> 10;
             let input = XzReader::new_mem_limit(BufReader::new(input), true, memory_kib);
-            Box::new(Decoder {
-                format: "xz",
-                input,
-            })
+            Box::new(Decoder { format: "xz", input })
         }
         _ => input,
     })
@@ -67,17 +57,11 @@ fn foreign(start: &[u8]) -> Option<&'static str> {
     Some(match start {
         [] => "it is empty",
         [0x80, 2..=5, ..] => "it is a Python pickle, such as a PyTorch memory snapshot",
-        [b'P', b'K', 3, 4, ..] => {
-            "it is a zip archive or a spreadsheet; unpack it, or save it as CSV"
-        }
+        [b'P', b'K', 3, 4, ..] => "it is a zip archive or a spreadsheet; unpack it, or save it as CSV",
         [0x28, 0xB5, 0x2F, 0xFD, ..] => "it is compressed with zstd; unpack it, or use gzip or xz",
-        [b'B', b'Z', b'h', b'1'..=b'9', ..] => {
-            "it is compressed with bzip2; unpack it, or use gzip or xz"
-        }
+        [b'B', b'Z', b'h', b'1'..=b'9', ..] => "it is compressed with bzip2; unpack it, or use gzip or xz",
         [0x1F, 0x8B, ..] | [0xFD, b'7', b'z', ..] => "it is compressed twice; unpack it once",
-        [.., b'u', b's', b't', b'a', b'r'] if start.contains(&0) => {
-            "it is a tar archive; unpack it"
-        }
+        [.., b'u', b's', b't', b'a', b'r'] if start.contains(&0) => "it is a tar archive; unpack it",
         _ => return None,
     })
 }
@@ -93,9 +77,9 @@ impl<R: Read> Read for Decoder<R> {
         self.input.read(buffer).map_err(|error| {
             let format = self.format;
             let message = match error.kind() {
-                ErrorKind::UnexpectedEof => format!(
-                    "the {format} data ends early; `{format} -dc` unpacks the part that is there"
-                ),
+                ErrorKind::UnexpectedEof => {
+                    format!("the {format} data ends early; `{format} -dc` unpacks the part that is there")
+                }
                 _ => format!("the {format} data cannot be unpacked: {error}"),
             };
             io::Error::new(error.kind(), message)
@@ -130,14 +114,7 @@ mod tests {
     fn input_past_the_bound_is_an_error_and_not_an_end() {
         let copy = |length| {
             let input = io::repeat(b'x').take(length);
-            io::copy(
-                &mut Bounded {
-                    input,
-                    read: 0,
-                    most: 100_000,
-                },
-                &mut io::sink(),
-            )
+            io::copy(&mut Bounded { input, read: 0, most: 100_000 }, &mut io::sink())
         };
         assert_eq!(copy(100_000).unwrap(), 100_000);
         assert_eq!(copy(u64::MAX).unwrap_err().kind(), ErrorKind::FileTooLarge);

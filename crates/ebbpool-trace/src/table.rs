@@ -46,10 +46,7 @@ impl Row<'_> {
 /// Drops padding: spaces, NULs, no-break spaces, byte-order marks, and quotes that follow a space.
 #[inline]
 fn trim(mut field: &[u8]) -> &[u8] {
-    while let [..=b' ' | b'"', rest @ ..]
-    | [0xC2, 0xA0, rest @ ..]
-    | [0xEF, 0xBB, 0xBF, rest @ ..] = field
-    {
+    while let [..=b' ' | b'"', rest @ ..] | [0xC2, 0xA0, rest @ ..] | [0xEF, 0xBB, 0xBF, rest @ ..] = field {
         field = rest;
     }
     while let [rest @ .., ..=b' ' | b'"'] | [rest @ .., 0xC2, 0xA0] = field {
@@ -74,41 +71,26 @@ pub(crate) struct Table<'a> {
 impl<'a> Table<'a> {
     /// Skips to the first line that `is_header` accepts, which [`Self::next_row`] then yields
     /// first. Gives `None` if the first [`LINE_BYTES`] have no such line.
-    pub fn open(
-        mut input: Source<'a>,
-        mut is_header: impl FnMut(&Row) -> bool,
-    ) -> Result<Option<Self>, Error> {
+    pub fn open(mut input: Source<'a>, mut is_header: impl FnMut(&Row) -> bool) -> Result<Option<Self>, Error> {
         let mut start = Vec::new();
-        input
-            .by_ref()
-            .take(LINE_BYTES as u64)
-            .read_to_end(&mut start)?;
+        input.by_ref().take(LINE_BYTES as u64).read_to_end(&mut start)?;
         let returns_only = !start.contains(&b'\n');
         if returns_only {
             swap_returns(&mut start);
         }
         let (mut text, mut ends) = (vec![0; LINE_BYTES + 1], vec![0; COLUMNS]);
-        let mut parsers =
-            SEPARATORS.map(|separator| ReaderBuilder::new().delimiter(separator).build());
+        let mut parsers = SEPARATORS.map(|separator| ReaderBuilder::new().delimiter(separator).build());
         let mut offset = 0;
         let mut found = None;
         for (line, bytes) in (1..).zip(start.split_inclusive(|&byte| byte == b'\n')) {
             let accepted = parsers.iter_mut().position(|parser| {
                 parser.reset();
-                let (result, _, length, mut count) =
-                    parser.read_record(bytes, &mut text, &mut ends);
+                let (result, _, length, mut count) = parser.read_record(bytes, &mut text, &mut ends);
                 if result == ReadRecordResult::InputEmpty {
                     // The line has no end, or an open quote: empty input closes it.
-                    count += parser
-                        .read_record(&[], &mut text[length..], &mut ends[count..])
-                        .3;
+                    count += parser.read_record(&[], &mut text[length..], &mut ends[count..]).3;
                 }
-                is_header(&Row {
-                    text: &text,
-                    ends: &ends[..count],
-                    line,
-                    terminated: true,
-                })
+                is_header(&Row { text: &text, ends: &ends[..count], line, terminated: true })
             });
             if let Some(index) = accepted {
                 found = Some((SEPARATORS[index], line));
@@ -145,18 +127,12 @@ impl<'a> Table<'a> {
             }
             let input = &self.buffer[self.next..self.filled];
             let (result, read, written, ended) =
-                self.parser
-                    .read_record(input, &mut self.text[length..], &mut self.ends[count..]);
+                self.parser.read_record(input, &mut self.text[length..], &mut self.ends[count..]);
             self.next += read;
             consumed += read;
             length += written;
             count += ended;
-            let refuse = |cause| {
-                Err(Error::Line {
-                    line: first_line,
-                    cause,
-                })
-            };
+            let refuse = |cause| Err(Error::Line { line: first_line, cause });
             match result {
                 _ if consumed > LINE_BYTES => return refuse(too_long()),
                 ReadRecordResult::OutputFull => return refuse(too_long()),
@@ -174,12 +150,7 @@ impl<'a> Table<'a> {
                         return refuse("a quote is opened and never closed".into());
                     }
                     let line = self.parser.line() - u64::from(last_byte == Some(&b'\n'));
-                    return Ok(Some(Row {
-                        text,
-                        ends,
-                        line,
-                        terminated,
-                    }));
+                    return Ok(Some(Row { text, ends, line, terminated }));
                 }
             }
         }
@@ -209,8 +180,5 @@ fn swap_returns(text: &mut [u8]) {
 }
 
 fn too_long() -> String {
-    format!(
-        "no row ends within the limit of {} KiB; is a quote left open?",
-        LINE_BYTES >> 10
-    )
+    format!("no row ends within the limit of {} KiB; is a quote left open?", LINE_BYTES >> 10)
 }

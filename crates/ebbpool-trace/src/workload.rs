@@ -29,9 +29,9 @@ enum Kind {
 impl Workload {
     /// The 18 `random` workloads that RMM's benchmark runs.
     pub fn grid() -> impl Iterator<Item = Self> {
-        [1_000, 10_000, 100_000].into_iter().flat_map(|count| {
-            [1, 4, 64, 256, 1024, 4096].map(|max_mib| Self(Kind::Random { count, max_mib }))
-        })
+        [1_000, 10_000, 100_000]
+            .into_iter()
+            .flat_map(|count| [1, 4, 64, 256, 1024, 4096].map(|max_mib| Self(Kind::Random { count, max_mib })))
     }
 
     /// Generates its operations.
@@ -51,11 +51,7 @@ impl FromStr for Workload {
             text.parse()
                 .ok()
                 .filter(|n| (1..=most).contains(n))
-                .ok_or_else(|| {
-                    Error::Workload(format!(
-                        "{what} must be a whole number from 1 to {most}, not {text:?}"
-                    ))
-                })
+                .ok_or_else(|| Error::Workload(format!("{what} must be a whole number from 1 to {most}, not {text:?}")))
         };
         let mib = |text| number("MAXMIB", text, limits::WORKLOAD_MIB);
         let lower = name.to_ascii_lowercase();
@@ -64,9 +60,7 @@ impl FromStr for Workload {
                 count: number("N", count, limits::WORKLOAD_ALLOCATIONS)?,
                 max_mib: mib(max_mib)?,
             })),
-            ["survivors", max_mib] => Ok(Self(Kind::Survivors {
-                max_mib: mib(max_mib)?,
-            })),
+            ["survivors", max_mib] => Ok(Self(Kind::Survivors { max_mib: mib(max_mib)? })),
             _ => Err(Error::Workload(format!(
                 "{name:?} is not a workload: use random:N:MAXMIB or survivors:MAXMIB, \
                  such as random:1000:64"
@@ -131,9 +125,7 @@ pub fn churn(blocks: u32, steps: u32) -> Trace {
     const MAX_SIZE: u64 = 64 << 10;
     assert!(blocks > 0, "churn needs a block to free");
     let (mut rng, mut trace) = (Minstd::new(), Builder::default());
-    let mut live: Vec<_> = (0..blocks)
-        .map(|_| trace.allocate(1 + rng.below(MAX_SIZE), 0))
-        .collect();
+    let mut live: Vec<_> = (0..blocks).map(|_| trace.allocate(1 + rng.below(MAX_SIZE), 0)).collect();
     for _ in 0..steps {
         trace.free(live.swap_remove(rng.below(blocks.into()) as usize), 0);
         live.push(trace.allocate(1 + rng.below(MAX_SIZE), 0));

@@ -24,19 +24,11 @@ fn refusal(bytes: impl AsRef<[u8]>) -> String {
 }
 
 fn rows(rows: &[&str]) -> Trace {
-    read(format!(
-        "Thread,Action,Pointer,Size,Stream\n{}\n",
-        rows.join("\n")
-    ))
-    .unwrap()
+    read(format!("Thread,Action,Pointer,Size,Stream\n{}\n", rows.join("\n"))).unwrap()
 }
 
 fn recorded(name: &str) -> Vec<u8> {
-    fs::read(format!(
-        "{}/../../traces/{name}",
-        env!("CARGO_MANIFEST_DIR")
-    ))
-    .unwrap()
+    fs::read(format!("{}/../../traces/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
@@ -52,87 +44,36 @@ fn each_line(change: impl Fn(&str) -> String) -> String {
 #[test]
 fn slots_are_reused_and_a_free_keeps_its_own_stream() {
     let trace = read(LOG).unwrap();
-    let ops: Vec<_> = trace
-        .ops()
-        .iter()
-        .map(|op| (op.action, op.size, op.slot, op.stream))
-        .collect();
+    let ops: Vec<_> = trace.ops().iter().map(|op| (op.action, op.size, op.slot, op.stream)).collect();
     let (allocate, free) = (Action::Allocate, Action::Free);
-    assert_eq!(
-        ops,
-        [
-            (allocate, 3000, 0, 0),
-            (allocate, 500, 1, 1),
-            (free, 3000, 0, 1),
-            (allocate, 70, 0, 0)
-        ]
-    );
+    assert_eq!(ops, [(allocate, 3000, 0, 0), (allocate, 500, 1, 1), (free, 3000, 0, 1), (allocate, 70, 0, 0)]);
     let figures = trace.figures();
-    assert_eq!(
-        (
-            figures.peak_live_bytes,
-            figures.end_live_bytes,
-            figures.streams
-        ),
-        (3500, 570, 2)
-    );
+    assert_eq!((figures.peak_live_bytes, figures.end_live_bytes, figures.streams), (3500, 570, 2));
 }
 
 #[test]
 fn the_recorded_traces_give_their_figures() {
     for (name, expected) in [
-        (
-            "cupy-analytics.csv.xz",
-            (2_220, 2_187, 0, 5_836_368_400, 419_891_304, 1),
-        ),
-        (
-            "cupy-streams.csv.xz",
-            (6_372, 6_372, 0, 3_236_816_657, 0, 4),
-        ),
-        (
-            "gpt2-train.csv.xz",
-            (68_336, 68_333, 0, 38_751_844_240, 68_157_440, 1),
-        ),
-        (
-            "llama-generate.csv.xz",
-            (88_849, 88_848, 0, 8_709_419_672, 33_554_432, 1),
-        ),
-        (
-            "llama-lora.csv.xz",
-            (49_831, 49_829, 0, 15_929_418_288, 67_108_864, 1),
-        ),
-        (
-            "resnet-train.csv.xz",
-            (23_188, 23_185, 0, 10_949_044_639, 68_157_440, 1),
-        ),
+        ("cupy-analytics.csv.xz", (2_220, 2_187, 0, 5_836_368_400, 419_891_304, 1)),
+        ("cupy-streams.csv.xz", (6_372, 6_372, 0, 3_236_816_657, 0, 4)),
+        ("gpt2-train.csv.xz", (68_336, 68_333, 0, 38_751_844_240, 68_157_440, 1)),
+        ("llama-generate.csv.xz", (88_849, 88_848, 0, 8_709_419_672, 33_554_432, 1)),
+        ("llama-lora.csv.xz", (49_831, 49_829, 0, 15_929_418_288, 67_108_864, 1)),
+        ("resnet-train.csv.xz", (23_188, 23_185, 0, 10_949_044_639, 68_157_440, 1)),
         ("rmm-26.10.csv", (237, 234, 1, 57_830_895, 19_199_992, 3)),
     ] {
         let trace = read(recorded(name)).unwrap();
         let f = trace.figures();
-        let found = (
-            f.allocations,
-            f.frees,
-            f.recorded_failures,
-            f.peak_live_bytes,
-            f.end_live_bytes,
-            f.streams,
-        );
+        let found = (f.allocations, f.frees, f.recorded_failures, f.peak_live_bytes, f.end_live_bytes, f.streams);
         assert_eq!(found, expected, "{name}");
-        assert_eq!(
-            (f.unmatched_frees, f.missing_frees, f.cut_off_line),
-            (0, 0, None),
-            "{name}"
-        );
+        assert_eq!((f.unmatched_frees, f.missing_frees, f.cut_off_line), (0, 0, None), "{name}");
     }
 }
 
 #[test]
 fn the_ways_that_people_save_a_log_give_the_same_trace() {
     let utf16 = |mark: &str, bytes: fn(u16) -> [u8; 2]| -> Vec<u8> {
-        mark.encode_utf16()
-            .chain(LOG.encode_utf16())
-            .flat_map(bytes)
-            .collect()
+        mark.encode_utf16().chain(LOG.encode_utf16()).flat_map(bytes).collect()
     };
     let reversed = each_line(|line| line.rsplit(',').collect::<Vec<_>>().join(","));
     let (first_half, second_half) = LOG.split_at(90);
@@ -147,63 +88,26 @@ fn the_ways_that_people_save_a_log_give_the_same_trace() {
         ("semicolons", LOG.replace(',', ";").into()),
         ("tabs", LOG.replace(',', "\t").into()),
         ("spaces", LOG.replace(',', " , ").into()),
-        (
-            "quotes",
-            each_line(|line| format!("\"{}\"", line.replace(',', "\",\""))).into(),
-        ),
-        (
-            "quotes after spaces",
-            each_line(|line| format!("\"{}\"", line.replace(',', "\", \""))).into(),
-        ),
+        ("quotes", each_line(|line| format!("\"{}\"", line.replace(',', "\",\""))).into()),
+        ("quotes after spaces", each_line(|line| format!("\"{}\"", line.replace(',', "\", \""))).into()),
         ("capitals", LOG.to_uppercase().into()),
         ("column order", reversed.into()),
-        (
-            "extra column",
-            each_line(|line| format!("{line},\"a, \"\"b\"\"\"")).into(),
-        ),
-        (
-            "line break in a note",
-            each_line(|line| format!("{line},note"))
-                .replace("aa,note", "aa,\"a\nb\"")
-                .into(),
-        ),
+        ("extra column", each_line(|line| format!("{line},\"a, \"\"b\"\"\"")).into()),
+        ("line break in a note", each_line(|line| format!("{line},note")).replace("aa,note", "aa,\"a\nb\"").into()),
         ("index column", each_line(|line| format!(",{line}")).into()),
-        (
-            "trailing separator",
-            each_line(|line| format!("{line},")).into(),
-        ),
+        ("trailing separator", each_line(|line| format!("{line},")).into()),
         ("blank lines", LOG.replace('\n', "\n\n  \n,,,,,\n").into()),
-        (
-            "title lines",
-            format!("sep=,\nThe \"big run, Tuesday\n\n{LOG}").into(),
-        ),
-        (
-            "repeated header",
-            LOG.replace("0x55aa\n", &format!("0x55aa\n\u{feff}{HEADER}"))
-                .into(),
-        ),
+        ("title lines", format!("sep=,\nThe \"big run, Tuesday\n\n{LOG}").into()),
+        ("repeated header", LOG.replace("0x55aa\n", &format!("0x55aa\n\u{feff}{HEADER}")).into()),
         ("deallocate", LOG.replace("free", "deallocate").into()),
-        (
-            "no thread column",
-            each_line(|line| line.split_once(',').unwrap().1.into()).into(),
-        ),
-        (
-            "decimal streams",
-            LOG.replace("0x55aa", "21930").replace("0x0", "0").into(),
-        ),
+        ("no thread column", each_line(|line| line.split_once(',').unwrap().1.into()).into()),
+        ("decimal streams", LOG.replace("0x55aa", "21930").replace("0x0", "0").into()),
         ("gzip", gzip(LOG.as_bytes())),
-        (
-            "gzip in two members",
-            [gzip(first_half.as_bytes()), gzip(second_half.as_bytes())].concat(),
-        ),
+        ("gzip in two members", [gzip(first_half.as_bytes()), gzip(second_half.as_bytes())].concat()),
     ];
     let expected = read(LOG).unwrap();
     for (name, bytes) in variants {
-        assert_eq!(
-            read(bytes).unwrap_or_else(|error| panic!("{name}: {error}")),
-            expected,
-            "{name}"
-        );
+        assert_eq!(read(bytes).unwrap_or_else(|error| panic!("{name}: {error}")), expected, "{name}");
     }
 }
 
@@ -232,10 +136,7 @@ fn what_cannot_be_replayed_is_counted() {
         "1,allocate,0x100,30,0",
     ]);
     let f = trace.figures();
-    assert_eq!(
-        (f.unmatched_frees, f.recorded_failures, f.missing_frees),
-        (1, 2, 1)
-    );
+    assert_eq!((f.unmatched_frees, f.recorded_failures, f.missing_frees), (1, 2, 1));
     assert_eq!((f.allocations, f.frees, f.peak_live_bytes), (2, 1, 30));
 }
 
@@ -248,10 +149,7 @@ fn streams_0_and_1_are_one_and_stream_2_is_one_for_each_thread() {
         "2,allocate,0x400,1,0x2",
         "1,allocate,0x500,1,2",
     ]);
-    assert_eq!(
-        trace.ops().iter().map(|op| op.stream).collect::<Vec<_>>(),
-        [0, 0, 1, 2, 1]
-    );
+    assert_eq!(trace.ops().iter().map(|op| op.stream).collect::<Vec<_>>(), [0, 0, 1, 2, 1]);
 }
 
 #[test]
@@ -270,59 +168,30 @@ Alloc,0,0x100,0,99";
     };
     let f = of_device(0).unwrap();
     assert_eq!((f.allocations, f.frees, f.missing_frees), (2, 2, 0));
-    assert_eq!(
-        (f.peak_live_bytes, f.end_live_bytes, f.cut_off_line),
-        (250, 0, Some(6))
-    );
+    assert_eq!((f.peak_live_bytes, f.end_live_bytes, f.cut_off_line), (250, 0, Some(6)));
     assert_eq!(of_device(3).unwrap().end_live_bytes, 7);
-    assert!(matches!(
-        of_device(1),
-        Err(Error::NoSuchDevice { asked: 1, .. })
-    ));
+    assert!(matches!(of_device(1), Err(Error::NoSuchDevice { asked: 1, .. })));
     assert_eq!(refusal(log), "the log has rows of several devices (0, 3)");
 }
 
 #[test]
 fn a_doubtful_row_is_refused_with_its_line_and_cause() {
     for (from, to, expected) in [
-        (
-            "0x7b00",
-            "1.4E+14",
-            "line 3: Pointer \"1.4E+14\" may have lost digits",
-        ),
-        (
-            ",500,",
-            ",5,000,",
-            "line 3: the header has 6 columns, but this row has 7",
-        ),
-        (
-            ",500,0x55aa",
-            "",
-            "line 3: the header has 6 columns, but this row has 4",
-        ),
+        ("0x7b00", "1.4E+14", "line 3: Pointer \"1.4E+14\" may have lost digits"),
+        (",500,", ",5,000,", "line 3: the header has 6 columns, but this row has 7"),
+        (",500,0x55aa", "", "line 3: the header has 6 columns, but this row has 4"),
         (",500,", ",-500,", "line 3: Size \"-500\""),
-        (
-            ",500,",
-            ",18446744073709551615,",
-            "line 3: Size 18446744073709551615 takes",
-        ),
+        (",500,", ",18446744073709551615,", "line 3: Size 18446744073709551615 takes"),
         (",70,", ",n/a,", "line 5: Size \"n/a\""),
         ("free", "fr\x1bee", "line 4: Action \"fr\\u{1b}ee\""),
         ("Size", "Bytes", "line 1: the header has no Size column"),
-        (
-            "Time",
-            "Address",
-            "line 1: the header has \"Pointer\" twice",
-        ),
+        ("Time", "Address", "line 1: the header has \"Pointer\" twice"),
     ] {
         for line_end in ["\n", "\r\n", "\r"] {
             let log = LOG.replace(from, to).replace('\n', line_end);
             for log in [&log, log.trim_end()] {
                 let error = refusal(log);
-                assert!(
-                    error.starts_with(expected),
-                    "{to:?} with {line_end:?}: {error}"
-                );
+                assert!(error.starts_with(expected), "{to:?} with {line_end:?}: {error}");
             }
         }
     }
@@ -334,29 +203,20 @@ fn a_doubtful_row_is_refused_with_its_line_and_cause() {
 fn other_files_are_named_for_what_they_are() {
     for (bytes, expected) in [
         (recorded("torch-2.11.pickle.xz"), "pickle"),
-        (
-            b"id,lower,upper,size\n0,0,4,1024\n".to_vec(),
-            "buffer lifetimes",
-        ),
+        (b"id,lower,upper,size\n0,0,4,1024\n".to_vec(), "buffer lifetimes"),
         (b"PK\x03\x04....".to_vec(), "spreadsheet"),
         (gzip(&gzip(LOG.as_bytes())), "compressed twice"),
         (b"hello\n".to_vec(), "no header"),
         (Vec::new(), "empty"),
     ] {
         let error = refusal(bytes);
-        assert!(
-            error.starts_with("not an RMM log") && error.contains(expected),
-            "{error}"
-        );
+        assert!(error.starts_with("not an RMM log") && error.contains(expected), "{error}");
     }
 }
 
 #[test]
 fn damaged_compression_is_never_taken_for_a_shorter_log() {
-    for (format, mut bytes) in [
-        ("xz", recorded("cupy-streams.csv.xz")),
-        ("gzip", gzip(&recorded("rmm-26.10.csv"))),
-    ] {
+    for (format, mut bytes) in [("xz", recorded("cupy-streams.csv.xz")), ("gzip", gzip(&recorded("rmm-26.10.csv")))] {
         let middle = bytes.len() / 2;
         assert!(refusal(&bytes[..middle]).starts_with(&format!("the {format} data")));
         bytes[middle] ^= 0x10;
@@ -368,9 +228,7 @@ fn damaged_compression_is_never_taken_for_a_shorter_log() {
 fn endless_input_is_refused_at_a_limit() {
     let endless = |start: &str, byte| {
         let input = start.as_bytes().chain(io::repeat(byte));
-        ebbpool_trace::read(input, &ReadOptions::default())
-            .unwrap_err()
-            .to_string()
+        ebbpool_trace::read(input, &ReadOptions::default()).unwrap_err().to_string()
     };
     assert!(endless("", b'x').contains("no header"));
     assert!(endless("", b'\n').contains("no header"));
@@ -385,9 +243,6 @@ fn streams_are_limited() {
         let rows = (0..streams).map(|index| format!("1,0,allocate,{0:#x},1,{0:#x}\n", index + 16));
         HEADER.to_owned() + &rows.collect::<String>()
     };
-    assert_eq!(
-        read(log(limits::STREAMS)).unwrap().figures().streams,
-        limits::STREAMS
-    );
+    assert_eq!(read(log(limits::STREAMS)).unwrap().figures().streams, limits::STREAMS);
     assert!(refusal(log(limits::STREAMS + 1)).contains("limit of 4096 streams"));
 }

@@ -69,11 +69,7 @@ impl Columns {
         let action = find(&["action", "eventtype"])?;
         let pointer = find(&["pointer", "address"])?;
         let size = find(&["size", "sizebytes"])?;
-        let lacks = |name| {
-            Err(NotHeader::Flawed(format!(
-                "the header has no {name} column"
-            )))
-        };
+        let lacks = |name| Err(NotHeader::Flawed(format!("the header has no {name} column")));
         let (action, pointer, size) = match (action, pointer, size) {
             (Some(action), Some(pointer), Some(size)) => (action, pointer, size),
             (None, Some(_), Some(_)) => return lacks("Action"),
@@ -84,9 +80,7 @@ impl Columns {
             }
             _ => return Err(NotHeader::Unrelated),
         };
-        let last = (0..row.len())
-            .rfind(|&index| !row.field(index).is_empty())
-            .unwrap_or(0);
+        let last = (0..row.len()).rfind(|&index| !row.field(index).is_empty()).unwrap_or(0);
         Ok(Self {
             action,
             pointer,
@@ -105,27 +99,18 @@ impl Columns {
             self.check_width(row)?;
         }
         let verb = verb(row.field(self.action))?;
-        let optional = |name, column: Option<usize>| {
-            column.map_or(Ok(0), |index| number::handle(name, row.field(index)))
-        };
+        let optional =
+            |name, column: Option<usize>| column.map_or(Ok(0), |index| number::handle(name, row.field(index)));
         let pointer = number::handle("Pointer", row.field(self.pointer))?;
         let size = number::whole("Size", row.field(self.size))?;
         let stream = match optional("Stream", self.stream)? {
             0 | 1 => StreamKey::LegacyDefault,
-            2 => StreamKey::PerThreadDefault {
-                thread: optional("Thread", self.thread)?,
-            },
+            2 => StreamKey::PerThreadDefault { thread: optional("Thread", self.thread)? },
             handle => StreamKey::Handle(handle),
         };
         let device = optional("Device", self.device)?;
         let device = u32::try_from(device).map_err(|_| format!("Device {device} is too large"))?;
-        Ok(Event {
-            verb,
-            pointer,
-            size,
-            stream,
-            device,
-        })
+        Ok(Event { verb, pointer, size, stream, device })
     }
 
     /// Whether a row that gave no event looks like the start of one that would have.
@@ -143,17 +128,14 @@ impl Columns {
         if found > width && (self.open_ended || row.fields().skip(width).all(<[u8]>::is_empty)) {
             return Ok(());
         }
-        Err(format!(
-            "the header has {width} columns, but this row has {found}"
-        ))
+        Err(format!("the header has {width} columns, but this row has {found}"))
     }
 }
 
 /// A name without case, spaces or punctuation, so that `Size (bytes)` is `sizebytes`.
 fn plain_name(field: &[u8]) -> String {
     let kept = field.iter().filter(|byte| byte.is_ascii_alphanumeric());
-    kept.map(|byte| char::from(byte.to_ascii_lowercase()))
-        .collect()
+    kept.map(|byte| char::from(byte.to_ascii_lowercase())).collect()
 }
 
 #[inline]
@@ -166,15 +148,9 @@ fn verb(field: &[u8]) -> Result<Verb, String> {
         ("realloc", Verb::Reallocate),
         ("allocate failure", Verb::Fail),
     ];
-    match VERBS
-        .iter()
-        .find(|(name, _)| field.eq_ignore_ascii_case(name.as_bytes()))
-    {
+    match VERBS.iter().find(|(name, _)| field.eq_ignore_ascii_case(name.as_bytes())) {
         Some(&(_, verb)) => Ok(verb),
-        None => Err(format!(
-            "Action {} is not allocate, free or allocate failure",
-            quote(field)
-        )),
+        None => Err(format!("Action {} is not allocate, free or allocate failure", quote(field))),
     }
 }
 
@@ -197,14 +173,10 @@ impl HeaderSearch {
                 return true;
             }
             Err(NotHeader::Flawed(cause)) => Error::Line { line, cause },
-            Err(NotHeader::LifetimeTable) => {
-                Error::NotALog("it is a table of buffer lifetimes".into())
-            }
+            Err(NotHeader::LifetimeTable) => Error::NotALog("it is a table of buffer lifetimes".into()),
             Err(NotHeader::Unrelated) if looks_like_an_event(row) => {
                 self.events_above = true;
-                let cause = format!(
-                    "no header comes before this row; put back the log's own, such as {USUAL_HEADER}"
-                );
+                let cause = format!("no header comes before this row; put back the log's own, such as {USUAL_HEADER}");
                 Error::Line { line, cause }
             }
             Err(NotHeader::Unrelated) => return false,
@@ -214,17 +186,12 @@ impl HeaderSearch {
     }
 
     pub fn into_error(self) -> Error {
-        self.miss.unwrap_or_else(|| {
-            Error::NotALog(format!(
-                "there is no header such as {USUAL_HEADER} near its start"
-            ))
-        })
+        self.miss.unwrap_or_else(|| Error::NotALog(format!("there is no header such as {USUAL_HEADER} near its start")))
     }
 }
 
 const USUAL_HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream";
 
 fn looks_like_an_event(row: &Row) -> bool {
-    row.fields().any(|field| verb(field).is_ok())
-        && row.fields().any(|field| field.starts_with(b"0x"))
+    row.fields().any(|field| verb(field).is_ok()) && row.fields().any(|field| field.starts_with(b"0x"))
 }

@@ -51,13 +51,9 @@ impl Heap {
             }
         }
         if self.trace.live_bytes().checked_add(event.size).is_none() {
-            return Err(format!(
-                "Size {} takes the live bytes past 64 bits",
-                event.size
-            ));
+            return Err(format!("Size {} takes the live bytes past 64 bits", event.size));
         }
-        self.live
-            .insert(event.pointer, self.trace.allocate(event.size, stream));
+        self.live.insert(event.pointer, self.trace.allocate(event.size, stream));
         Ok(())
     }
 
@@ -94,10 +90,7 @@ impl Heap {
         match self.streams.entry(key) {
             Entry::Occupied(known) => Ok(*known.get()),
             Entry::Vacant(new) if next < limits::STREAMS => Ok(*new.insert(next as u16)),
-            Entry::Vacant(_) => Err(format!(
-                "more than the limit of {} streams",
-                limits::STREAMS
-            )),
+            Entry::Vacant(_) => Err(format!("more than the limit of {} streams", limits::STREAMS)),
         }
     }
 }

@@ -37,8 +37,7 @@ pub(crate) fn read(text: Source<'_>, options: &ReadOptions) -> Result<Trace, Err
         let line = row.line;
         match event {
             Ok(event) if devices.wants(&event) => {
-                heap.apply(&event)
-                    .map_err(|cause| Error::Line { line, cause })?;
+                heap.apply(&event).map_err(|cause| Error::Line { line, cause })?;
             }
             Ok(_) => {}
             Err(cause) => match Columns::from_header(&row) {
@@ -63,11 +62,7 @@ struct Devices {
 
 impl Devices {
     fn new(asked: Option<u32>) -> Self {
-        Self {
-            asked,
-            found: BTreeSet::new(),
-            latest: None,
-        }
+        Self { asked, found: BTreeSet::new(), latest: None }
     }
 
     fn wants(&mut self, event: &Event) -> bool {
@@ -75,17 +70,14 @@ impl Devices {
             self.found.insert(event.device);
         }
         // With a second device and none chosen, the rest is read only to list the devices.
-        self.asked
-            .map_or(self.found.len() == 1, |asked| asked == event.device)
+        self.asked.map_or(self.found.len() == 1, |asked| asked == event.device)
     }
 
     fn finish(self) -> Result<(), Error> {
         let found: Vec<_> = self.found.into_iter().collect();
         match self.asked {
             None if found.len() > 1 => Err(Error::SeveralDevices { found }),
-            Some(asked) if !found.is_empty() && !found.contains(&asked) => {
-                Err(Error::NoSuchDevice { asked, found })
-            }
+            Some(asked) if !found.is_empty() && !found.contains(&asked) => Err(Error::NoSuchDevice { asked, found }),
             _ => Ok(()),
         }
     }

@@ -7,12 +7,9 @@ use crate::error::quote;
 #[inline]
 pub(super) fn handle(column: &str, field: &[u8]) -> Result<u64, String> {
     match field {
-        [b'0', b'x' | b'X', hex @ ..] => digits::<16>(hex).ok_or_else(|| {
-            format!(
-                "{column} {} is not a 64-bit hexadecimal number",
-                quote(field)
-            )
-        }),
+        [b'0', b'x' | b'X', hex @ ..] => {
+            digits::<16>(hex).ok_or_else(|| format!("{column} {} is not a 64-bit hexadecimal number", quote(field)))
+        }
         _ if field.eq_ignore_ascii_case(b"(nil)") => Ok(0),
         _ => whole(column, field),
     }
@@ -47,11 +44,7 @@ fn digits<const RADIX: u64>(text: &[u8]) -> Option<u64> {
     }
     text.iter().try_fold(0_u64, |value, &byte| {
         let digit = u64::from(VALUES[usize::from(byte)]);
-        if digit < RADIX {
-            value.checked_mul(RADIX)?.checked_add(digit)
-        } else {
-            None
-        }
+        if digit < RADIX { value.checked_mul(RADIX)?.checked_add(digit) } else { None }
     })
 }
 
@@ -65,28 +58,19 @@ fn reformatted(field: &[u8]) -> Result<u64, &'static str> {
         None => (text, None),
     };
     let (integer, fraction) = mantissa.split_once(['.', ',']).unwrap_or((mantissa, ""));
-    if integer.is_empty()
-        || !integer
-            .bytes()
-            .chain(fraction.bytes())
-            .all(|byte| byte.is_ascii_digit())
-    {
+    if integer.is_empty() || !integer.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit()) {
         return Err(NOT_WHOLE);
     }
     if exponent.is_none() && fraction.len() == 3 {
         return Err("may or may not have a thousands separator; save it in plain digits");
     }
     let Some((shifted, rest)) = fraction.split_at_checked(exponent.unwrap_or(0)) else {
-        return Err(
-            "may have lost digits to exponent notation, as in a spreadsheet; use the original log",
-        );
+        return Err("may have lost digits to exponent notation, as in a spreadsheet; use the original log");
     };
     if rest.bytes().any(|byte| byte != b'0') {
         return Err(NOT_WHOLE);
     }
-    format!("{integer}{shifted}")
-        .parse()
-        .map_err(|_| "does not fit in 64 bits")
+    format!("{integer}{shifted}").parse().map_err(|_| "does not fit in 64 bits")
 }
 
 #[cfg(test)]
@@ -95,15 +79,7 @@ mod tests {
 
     #[test]
     fn a_number_with_all_its_digits_is_read() {
-        for text in [
-            "4096",
-            "0x1000",
-            "0X1000",
-            "4096.0",
-            "4096,00",
-            "4.096e3",
-            "4.096000E+03",
-        ] {
+        for text in ["4096", "0x1000", "0X1000", "4096.0", "4096,00", "4.096e3", "4.096000E+03"] {
             assert_eq!(handle("Size", text.as_bytes()), Ok(4096), "{text}");
         }
         assert_eq!(handle("Size", b"0xFFffffffffffffff"), Ok(u64::MAX));
