@@ -123,6 +123,12 @@ fn a_log_cut_anywhere_in_its_last_line_keeps_the_rest() {
 }
 
 #[test]
+fn a_cut_off_line_is_still_known_after_a_spreadsheet_has_padded_it() {
+    let trace = read(format!("{LOG}7,10:00:00.000005,free,0x7b,,\r\n")).unwrap();
+    assert_eq!((trace.ops().len(), trace.figures().cut_off_line), (4, Some(6)));
+}
+
+#[test]
 fn what_cannot_be_replayed_is_counted() {
     let trace = rows(&[
         "1,free,0x900,64,0",
@@ -180,6 +186,7 @@ fn a_doubtful_row_is_refused_with_its_line_and_cause() {
         ("0x7b00", "1.4E+14", "line 3: Pointer \"1.4E+14\" may have lost digits"),
         (",500,", ",5,000,", "line 3: the header has 6 columns, but this row has 7"),
         (",500,0x55aa", "", "line 3: the header has 6 columns, but this row has 4"),
+        (",500,", ",,", "line 3: Size \"\""),
         (",500,", ",-500,", "line 3: Size \"-500\""),
         (",500,", ",18446744073709551615,", "line 3: Size 18446744073709551615 takes"),
         (",70,", ",n/a,", "line 5: Size \"n/a\""),

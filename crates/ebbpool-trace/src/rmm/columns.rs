@@ -115,11 +115,12 @@ impl Columns {
 
     /// Whether a row that gave no event looks like the start of one that would have.
     pub fn is_cut_off(&self, row: &Row) -> bool {
-        let ends_in_a_stub = || {
-            let last = row.field(self.width - 1);
-            b"0x".starts_with(last) || b"(nil".starts_with(last)
-        };
-        row.len() < self.width || (row.len() == self.width && !row.terminated && ends_in_a_stub())
+        if row.len() < self.width {
+            return true;
+        }
+        // A spreadsheet fills up a short row with empty fields.
+        let padded = row.field(self.size).is_empty() || self.stream.is_some_and(|index| row.field(index).is_empty());
+        padded || (!row.terminated && matches!(row.field(self.width - 1), b"0x" | b"0X"))
     }
 
     /// A field too many or too few would shift the others into the wrong columns.

@@ -11,7 +11,8 @@ pub(super) fn handle(column: &str, field: &[u8]) -> Result<u64, String> {
             digits::<16>(hex).ok_or_else(|| format!("{column} {} is not a 64-bit hexadecimal number", quote(field)))
         }
         _ if field.eq_ignore_ascii_case(b"(nil)") => Ok(0),
-        _ => whole(column, field),
+        [b'0'..=b'9', ..] => whole(column, field),
+        _ => Err(format!("{column} {} is neither hexadecimal after 0x nor a whole number", quote(field))),
     }
 }
 
