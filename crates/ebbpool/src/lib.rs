@@ -1,1 +1,42 @@
 //! A stream-ordered GPU memory pool that gives memory back.
+//!
+//! ```
+//! use ebbpool::{Device, Pool, Size, Stream};
+//!
+//! let device = Device::auto(0)?; // GPU 0, or host memory on a machine with no GPU
+//! let pool = Pool::builder(&device).limit(Size::Share(0.8)).build()?;
+//! let stream = Stream::new(&device)?;
+//!
+//! let block = pool.allocate(64 << 20, &stream)?;
+//! // Launch kernels on `stream.as_raw()` that use `block.address()`.
+//! pool.free(block, &stream)?; // at once: there is no need to wait for them
+//!
+//! assert_eq!(pool.stats().peak_live_bytes, 64 << 20);
+//! # Ok::<(), ebbpool::Error>(())
+//! ```
+//!
+//! Start at [`Pool`]. [`Stream`] says how to use streams that you already have.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("ebbpool supports 64-bit Linux only");
+
+mod backend;
+mod block;
+mod device;
+mod error;
+mod fit;
+mod lock;
+mod order;
+mod pages;
+mod pool;
+mod range;
+mod size;
+mod stream;
+
+pub use backend::{Memory, sim};
+pub use block::{Block, FreeError};
+pub use device::{Backend, Device};
+pub use error::{DriverError, Error, OutOfMemory, Result};
+pub use pool::{Pool, PoolBuilder, Stats};
+pub use size::{Bytes, Size};
+pub use stream::{Fencing, Stream};

@@ -1,0 +1,173 @@
+//! The CUDA driver's entry points, loaded at run time so that the build needs no CUDA.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use crate::error::{Error, Result};
+
+pub(super) type Status = c_int;
+/// A context, stream or event: a pointer that only the driver looks behind.
+pub(super) type Opaque = usize;
+
+pub(super) const SUCCESS: Status = 0;
+const OUT_OF_MEMORY: Status = 2;
+const STUB_LIBRARY: Status = 34;
+const NO_DEVICE: Status = 100;
+pub(super) const NOT_READY: Status = 600;
+
+pub(super) const ATTRIBUTE_VIRTUAL_MEMORY: c_int = 102;
+pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
+pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
+pub(super) const GRANULARITY_MINIMUM: c_uint = 0;
+
+/// `CUmemLocation`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct Location {
+    kind: c_int,
+    id: c_int,
+}
+
+impl Location {
+    fn device(id: c_int) -> Self {
+        Self { kind: 1, id }
+    }
+}
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+pub(super) struct Properties {
+    kind: c_int,
+    handle_types: c_int,
+    location: Location,
+    windows_metadata: usize,
+    flags: [u8; 8],
+}
+
+impl Properties {
+    /// Ordinary memory on `device`.
+    pub fn on(device: c_int) -> Self {
+        Self { kind: 1, handle_types: 0, location: Location::device(device), windows_metadata: 0, flags: [0; 8] }
+    }
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub(super) struct Access {
+    location: Location,
+    flags: c_int,
+}
+
+impl Access {
+    pub fn read_write(device: c_int) -> Self {
+        Self { location: Location::device(device), flags: 3 }
+    }
+}
+
+macro_rules! entry_points {
+    ($($name:ident($($argument:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        pub(super) struct Api {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
+            _library: Library,
+        }
+
+        impl Api {
+            fn bind(library: Library) -> Result<Self, &'static str> {
+                Ok(Self {
+                    // SAFETY: each signature is the one in cuda.h, and `Api` keeps the library loaded.
+                    $($name: *unsafe { library.get(stringify!($name).as_bytes()) }.map_err(|_| stringify!($name))?,)*
+                    _library: library,
+                })
+            }
+        }
+    };
+}
+
+entry_points! {
+    cuInit(c_uint);
+    cuGetErrorString(Status, *mut *const c_char);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut c_int, c_int);
+    cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    cuDevicePrimaryCtxRetain(*mut Opaque, c_int);
+    cuCtxGetCurrent(*mut Opaque);
+    cuCtxPushCurrent_v2(Opaque);
+    cuCtxPopCurrent_v2(*mut Opaque);
+    cuCtxSynchronize();
+    cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemGetAllocationGranularity(*mut usize, *const Properties, c_uint);
+    cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
+    cuMemAddressFree(u64, usize);
+    cuMemCreate(*mut u64, usize, *const Properties, u64);
+    cuMemRelease(u64);
+    cuMemMap(u64, usize, usize, u64, u64);
+    cuMemSetAccess(u64, usize, *const Access, usize);
+    cuMemUnmap(u64, usize);
+    cuStreamCreate(*mut Opaque, c_uint);
+    cuStreamDestroy_v2(Opaque);
+    cuStreamIsCapturing(Opaque, *mut c_int);
+    cuStreamGetId(Opaque, *mut u64);
+    cuStreamWaitEvent(Opaque, Opaque, c_uint);
+    cuStreamSynchronize(Opaque);
+    cuEventCreate(*mut Opaque, c_uint);
+    cuEventDestroy_v2(Opaque);
+    cuEventRecord(Opaque, Opaque);
+    cuEventQuery(Opaque);
+    cuEventSynchronize(Opaque);
+    cuMemsetD8Async(u64, u8, usize, Opaque);
+    cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Opaque);
+    cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Opaque);
+}
+
+/// Why there is no driver to use.
+#[derive(Clone)]
+pub(super) enum Missing {
+    /// The machine has no GPU, so the host may stand in for one.
+    NoGpu(String),
+    /// There is a driver, but it cannot be used. The user should hear of that.
+    Broken(Error),
+}
+
+impl Api {
+    /// The initialized driver.
+    pub fn get() -> Result<&'static Self, Missing> {
+        static API: OnceLock<Result<Api, Missing>> = OnceLock::new();
+        API.get_or_init(Self::load).as_ref().map_err(Missing::clone)
+    }
+
+    fn load() -> Result<Self, Missing> {
+        // SAFETY: the driver's initializers are made to run in any process.
+        let library = unsafe { Library::new("libcuda.so.1") }
+            .map_err(|error| Missing::NoGpu(format!("the NVIDIA driver could not be loaded ({error})")))?;
+        let api = Self::bind(library).map_err(|name| {
+            Missing::Broken(Error::Unavailable(format!(
+                "the NVIDIA driver is too old: it lacks {name}. Install one for CUDA 12.0 or later"
+            )))
+        })?;
+        // SAFETY: takes no pointer.
+        match unsafe { (api.cuInit)(0) } {
+            NO_DEVICE | STUB_LIBRARY => Err(Missing::NoGpu("the NVIDIA driver finds no device".into())),
+            status => api.check("cuInit", status).map(|()| api).map_err(Missing::Broken),
+        }
+    }
+
+    #[inline]
+    pub fn check(&self, call: &'static str, status: Status) -> Result<()> {
+        if status == SUCCESS { Ok(()) } else { Err(self.error(call, status)) }
+    }
+
+    #[cold]
+    fn error(&self, call: &'static str, status: Status) -> Error {
+        if status == OUT_OF_MEMORY {
+            return Error::device_full(call, status);
+        }
+        let mut text = std::ptr::null();
+        // SAFETY: on success the driver points `text` at a static C string.
+        let known = unsafe { ((self.cuGetErrorString)(status, &mut text) == SUCCESS).then(|| CStr::from_ptr(text)) };
+        Error::driver(call, status, known.unwrap_or(c"unknown error").to_string_lossy())
+    }
+}

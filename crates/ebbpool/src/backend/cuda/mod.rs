@@ -1,0 +1,234 @@
+//! The CUDA backend.
+//!
+//! Every call acts on the device's primary context, the one that the runtime API and the frameworks use,
+//! and leaves the calling thread's current context as it found it.
+
+mod api;
+
+use std::ffi::{CStr, c_int};
+
+use api::{Access, Api, Missing, Opaque, Properties, Status};
+
+use super::{Await, Driver, Event, Handle, Memory, RawStream, StreamId, Work};
+use crate::error::{Error, Result};
+use crate::range::Range;
+
+/// Calls the driver and checks its status. Expands to an unsafe call.
+macro_rules! call {
+    ($api:expr, $name:ident($($argument:expr),*)) => {
+        $api.check(stringify!($name), ($api.$name)($($argument),*))
+    };
+}
+
+/// As `call!`, in the device's context.
+macro_rules! call_in_context {
+    ($cuda:expr, $name:ident($($argument:expr),*)) => {
+        $cuda.enter().and_then(|_entered| call!($cuda.api, $name($($argument),*)))
+    };
+}
+
+pub(crate) struct Cuda {
+    api: &'static Api,
+    device: c_int,
+    /// Retained for the life of the process: at exit the driver may be gone before we are.
+    context: Opaque,
+    pub name: String,
+    pub page: u64,
+}
+
+/// Restores the thread's context when dropped.
+struct Entered(Option<&'static Api>);
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if let Some(api) = self.0 {
+            // SAFETY: pops what `enter` pushed on this thread.
+            unsafe { (api.cuCtxPopCurrent_v2)(&mut 0) };
+        }
+    }
+}
+
+/// Whether this machine has no driver or no device at all, as opposed to one that fails.
+pub(crate) fn is_absent() -> bool {
+    matches!(Api::get(), Err(Missing::NoGpu(_)))
+}
+
+impl Cuda {
+    pub fn open(ordinal: u32) -> Result<Self> {
+        let api = Api::get().map_err(|missing| match missing {
+            Missing::NoGpu(why) => Error::Unavailable(format!("no GPU: {why}. The host backend needs none")),
+            Missing::Broken(error) => error,
+        })?;
+        let (mut count, mut device, mut can_map, mut context, mut page) = (0, 0, 0, 0, 0);
+        let mut name = [0u8; 256];
+        // SAFETY: every pointer is to a local of the type that the driver writes, and `name` keeps its last 0.
+        unsafe {
+            call!(api, cuDeviceGetCount(&mut count))?;
+            if ordinal >= count as u32 {
+                return Err(Error::Unavailable(format!(
+                    "there is no GPU {ordinal}: the driver shows {count}, numbered from 0"
+                )));
+            }
+            call!(api, cuDeviceGet(&mut device, ordinal as c_int))?;
+            call!(api, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+            call!(api, cuDeviceGetAttribute(&mut can_map, api::ATTRIBUTE_VIRTUAL_MEMORY, device))?;
+            if can_map == 0 {
+                return Err(Error::Unavailable(format!("GPU {ordinal} has no virtual memory management")));
+            }
+            call!(api, cuDevicePrimaryCtxRetain(&mut context, device))?;
+            call!(api, cuMemGetAllocationGranularity(&mut page, &Properties::on(device), api::GRANULARITY_MINIMUM))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        Ok(Self { api, device, context, name, page: page as u64 })
+    }
+
+    #[inline]
+    fn enter(&self) -> Result<Entered> {
+        let mut current = 0;
+        // SAFETY: the pointer is to a local, and the context is retained.
+        unsafe {
+            call!(self.api, cuCtxGetCurrent(&mut current))?;
+            if current == self.context {
+                return Ok(Entered(None));
+            }
+            call!(self.api, cuCtxPushCurrent_v2(self.context))?;
+        }
+        Ok(Entered(Some(self.api)))
+    }
+}
+
+impl Driver for Cuda {
+    fn memory(&self) -> Result<Memory> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { call_in_context!(self, cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok(Memory { free_bytes: free as u64, total_bytes: total as u64 })
+    }
+
+    fn reserve(&self, len: u64) -> Result<Range> {
+        let mut at = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call_in_context!(self, cuMemAddressReserve(&mut at, len as usize, self.page as usize, 0, 0)) }?;
+        Ok(Range::new(at, len))
+    }
+
+    unsafe fn unreserve(&self, range: Range) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call_in_context!(self, cuMemAddressFree(range.at, range.len() as usize)) }
+    }
+
+    fn create(&self, len: u64) -> Result<Handle> {
+        let mut id = 0;
+        // SAFETY: the pointers are to locals.
+        unsafe { call_in_context!(self, cuMemCreate(&mut id, len as usize, &Properties::on(self.device), 0)) }?;
+        Ok(Handle { id, len })
+    }
+
+    unsafe fn release(&self, handle: &Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call_in_context!(self, cuMemRelease(handle.id)) }
+    }
+
+    unsafe fn map(&self, at: u64, handle: &Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call_in_context!(self, cuMemMap(at, handle.len as usize, 0, handle.id, 0)) }
+    }
+
+    fn grant(&self, range: Range) -> Result<()> {
+        let access = Access::read_write(self.device);
+        // SAFETY: the pointer is to one local descriptor.
+        unsafe { call_in_context!(self, cuMemSetAccess(range.at, range.len() as usize, &access, 1)) }
+    }
+
+    unsafe fn unmap(&self, range: Range) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call_in_context!(self, cuMemUnmap(range.at, range.len() as usize)) }
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        let mut stream = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call_in_context!(self, cuStreamCreate(&mut stream, api::STREAM_NON_BLOCKING)) }?;
+        Ok(RawStream(stream))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call_in_context!(self, cuStreamDestroy_v2(stream.0)) }
+    }
+
+    fn identify(&self, stream: RawStream) -> Result<StreamId> {
+        let _entered = self.enter()?;
+        let (mut capture, mut id) = (0, 0);
+        // SAFETY: a `RawStream` is alive, and the pointers are to locals.
+        unsafe {
+            // First, because asking a capturing stream for its id ends the capture.
+            call!(self.api, cuStreamIsCapturing(stream.0, &mut capture))?;
+            if capture != 0 {
+                let advice = "the stream is capturing a graph: allocate before the capture and free after it";
+                return Err(Error::Unavailable(advice.into()));
+            }
+            call!(self.api, cuStreamGetId(stream.0, &mut id))?;
+        }
+        Ok(StreamId(id))
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        let mut event = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call_in_context!(self, cuEventCreate(&mut event, api::EVENT_DISABLE_TIMING)) }?;
+        Ok(Event(event))
+    }
+
+    fn destroy_event(&self, event: Event) -> Result<()> {
+        // SAFETY: the event is consumed, and the driver lets queued work outlive it.
+        unsafe { call_in_context!(self, cuEventDestroy_v2(event.0)) }
+    }
+
+    fn record(&self, event: &Event, stream: RawStream) -> Result<()> {
+        // SAFETY: an `Event` and a `RawStream` are alive.
+        unsafe { call_in_context!(self, cuEventRecord(event.0, stream.0)) }
+    }
+
+    fn has_passed(&self, event: &Event) -> Result<bool> {
+        let _entered = self.enter()?;
+        // SAFETY: an `Event` is alive.
+        let status: Status = unsafe { (self.api.cuEventQuery)(event.0) };
+        if status == api::NOT_READY { Ok(false) } else { self.api.check("cuEventQuery", status).map(|()| true) }
+    }
+
+    fn wait(&self, stream: RawStream, event: &Event) -> Result<()> {
+        // SAFETY: an `Event` and a `RawStream` are alive.
+        unsafe { call_in_context!(self, cuStreamWaitEvent(stream.0, event.0, 0)) }
+    }
+
+    fn synchronize(&self, what: Await<'_>) -> Result<()> {
+        // SAFETY: an `Event` and a `RawStream` are alive.
+        unsafe {
+            match what {
+                Await::Event(event) => call_in_context!(self, cuEventSynchronize(event.0)),
+                Await::Stream(stream) => call_in_context!(self, cuStreamSynchronize(stream.0)),
+                Await::Device => call_in_context!(self, cuCtxSynchronize()),
+            }
+        }
+    }
+
+    unsafe fn submit(&self, work: Work<'_>, stream: RawStream) -> Result<()> {
+        // SAFETY: the caller vouches for the device addresses. The host memory is borrowed until the
+        // stream has finished with it.
+        unsafe {
+            match work {
+                Work::Fill { to, byte } => {
+                    return call_in_context!(self, cuMemsetD8Async(to.at, byte, to.len() as usize, stream.0));
+                }
+                Work::Write { to, from } => {
+                    call_in_context!(self, cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), stream.0))?;
+                }
+                Work::Read { to, from } => {
+                    call_in_context!(self, cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), stream.0))?;
+                }
+            }
+        }
+        self.synchronize(Await::Stream(stream))
+    }
+}

@@ -1,0 +1,188 @@
+//! The host backend: operating-system pages, from one sparse memory file.
+//!
+//! A handle is a stretch of the file, so it can be mapped twice and given back like the real thing.
+//! A page takes memory only once it is touched. Work runs as it is submitted, so every event has passed.
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::{Await, Driver, Event, Handle, Memory, RawStream, StreamId, Work, thread_number};
+use crate::error::{Error, Result};
+use crate::lock::locked;
+use crate::range::Range;
+
+pub(crate) const PAGE: u64 = 2 << 20;
+
+/// Untouched pages cost nothing, so a small machine can stand in for a device of this size.
+const LEAST_CAPACITY: u64 = 256 << 30;
+
+pub(crate) struct Host {
+    file: OwnedFd,
+    ram: u64,
+    usage: Mutex<Usage>,
+    streams: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Usage {
+    /// Offsets are never reused: at a gigabyte a second, they last for centuries.
+    file_len: u64,
+    held: u64,
+}
+
+impl Host {
+    pub fn open() -> Result<Self> {
+        // SAFETY: the name is a C string.
+        let fd = check("memfd_create", unsafe { libc::memfd_create(c"ebbpool".as_ptr(), libc::MFD_CLOEXEC) })?;
+        // SAFETY: the descriptor is new and ours, and `sysconf` has no preconditions.
+        let (file, pages, page) = unsafe {
+            (OwnedFd::from_raw_fd(fd), libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE))
+        };
+        let ram = pages.max(0) as u64 * page.max(0) as u64;
+        Ok(Self { file, ram, usage: Mutex::default(), streams: AtomicUsize::new(RawStream::PER_THREAD + 1) })
+    }
+
+    pub fn capacity(&self) -> u64 {
+        self.ram.max(LEAST_CAPACITY)
+    }
+}
+
+fn last_error(call: &'static str) -> Error {
+    let error = io::Error::last_os_error();
+    let code = error.raw_os_error().unwrap_or(0);
+    match code {
+        libc::ENOMEM => Error::driver(call, code, "no addresses or mappings left; see ulimit -v and vm.max_map_count"),
+        _ => Error::driver(call, code, error.kind().to_string()),
+    }
+}
+
+fn check(call: &'static str, result: libc::c_int) -> Result<libc::c_int> {
+    if result < 0 { Err(last_error(call)) } else { Ok(result) }
+}
+
+/// Maps part of a file, or else inaccessible addresses: in place of `at`, or anywhere if that is 0.
+///
+/// # Safety
+/// Unless `at` is 0, the addresses must be the caller's to replace.
+unsafe fn mmap(at: u64, len: u64, file: Option<(&OwnedFd, u64)>) -> Result<u64> {
+    let (access, kind, fd, offset) = match file {
+        Some((fd, offset)) => (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, fd.as_raw_fd(), offset),
+        None => (libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0),
+    };
+    let flags = kind | libc::MAP_NORESERVE | if at == 0 { 0 } else { libc::MAP_FIXED };
+    // SAFETY: only addresses that the caller owns are replaced.
+    match unsafe { libc::mmap(at as _, len as _, access, flags, fd, offset as _) } {
+        libc::MAP_FAILED => Err(last_error("mmap")),
+        mapped => Ok(mapped as u64),
+    }
+}
+
+impl Driver for Host {
+    fn memory(&self) -> Result<Memory> {
+        Ok(Memory { free_bytes: self.capacity() - locked(&self.usage).held, total_bytes: self.ram })
+    }
+
+    fn reserve(&self, len: u64) -> Result<Range> {
+        // SAFETY: the system chooses the addresses, so nothing is replaced.
+        let padded = Range::new(unsafe { mmap(0, len + PAGE, None) }?, len + PAGE);
+        let range = Range::new(padded.at.next_multiple_of(PAGE), len);
+        for padding in [Range { end: range.at, ..padded }, Range { at: range.end, ..padded }] {
+            // SAFETY: the padding was reserved just now. If this fails, it only stays reserved.
+            unsafe { libc::munmap(padding.at as _, padding.len() as _) };
+        }
+        Ok(range)
+    }
+
+    unsafe fn unreserve(&self, range: Range) -> Result<()> {
+        // SAFETY: the caller reserved the range, and is done with it.
+        check("munmap", unsafe { libc::munmap(range.at as _, range.len() as _) }).map(drop)
+    }
+
+    fn create(&self, len: u64) -> Result<Handle> {
+        let mut usage = locked(&self.usage);
+        if len > self.capacity() - usage.held {
+            return Err(Error::device_full("ftruncate", libc::ENOMEM));
+        }
+        let id = usage.file_len;
+        // SAFETY: the descriptor is open, and the file only grows.
+        check("ftruncate", unsafe { libc::ftruncate(self.file.as_raw_fd(), (id + len) as _) })?;
+        usage.file_len += len;
+        usage.held += len;
+        Ok(Handle { id, len })
+    }
+
+    unsafe fn release(&self, handle: &Handle) -> Result<()> {
+        let punch = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+        // SAFETY: the descriptor is open, and nothing maps this part of the file.
+        check("fallocate", unsafe { libc::fallocate(self.file.as_raw_fd(), punch, handle.id as _, handle.len as _) })?;
+        locked(&self.usage).held -= handle.len;
+        Ok(())
+    }
+
+    unsafe fn map(&self, at: u64, handle: &Handle) -> Result<()> {
+        // SAFETY: the caller reserved these addresses.
+        unsafe { mmap(at, handle.len, Some((&self.file, handle.id))) }.map(drop)
+    }
+
+    fn grant(&self, _: Range) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn unmap(&self, range: Range) -> Result<()> {
+        // SAFETY: the caller mapped these addresses and is done with them. They stay reserved.
+        unsafe { mmap(range.at, range.len(), None) }.map(drop)
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        Ok(RawStream(self.streams.fetch_add(1, Relaxed)))
+    }
+
+    unsafe fn destroy_stream(&self, _: RawStream) -> Result<()> {
+        Ok(())
+    }
+
+    fn identify(&self, stream: RawStream) -> Result<StreamId> {
+        Ok(StreamId(match stream.0 {
+            RawStream::PER_THREAD => !thread_number(),
+            value => value.max(1) as u64,
+        }))
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        Ok(Event(0))
+    }
+
+    fn destroy_event(&self, _: Event) -> Result<()> {
+        Ok(())
+    }
+
+    fn record(&self, _: &Event, _: RawStream) -> Result<()> {
+        Ok(())
+    }
+
+    fn has_passed(&self, _: &Event) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn wait(&self, _: RawStream, _: &Event) -> Result<()> {
+        Ok(())
+    }
+
+    fn synchronize(&self, _: Await<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn submit(&self, work: Work<'_>, _: RawStream) -> Result<()> {
+        // SAFETY: the caller vouches for the device addresses, which are plain memory here.
+        unsafe {
+            match work {
+                Work::Fill { to, byte } => std::ptr::write_bytes(to.at as *mut u8, byte, to.len() as usize),
+                Work::Write { to, from } => std::ptr::copy(from.as_ptr(), to as *mut u8, from.len()),
+                Work::Read { to, from } => std::ptr::copy(from as *const u8, to.as_mut_ptr(), to.len()),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! The one narrow trait between the pool and a device, and its three implementations. No policy.
+//!
+//! The trait follows CUDA's virtual memory and stream calls, and is as strict as they are: a handle maps
+//! and unmaps only whole, and nothing here waits for queued work unless it says so.
+
+pub(crate) mod cuda;
+pub(crate) mod host;
+pub mod sim;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::error::Result;
+use crate::range::Range;
+
+/// How much memory a device has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Memory {
+    /// What can still be allocated. The host backend counts pages that nobody has written as using
+    /// no memory, so there this may exceed the total.
+    pub free_bytes: u64,
+    /// The size of the device.
+    pub total_bytes: u64,
+}
+
+/// Physical memory. Not `Clone`, so it is released at most once.
+#[derive(Debug)]
+pub(crate) struct Handle {
+    id: u64,
+    len: u64,
+}
+
+impl Handle {
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+}
+
+/// A driver event.
+#[derive(Debug)]
+pub(crate) struct Event(usize);
+
+/// A driver stream that is known to be alive.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct RawStream(usize);
+
+impl RawStream {
+    /// The value that names a different stream on each thread.
+    pub const PER_THREAD: usize = 2;
+
+    /// # Safety
+    /// `value` must name a stream whenever the result is passed to a driver.
+    pub unsafe fn new(value: usize) -> Self {
+        Self(value)
+    }
+
+    pub fn value(self) -> usize {
+        self.0
+    }
+}
+
+/// Names one stream for the life of the process, whatever value it goes by.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct StreamId(u64);
+
+pub(crate) trait Driver: Send + Sync {
+    fn memory(&self) -> Result<Memory>;
+
+    /// Reserves `len` bytes of page-aligned addresses.
+    fn reserve(&self, len: u64) -> Result<Range>;
+    /// # Safety
+    /// `range` must be a whole reservation with nothing mapped in it.
+    unsafe fn unreserve(&self, range: Range) -> Result<()>;
+    fn create(&self, len: u64) -> Result<Handle>;
+    /// # Safety
+    /// `handle` must be mapped nowhere, and not be used again if this succeeds.
+    unsafe fn release(&self, handle: &Handle) -> Result<()>;
+    /// # Safety
+    /// The addresses must be reserved by the caller, and unmapped.
+    unsafe fn map(&self, at: u64, handle: &Handle) -> Result<()>;
+    /// Lets the device use newly mapped addresses.
+    fn grant(&self, range: Range) -> Result<()>;
+    /// # Safety
+    /// `range` must be one of the caller's mappings, and all work on it must be over.
+    unsafe fn unmap(&self, range: Range) -> Result<()>;
+
+    /// Creates a stream that does not synchronize with the default stream.
+    fn create_stream(&self) -> Result<RawStream>;
+    /// Returns at once; queued work still runs.
+    ///
+    /// # Safety
+    /// `stream` must come from `create_stream`, and not be used again.
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
+    /// Fails, and leaves the capture intact, if the stream is capturing a graph.
+    fn identify(&self, stream: RawStream) -> Result<StreamId>;
+
+    fn create_event(&self) -> Result<Event>;
+    fn destroy_event(&self, event: Event) -> Result<()>;
+    fn record(&self, event: &Event, stream: RawStream) -> Result<()>;
+    fn has_passed(&self, event: &Event) -> Result<bool>;
+    /// Makes later work on `stream` wait for the event as it is recorded now.
+    fn wait(&self, stream: RawStream, event: &Event) -> Result<()>;
+    /// Blocks the calling thread.
+    fn synchronize(&self, what: Await<'_>) -> Result<()>;
+
+    /// Queues `work` on `stream`. Host memory that it borrows is done with on return.
+    ///
+    /// # Safety
+    /// The device addresses must be live, and no unordered work may use them.
+    unsafe fn submit(&self, work: Work<'_>, stream: RawStream) -> Result<()>;
+}
+
+/// What a thread can wait for.
+#[derive(Clone, Copy)]
+pub(crate) enum Await<'a> {
+    Event(&'a Event),
+    Stream(RawStream),
+    Device,
+}
+
+/// Work on device memory.
+pub(crate) enum Work<'a> {
+    Fill { to: Range, byte: u8 },
+    Write { to: u64, from: &'a [u8] },
+    Read { to: &'a mut [u8], from: u64 },
+}
+
+/// A number that no other thread has had or will have.
+fn thread_number() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    thread_local!(static NUMBER: u64 = NEXT.fetch_add(1, Relaxed));
+    NUMBER.with(|number| *number)
+}

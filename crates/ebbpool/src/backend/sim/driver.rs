@@ -1,0 +1,148 @@
+//! The simulated device behind the backend trait. Each call first goes past the test's interceptor.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::machine::Machine;
+use super::memory::whole_pages;
+use super::{Call, Outcome};
+use crate::backend::{Await, Driver, Event, Handle, Memory, RawStream, StreamId, Work};
+use crate::error::{Error, Result};
+use crate::lock::locked;
+use crate::range::Range;
+
+/// The codes of `CUDA_ERROR_OUT_OF_MEMORY` and `CUDA_ERROR_UNKNOWN`.
+const OUT_OF_MEMORY: i32 = 2;
+const UNKNOWN: i32 = 999;
+
+pub(super) type Interceptor = Arc<dyn Fn(Call) -> Outcome + Send + Sync>;
+
+pub(super) struct SimDriver {
+    pub capacity: u64,
+    pub machine: Mutex<Machine>,
+    pub interceptor: Mutex<Option<Interceptor>>,
+}
+
+impl SimDriver {
+    fn enter(&self, call: Call) -> Result<MutexGuard<'_, Machine>> {
+        let interceptor = locked(&self.interceptor).clone();
+        match interceptor.map_or(Outcome::Proceed, |intercept| intercept(call)) {
+            Outcome::Proceed => Ok(locked(&self.machine)),
+            Outcome::Fail => Err(Error::driver("a simulated call", UNKNOWN, format!("{call:?} was made to fail"))),
+            Outcome::DeviceFull => Err(full()),
+        }
+    }
+}
+
+fn full() -> Error {
+    Error::device_full("a simulated call", OUT_OF_MEMORY)
+}
+
+impl Driver for SimDriver {
+    fn memory(&self) -> Result<Memory> {
+        Ok(Memory { free_bytes: self.capacity - self.enter(Call::Memory)?.memory.held, total_bytes: self.capacity })
+    }
+
+    fn reserve(&self, len: u64) -> Result<Range> {
+        let mut machine = self.enter(Call::Reserve)?;
+        whole_pages(len).map_err(|why| machine.refuse(why))?;
+        machine.memory.reserve(len).ok_or_else(full)
+    }
+
+    unsafe fn unreserve(&self, range: Range) -> Result<()> {
+        let mut machine = self.enter(Call::Unreserve)?;
+        machine.memory.unreserve(range).map_err(|why| machine.refuse(why))
+    }
+
+    fn create(&self, len: u64) -> Result<Handle> {
+        let mut machine = self.enter(Call::Create)?;
+        whole_pages(len).map_err(|why| machine.refuse(why))?;
+        if len > self.capacity - machine.memory.held { Err(full()) } else { Ok(machine.memory.create(len)) }
+    }
+
+    unsafe fn release(&self, handle: &Handle) -> Result<()> {
+        let mut machine = self.enter(Call::Release)?;
+        machine.memory.release(handle).map_err(|why| machine.refuse(why))
+    }
+
+    unsafe fn map(&self, at: u64, handle: &Handle) -> Result<()> {
+        let mut machine = self.enter(Call::Map)?;
+        machine.memory.map(at, handle).map_err(|why| machine.refuse(why))
+    }
+
+    fn grant(&self, range: Range) -> Result<()> {
+        let mut machine = self.enter(Call::Grant)?;
+        machine.memory.grant(range).map_err(|why| machine.refuse(why))
+    }
+
+    unsafe fn unmap(&self, range: Range) -> Result<()> {
+        self.enter(Call::Unmap)?.unmap(range)
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        Ok(RawStream(self.enter(Call::CreateStream)?.create_stream()))
+    }
+
+    unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        self.enter(Call::DestroyStream)?.destroy_stream(stream.0)
+    }
+
+    fn identify(&self, stream: RawStream) -> Result<StreamId> {
+        self.enter(Call::Identify)?.stream(stream.0).map(StreamId)
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        let mut machine = self.enter(Call::CreateEvent)?;
+        let event = machine.next_serial() as usize;
+        machine.events.insert(event, None);
+        Ok(Event(event))
+    }
+
+    fn destroy_event(&self, event: Event) -> Result<()> {
+        let mut machine = self.enter(Call::DestroyEvent)?;
+        machine.events.remove(&event.0).map(drop).ok_or_else(|| machine.refuse("the event is unknown"))
+    }
+
+    fn record(&self, event: &Event, stream: RawStream) -> Result<()> {
+        let mut machine = self.enter(Call::Record)?;
+        machine.event(event.0)?;
+        let stream = machine.stream(stream.0)?;
+        let record = machine.queues.record(stream);
+        machine.events.insert(event.0, Some(record));
+        Ok(())
+    }
+
+    fn has_passed(&self, event: &Event) -> Result<bool> {
+        let mut machine = self.enter(Call::Query)?;
+        Ok(machine.event(event.0)?.is_none_or(|record| machine.poll(&record)))
+    }
+
+    fn wait(&self, stream: RawStream, event: &Event) -> Result<()> {
+        let mut machine = self.enter(Call::Wait)?;
+        let stream = machine.stream(stream.0)?;
+        if let Some(record) = machine.event(event.0)? {
+            machine.queues.wait(stream, &record);
+        }
+        Ok(())
+    }
+
+    fn synchronize(&self, what: Await<'_>) -> Result<()> {
+        let mut machine = self.enter(Call::Synchronize)?;
+        let streams = match what {
+            Await::Event(event) => {
+                return machine.event(event.0)?.map_or(Ok(()), |record| machine.synchronize(&record));
+            }
+            Await::Stream(stream) => vec![machine.stream(stream.0)?],
+            Await::Device => machine.queues.streams(),
+        };
+        streams.into_iter().try_for_each(|stream| {
+            let record = machine.queues.record(stream);
+            machine.synchronize(&record)
+        })
+    }
+
+    unsafe fn submit(&self, work: Work<'_>, stream: RawStream) -> Result<()> {
+        let mut machine = self.enter(Call::Submit)?;
+        let stream = machine.stream(stream.0)?;
+        machine.submit(work, stream)
+    }
+}

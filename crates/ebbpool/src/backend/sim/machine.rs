@@ -1,0 +1,173 @@
+//! The simulated device: joins memory and queues, and reports what a real one would let pass silently.
+//!
+//! Order is checked when work is queued, so a missing fence is found however the work then happens to run.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
+
+use super::Violation;
+use super::memory::{Refusal, SimMemory};
+use super::queues::{Queues, Record, Step};
+use crate::backend::{RawStream, Work, thread_number};
+use crate::error::{Error, Result};
+use crate::range::Range;
+
+/// The codes of `CUDA_ERROR_INVALID_VALUE`, `CUDA_ERROR_ILLEGAL_ADDRESS` and `CUDA_ERROR_TIMEOUT`.
+const INVALID_VALUE: i32 = 1;
+const ILLEGAL_ADDRESS: i32 = 700;
+const TIMEOUT: i32 = 909;
+
+const LEGACY_STREAM: u64 = 0;
+const FIRST_STREAM_VALUE: usize = 0x100;
+
+/// Queued work: physical ranges, each with the byte that fills it.
+type Fills = Vec<(Range, u8)>;
+
+pub(super) struct Machine {
+    pub memory: SimMemory,
+    pub queues: Queues<Fills>,
+    /// The stream behind each value. Like the real driver, we hand a destroyed stream's value out again.
+    pub streams: BTreeMap<usize, u64>,
+    spare_values: BTreeSet<usize>,
+    pub events: FxHashMap<usize, Option<Record>>,
+    pub violations: Vec<Violation>,
+    serial: u64,
+}
+
+impl Machine {
+    pub fn new() -> Self {
+        Self {
+            memory: SimMemory::new(),
+            queues: Queues::default(),
+            streams: BTreeMap::new(),
+            spare_values: BTreeSet::new(),
+            events: FxHashMap::default(),
+            violations: Vec::new(),
+            serial: LEGACY_STREAM,
+        }
+    }
+
+    pub fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    fn report(&mut self, code: i32, violation: Violation) -> Error {
+        let error = Error::driver("a simulated call", code, violation.to_string());
+        self.violations.push(violation);
+        error
+    }
+
+    pub fn refuse(&mut self, why: Refusal) -> Error {
+        self.report(INVALID_VALUE, Violation::Refused { why })
+    }
+
+    pub fn create_stream(&mut self) -> usize {
+        let value = self.spare_values.pop_first().unwrap_or(FIRST_STREAM_VALUE + self.streams.len());
+        let stream = self.next_serial();
+        self.streams.insert(value, stream);
+        value
+    }
+
+    pub fn destroy_stream(&mut self, value: usize) -> Result<()> {
+        self.streams.remove(&value).ok_or_else(|| self.report(INVALID_VALUE, Violation::DeadStream { value }))?;
+        self.spare_values.insert(value);
+        Ok(())
+    }
+
+    pub fn stream(&mut self, value: usize) -> Result<u64> {
+        match value {
+            0 | 1 => Ok(LEGACY_STREAM),
+            RawStream::PER_THREAD => Ok(!thread_number()),
+            _ => self
+                .streams
+                .get(&value)
+                .copied()
+                .ok_or_else(|| self.report(INVALID_VALUE, Violation::DeadStream { value })),
+        }
+    }
+
+    pub fn event(&mut self, event: usize) -> Result<Option<Record>> {
+        self.events.get(&event).cloned().ok_or_else(|| self.refuse("the event is unknown"))
+    }
+
+    pub fn unmap(&mut self, range: Range) -> Result<()> {
+        let mapping = self.memory.unmap(range).map_err(|why| self.refuse(why))?;
+        if !mapping.users.0.iter().all(|&point| self.queues.is_seen(point)) {
+            self.violations.push(Violation::UnmappedInUse { address: range.at });
+        }
+        Ok(())
+    }
+
+    /// Whether `record` has passed, without running any work.
+    pub fn poll(&mut self, record: &Record) -> bool {
+        let passed = self.queues.advance(record.point, |_| false);
+        if passed {
+            self.queues.observe(record);
+        }
+        passed
+    }
+
+    /// Runs the work that `record` waits for, up to any closed gate. The host is not told.
+    pub fn run(&mut self, record: &Record) {
+        self.queues.advance(record.point, |fills| {
+            fills.iter().for_each(|&(range, byte)| self.memory.fill(range, byte));
+            true
+        });
+    }
+
+    pub fn synchronize(&mut self, record: &Record) -> Result<()> {
+        self.run(record);
+        if self.poll(record) { Ok(()) } else { Err(self.report(TIMEOUT, Violation::Deadlock)) }
+    }
+
+    pub fn submit(&mut self, work: Work<'_>, stream: u64) -> Result<()> {
+        match work {
+            Work::Fill { to, byte } => {
+                self.queue(stream, to, |pieces| pieces.iter().map(|&piece| (piece, byte)).collect()).map(drop)
+            }
+            Work::Write { to, from } => {
+                self.queue(stream, Range::new(to, from.len() as u64), |pieces| runs_of(from, pieces)).map(drop)
+            }
+            Work::Read { mut to, from } => {
+                let pieces = self.queue(stream, Range::new(from, to.len() as u64), |_| Fills::new())?;
+                let record = self.queues.record(stream);
+                self.synchronize(&record)?;
+                for piece in pieces {
+                    let (part, rest) = to.split_at_mut(piece.len() as usize);
+                    self.memory.read(piece, part);
+                    to = rest;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Queues work that uses `range`, and returns the physical ranges behind it.
+    fn queue(&mut self, stream: u64, range: Range, work: impl FnOnce(&[Range]) -> Fills) -> Result<Vec<Range>> {
+        let pieces = self.memory.translate(range);
+        let pieces = pieces.map_err(|address| self.report(ILLEGAL_ADDRESS, Violation::UnmappedUse { address }))?;
+        let point = self.queues.push(stream, Step::Work(work(&pieces)));
+        let earlier = self.memory.note_use(range, &pieces, point);
+        if !earlier.into_iter().all(|earlier| self.queues.follows(stream, earlier)) {
+            self.violations.push(Violation::UnorderedUse { address: range.at, len: range.len() });
+        }
+        Ok(pieces)
+    }
+}
+
+/// `bytes`, laid over `pieces`, as runs of equal bytes.
+fn runs_of(mut bytes: &[u8], pieces: &[Range]) -> Fills {
+    let mut fills = Fills::new();
+    for piece in pieces {
+        let (part, rest) = bytes.split_at(piece.len() as usize);
+        let mut at = piece.at;
+        for run in part.chunk_by(|a, b| a == b) {
+            fills.push((Range::new(at, run.len() as u64), run[0]));
+            at += run.len() as u64;
+        }
+        bytes = rest;
+    }
+    fills
+}

@@ -1,0 +1,167 @@
+//! Simulated memory: reservations, handles, mappings and contents, with the real driver's refusals.
+//!
+//! A handle's id is its place in one physical address space. Contents and last uses are kept by physical
+//! address, so two mappings of one handle are the same memory.
+
+use std::collections::BTreeMap;
+
+use rangemap::RangeMap;
+
+use super::PAGE;
+use super::queues::{Clock, Point};
+use crate::backend::Handle;
+use crate::range::{Range, RangeSet};
+
+/// What memory holds before anything is written to it.
+const UNWRITTEN: u8 = 0xCD;
+
+pub(super) struct Mapping {
+    physical: Range,
+    granted: bool,
+    /// The last work of each stream that went through these addresses.
+    pub users: Clock,
+}
+
+pub(super) struct SimMemory {
+    unreserved: RangeSet,
+    pub reservations: BTreeMap<u64, u64>,
+    pub mappings: BTreeMap<u64, Mapping>,
+    /// How many mappings each handle has.
+    pub handles: BTreeMap<u64, usize>,
+    pub held: u64,
+    next_physical: u64,
+    contents: RangeMap<u64, u8>,
+    last_uses: RangeMap<u64, Point>,
+}
+
+/// Why the real driver would have refused a call.
+pub(super) type Refusal = &'static str;
+
+fn require(condition: bool, refusal: Refusal) -> Result<(), Refusal> {
+    if condition { Ok(()) } else { Err(refusal) }
+}
+
+pub(super) fn whole_pages(len: u64) -> Result<(), Refusal> {
+    require(len > 0 && len.is_multiple_of(PAGE), "the length is not a whole number of pages")
+}
+
+impl SimMemory {
+    pub fn new() -> Self {
+        let mut unreserved = RangeSet::default();
+        unreserved.insert(Range { at: 1 << 40, end: 1 << 47 });
+        Self {
+            unreserved,
+            reservations: BTreeMap::new(),
+            mappings: BTreeMap::new(),
+            handles: BTreeMap::new(),
+            held: 0,
+            next_physical: 0,
+            contents: RangeMap::new(),
+            last_uses: RangeMap::new(),
+        }
+    }
+
+    pub fn reserve(&mut self, len: u64) -> Option<Range> {
+        let range = Range::new(self.unreserved.at_least(len).next()?.at, len);
+        self.unreserved.remove(range, drop);
+        self.reservations.insert(range.at, range.end);
+        Some(range)
+    }
+
+    pub fn unreserve(&mut self, range: Range) -> Result<(), Refusal> {
+        require(self.reservations.get(&range.at) == Some(&range.end), "not a whole reservation")?;
+        require(self.is_unmapped(range), "the reservation still has mappings")?;
+        self.reservations.remove(&range.at);
+        self.unreserved.insert(range);
+        Ok(())
+    }
+
+    pub fn create(&mut self, len: u64) -> Handle {
+        let id = self.next_physical;
+        self.next_physical += len;
+        self.handles.insert(id, 0);
+        self.held += len;
+        Handle { id, len }
+    }
+
+    pub fn release(&mut self, handle: &Handle) -> Result<(), Refusal> {
+        require(self.handles.get(&handle.id) == Some(&0), "the handle is unknown or still mapped")?;
+        self.handles.remove(&handle.id);
+        self.held -= handle.len;
+        self.contents.remove(handle.id..handle.id + handle.len);
+        self.last_uses.remove(handle.id..handle.id + handle.len);
+        Ok(())
+    }
+
+    pub fn map(&mut self, at: u64, handle: &Handle) -> Result<(), Refusal> {
+        let range = Range::new(at, handle.len);
+        let reserved = self.reservations.range(..=at).next_back().is_some_and(|(_, &end)| range.end <= end);
+        require(reserved && at.is_multiple_of(PAGE), "the addresses are not whole pages of one reservation")?;
+        require(self.is_unmapped(range), "the addresses are mapped already")?;
+        *self.handles.get_mut(&handle.id).ok_or("the handle is unknown")? += 1;
+        let physical = Range::new(handle.id, handle.len);
+        self.mappings.insert(at, Mapping { physical, granted: false, users: Clock::default() });
+        Ok(())
+    }
+
+    pub fn grant(&mut self, range: Range) -> Result<(), Refusal> {
+        let mut next = range.at;
+        for (&at, mapping) in self.mappings.range(range.at..range.end) {
+            require(at == next, "the range has unmapped addresses")?;
+            next += mapping.physical.len();
+        }
+        require(next == range.end, "the range is not whole mappings")?;
+        self.mappings.range_mut(range.at..range.end).for_each(|(_, mapping)| mapping.granted = true);
+        Ok(())
+    }
+
+    pub fn unmap(&mut self, range: Range) -> Result<Mapping, Refusal> {
+        let whole = self.mappings.get(&range.at).is_some_and(|mapping| mapping.physical.len() == range.len());
+        let mapping = whole.then(|| self.mappings.remove(&range.at)).flatten().ok_or("not one whole mapping")?;
+        self.handles.entry(mapping.physical.at).and_modify(|count| *count -= 1);
+        Ok(mapping)
+    }
+
+    /// The physical ranges behind `range`, or the first address in it that the device cannot use.
+    pub fn translate(&self, range: Range) -> Result<Vec<Range>, u64> {
+        let (mut pieces, mut next) = (Vec::new(), range.at);
+        while next < range.end {
+            let (&at, mapping) = self.mappings.range(..=next).next_back().ok_or(next)?;
+            let piece = Range::new(at, mapping.physical.len()).overlap(Range { at: next, ..range });
+            let piece = piece.filter(|_| mapping.granted).ok_or(next)?;
+            pieces.push(Range::new(mapping.physical.at + (next - at), piece.len()));
+            next = piece.end;
+        }
+        Ok(pieces)
+    }
+
+    /// Notes that work at `point` uses `range`, which translates to `pieces`. Returns the uses before it.
+    pub fn note_use(&mut self, range: Range, pieces: &[Range], point: Point) -> Vec<Point> {
+        for (_, mapping) in self.mappings.range_mut(..range.end).rev().take(pieces.len()) {
+            mapping.users.include(point);
+        }
+        let mut earlier = Vec::new();
+        for piece in pieces {
+            earlier.extend(self.last_uses.overlapping(piece.at..piece.end).map(|(_, &point)| point));
+            self.last_uses.insert(piece.at..piece.end, point);
+        }
+        earlier
+    }
+
+    pub fn fill(&mut self, physical: Range, byte: u8) {
+        self.contents.insert(physical.at..physical.end, byte);
+    }
+
+    pub fn read(&self, physical: Range, to: &mut [u8]) {
+        to.fill(UNWRITTEN);
+        for (run, &byte) in self.contents.overlapping(physical.at..physical.end) {
+            let (from, until) = (run.start.max(physical.at), run.end.min(physical.end));
+            to[(from - physical.at) as usize..(until - physical.at) as usize].fill(byte);
+        }
+    }
+
+    fn is_unmapped(&self, range: Range) -> bool {
+        let last = self.mappings.range(..range.end).next_back();
+        last.is_none_or(|(&at, mapping)| at + mapping.physical.len() <= range.at)
+    }
+}

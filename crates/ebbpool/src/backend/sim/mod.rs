@@ -1,0 +1,243 @@
+//! A deterministic device for tests, of the pool and of programs that use it.
+//!
+//! Work queued on its streams ([`Stream::fill`], [`Stream::write`]) does not run until something waits for
+//! it, as if every kernel were slow. It reports each use of unmapped memory, and each use that is not ordered
+//! after the last use of the same bytes.
+//!
+//! ```
+//! use ebbpool::{Pool, Stream, sim::Sim};
+//!
+//! let sim = Sim::new(1 << 30);
+//! let pool = Pool::new(&sim.device())?;
+//! let (a, b) = (Stream::new(&sim.device())?, Stream::new(&sim.device())?);
+//! let block = pool.allocate(1024, &a)?;
+//! // SAFETY: simulated memory cannot be corrupted. On a GPU, the second fill would race with the first.
+//! unsafe {
+//!     a.fill(block.address(), 1024, 1)?;
+//!     b.fill(block.address(), 1024, 2)?;
+//! }
+//! assert_eq!(sim.violations().len(), 1);
+//! # Ok::<(), ebbpool::Error>(())
+//! ```
+
+mod driver;
+mod machine;
+mod memory;
+mod queues;
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use driver::SimDriver;
+use machine::Machine;
+use queues::Step;
+
+use crate::device::{Backend, Device};
+use crate::error::Result;
+use crate::lock::locked;
+use crate::stream::Stream;
+
+const PAGE: u64 = 2 << 20;
+
+/// A simulated device, and the controls that a real one lacks.
+#[derive(Clone)]
+pub struct Sim {
+    driver: Arc<SimDriver>,
+    device: Device,
+}
+
+impl Sim {
+    /// A device with `capacity` bytes of memory, in pages of 2 MiB.
+    pub fn new(capacity: u64) -> Self {
+        let driver =
+            Arc::new(SimDriver { capacity, machine: Mutex::new(Machine::new()), interceptor: Mutex::new(None) });
+        let device = Device::new(driver.clone(), Backend::Sim, "simulated device".into(), PAGE, capacity);
+        Self { driver, device }
+    }
+
+    /// The device, to make pools and streams on.
+    pub fn device(&self) -> Device {
+        self.device.clone()
+    }
+
+    /// Everything that would have gone wrong on a real device so far.
+    pub fn violations(&self) -> Vec<Violation> {
+        locked(&self.driver.machine).violations.clone()
+    }
+
+    /// What has been taken from the device and not given back.
+    pub fn usage(&self) -> Usage {
+        let machine = locked(&self.driver.machine);
+        Usage {
+            held_bytes: machine.memory.held,
+            handles: machine.memory.handles.len(),
+            mappings: machine.memory.mappings.len(),
+            reserved_bytes: machine.memory.reservations.iter().map(|(at, end)| end - at).sum(),
+            events: machine.events.len(),
+            streams: machine.streams.len(),
+        }
+    }
+
+    /// Runs all queued work that is not behind a gate. The host learns of it only by asking.
+    pub fn run(&self) {
+        let mut machine = locked(&self.driver.machine);
+        for stream in machine.queues.streams() {
+            let record = machine.queues.record(stream);
+            machine.run(&record);
+        }
+    }
+
+    /// Stalls `stream` at this point until the gate is dropped, as a kernel would that waits for the host.
+    /// A thread that waits for work behind a closed gate gets an error and a [`Violation::Deadlock`].
+    pub fn gate(&self, stream: &Stream) -> Result<Gate> {
+        let mut machine = locked(&self.driver.machine);
+        let (stream, id) = (machine.stream(stream.as_raw())?, machine.next_serial());
+        machine.queues.closed_gates.insert(id);
+        machine.queues.push(stream, Step::Gate(id));
+        Ok(Gate { driver: self.driver.clone(), id })
+    }
+
+    /// Runs `interceptor` before every later driver call, on the calling thread, to count it, delay it or
+    /// make it fail. It replaces any earlier one, and must not call into a pool.
+    pub fn intercept(&self, interceptor: impl Fn(Call) -> Outcome + Send + Sync + 'static) {
+        *locked(&self.driver.interceptor) = Some(Arc::new(interceptor));
+    }
+}
+
+impl fmt::Debug for Sim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Sim").field(&self.usage()).finish()
+    }
+}
+
+/// Holds a simulated stream up until it is dropped.
+#[must_use = "the gate opens when it is dropped"]
+pub struct Gate {
+    driver: Arc<SimDriver>,
+    id: u64,
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        locked(&self.driver.machine).queues.closed_gates.remove(&self.id);
+    }
+}
+
+impl fmt::Debug for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Gate").field(&self.id).finish()
+    }
+}
+
+/// What a simulated device has handed out. The default is nothing.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Bytes of physical memory.
+    pub held_bytes: u64,
+    /// Handles of physical memory.
+    pub handles: usize,
+    /// Mappings of those handles.
+    pub mappings: usize,
+    /// Bytes of address space.
+    pub reserved_bytes: u64,
+    /// Events.
+    pub events: usize,
+    /// Streams, other than the default ones.
+    pub streams: usize,
+}
+
+/// Something that would corrupt data, crash or hang on a real device.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Violation {
+    /// Work used an address with no memory behind it.
+    #[error("work uses the unmapped address {address:#x}")]
+    UnmappedUse {
+        /// The first such address.
+        address: u64,
+    },
+    /// Work could run before, or during, another stream's earlier use of the same memory.
+    #[error("work on {len} bytes at {address:#x} is not ordered after their last use")]
+    UnorderedUse {
+        /// Where the later work starts.
+        address: u64,
+        /// How many bytes it covers.
+        len: u64,
+    },
+    /// Addresses were unmapped while work on them might still be queued.
+    #[error("{address:#x} was unmapped before its work was known to be over")]
+    UnmappedInUse {
+        /// The start of the mapping.
+        address: u64,
+    },
+    /// A call named a stream that was destroyed, or never existed.
+    #[error("the stream {value:#x} does not exist")]
+    DeadStream {
+        /// The value passed.
+        value: usize,
+    },
+    /// The host waited for work behind a closed gate.
+    #[error("the host waits for a stream that waits for the host")]
+    Deadlock,
+    /// A call broke one of the driver's rules.
+    #[error("the driver refuses: {why}")]
+    Refused {
+        /// The rule.
+        why: &'static str,
+    },
+}
+
+/// A kind of driver call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Call {
+    /// Asks how much memory is free.
+    Memory,
+    /// Reserves addresses.
+    Reserve,
+    /// Gives addresses back.
+    Unreserve,
+    /// Creates a handle.
+    Create,
+    /// Releases a handle.
+    Release,
+    /// Maps a handle.
+    Map,
+    /// Grants access to mapped addresses.
+    Grant,
+    /// Unmaps a handle.
+    Unmap,
+    /// Creates a stream.
+    CreateStream,
+    /// Destroys a stream.
+    DestroyStream,
+    /// Asks which stream a value names.
+    Identify,
+    /// Creates an event.
+    CreateEvent,
+    /// Destroys an event.
+    DestroyEvent,
+    /// Records an event.
+    Record,
+    /// Asks whether an event has passed.
+    Query,
+    /// Makes a stream wait for an event.
+    Wait,
+    /// Makes the host wait.
+    Synchronize,
+    /// Queues a fill or a copy.
+    Submit,
+}
+
+/// What becomes of an intercepted call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It runs.
+    Proceed,
+    /// It does nothing, and reports an unknown error.
+    Fail,
+    /// It does nothing, and reports that the device is out of memory.
+    DeviceFull,
+}

@@ -1,0 +1,167 @@
+//! Devices: choosing a backend, and counting the calls made to it.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use crate::backend::cuda::{self, Cuda};
+use crate::backend::host::{self, Host};
+use crate::backend::{Driver, Memory};
+use crate::error::Result;
+use crate::lock::locked;
+use crate::size::Size;
+
+/// The kind of memory behind a [`Device`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// An NVIDIA GPU.
+    Cuda,
+    /// Operating-system pages. Streams run their work at once.
+    Host,
+    /// A [simulated device](crate::sim).
+    Sim,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cuda => "cuda",
+            Self::Host => "host",
+            Self::Sim => "sim",
+        })
+    }
+}
+
+/// Where pools and streams live. Clones are cheap, and opening a device twice gives equal values.
+#[derive(Clone)]
+pub struct Device(Arc<Opened>);
+
+struct Opened {
+    driver: Arc<dyn Driver>,
+    backend: Backend,
+    name: String,
+    page: u64,
+    capacity: u64,
+    total: u64,
+}
+
+impl Device {
+    /// The GPU that the driver numbers `ordinal`, through its primary context.
+    pub fn cuda(ordinal: u32) -> Result<Self> {
+        open_once(Backend::Cuda, ordinal, || {
+            let cuda = Cuda::open(ordinal)?;
+            let (name, page, total) = (cuda.name.clone(), cuda.page, cuda.memory()?.total_bytes);
+            Ok(Self::new(Arc::new(cuda), Backend::Cuda, name, page, total))
+        })
+    }
+
+    /// This machine's own memory. Pages take none of it until they are touched, so a pool here may hold
+    /// 256 GiB even where there is less.
+    pub fn host() -> Result<Self> {
+        open_once(Backend::Host, 0, || {
+            let host = Host::open()?;
+            let (capacity, total) = (host.capacity(), host.memory()?.total_bytes);
+            let (driver, name) = (Arc::new(host), "host memory".into());
+            Ok(Self(Arc::new(Opened { driver, backend: Backend::Host, name, page: host::PAGE, capacity, total })))
+        })
+    }
+
+    /// GPU `ordinal`, or the host in place of GPU 0 on a machine with none. A GPU that is there but cannot
+    /// be used is an error.
+    pub fn auto(ordinal: u32) -> Result<Self> {
+        if ordinal == 0 && cuda::is_absent() { Self::host() } else { Self::cuda(ordinal) }
+    }
+
+    pub(crate) fn new(driver: Arc<dyn Driver>, backend: Backend, name: String, page: u64, total: u64) -> Self {
+        Self(Arc::new(Opened { driver, backend, name, page, capacity: total, total }))
+    }
+
+    /// Which backend this is.
+    pub fn backend(&self) -> Backend {
+        self.0.backend
+    }
+
+    /// A name for people, such as the GPU's model.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The unit in which memory is mapped: 2 MiB on current GPUs and on the other backends.
+    pub fn page_size(&self) -> u64 {
+        self.0.page
+    }
+
+    /// The driver's own figures, which count every user of the device.
+    pub fn memory(&self) -> Result<Memory> {
+        self.driver().memory()
+    }
+
+    /// The most that a pool could ever hold here.
+    pub(crate) fn capacity(&self) -> u64 {
+        self.0.capacity
+    }
+
+    pub(crate) fn driver(&self) -> &dyn Driver {
+        &*self.0.driver
+    }
+}
+
+fn open_once(backend: Backend, ordinal: u32, open: impl FnOnce() -> Result<Device>) -> Result<Device> {
+    static OPENED: Mutex<BTreeMap<(Backend, u32), Device>> = Mutex::new(BTreeMap::new());
+    match locked(&OPENED).entry((backend, ordinal)) {
+        Entry::Occupied(entry) => Ok(entry.get().clone()),
+        Entry::Vacant(entry) => Ok(entry.insert(open()?).clone()),
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Device").field("backend", &self.0.backend).field("name", &self.0.name).finish()
+    }
+}
+
+impl Size {
+    /// The bytes that this size means on `device`.
+    pub fn bytes_on(self, device: &Device) -> u64 {
+        self.of(device.0.total)
+    }
+}
+
+/// One pool's way to the driver. Each use of it counts as one call.
+pub(crate) struct Meter {
+    pub device: Device,
+    memory_calls: AtomicU64,
+    fence_calls: AtomicU64,
+}
+
+impl Meter {
+    pub fn new(device: Device) -> Self {
+        Self { device, memory_calls: AtomicU64::new(0), fence_calls: AtomicU64::new(0) }
+    }
+
+    pub fn memory_call(&self) -> &dyn Driver {
+        self.memory_calls.fetch_add(1, Relaxed);
+        self.device.driver()
+    }
+
+    pub fn fence_call(&self) -> &dyn Driver {
+        self.fence_calls.fetch_add(1, Relaxed);
+        self.device.driver()
+    }
+
+    /// The calls about memory, and those about streams and events.
+    pub fn counts(&self) -> (u64, u64) {
+        (self.memory_calls.load(Relaxed), self.fence_calls.load(Relaxed))
+    }
+}

@@ -1,0 +1,131 @@
+//! An arena: the memory that one stream can use with no fence, and that stream's share of the figures.
+//!
+//! Invariant: the last use of every free range in the heap is ordered before the stream's next work, and
+//! before the timeline's next fence. An arena outlives its stream: the blocks still live stay in its heap, and
+//! the next stream in the slot moves in beside them.
+
+use std::num::NonZeroU32;
+
+use crate::backend::{RawStream, StreamId};
+use crate::block::Block;
+use crate::error::Result;
+use crate::order::{Fence, Tenant, Timeline};
+use crate::stream::Stream;
+
+use super::heap::{Heap, Placed};
+use super::policy::Ration;
+use super::request::{Class, Request};
+use super::stats::Tally;
+
+/// What tells one stream from every other.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Identity {
+    Known(u64),
+    Raw(StreamId),
+}
+
+/// The stream that an arena now serves.
+pub(super) struct Tenancy {
+    pub identity: Identity,
+    pub timeline: Timeline,
+    /// Each free gets a fence of its own, so freed ranges must not merge in the heap.
+    pub fences_every_free: bool,
+    pub ration: Ration,
+}
+
+/// A block freed on this stream that cannot go straight back to its heap.
+pub(super) struct Deferred {
+    pub block: Block,
+    /// Its own fence, if the stream records one at every free.
+    pub fence: Option<Fence>,
+}
+
+pub(super) struct Arena {
+    /// The key of the stream, if its frees need no driver call. One comparison admits it to the warm path.
+    pub warm_key: u64,
+    pub tenant: Tenant,
+    pub issuer: NonZeroU32,
+    pub tally: Tally,
+    pub heap: Heap,
+    pub tenancy: Option<Tenancy>,
+    pub deferred: Vec<Deferred>,
+    /// The last fences of earlier tenants, until they pass.
+    pub former: Vec<Fence>,
+}
+
+impl Arena {
+    pub fn new(issuer: NonZeroU32) -> Self {
+        Self {
+            warm_key: Stream::NO_KEY,
+            tenant: Tenant::NONE,
+            issuer,
+            tally: Tally::default(),
+            heap: Heap::new(),
+            tenancy: None,
+            deferred: Vec::new(),
+            former: Vec::new(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn take(&mut self, request: Request) -> Option<Block> {
+        let placed = self.heap.take(request)?;
+        Some(self.issue(placed, request))
+    }
+
+    #[inline(always)]
+    pub fn issue(&mut self, (ticket, address): Placed, request: Request) -> Block {
+        self.tally.allocated(request.size);
+        Block { address, size: request.size, tenant: self.tenant, ticket, issuer: self.issuer }
+    }
+
+    /// Whether this arena's present stream allocated `block`.
+    #[inline(always)]
+    pub fn issued(&self, block: &Block) -> bool {
+        block.tenant == self.tenant && block.issuer == self.issuer
+    }
+
+    /// Frees a block that `issued` accepts.
+    #[inline(always)]
+    pub fn put_back(&mut self, block: Block) {
+        self.tally.freed(block.size);
+        self.heap.free(block.ticket, Class::of(block.size));
+    }
+
+    /// Frees any of the pool's blocks, after `mark`.
+    pub fn accept(&mut self, block: Block) {
+        let fence = if self.fences_every_free() { self.fence() } else { None };
+        if fence.is_none() && self.issued(&block) {
+            return self.put_back(block);
+        }
+        self.tally.freed(block.size);
+        self.deferred.push(Deferred { block, fence });
+    }
+
+    pub fn serves(&self, identity: Identity) -> bool {
+        self.tenancy.as_ref().is_some_and(|tenancy| tenancy.identity == identity)
+    }
+
+    pub fn fences_every_free(&self) -> bool {
+        self.tenancy.as_ref().is_some_and(|tenancy| tenancy.fences_every_free)
+    }
+
+    /// Makes the next fence cover all that is now queued on `stream`, which is the tenant.
+    pub fn mark(&mut self, stream: RawStream) -> Result<()> {
+        self.tenancy.as_mut().map_or(Ok(()), |tenancy| tenancy.timeline.mark(stream))
+    }
+
+    /// A fence behind every free on this stream so far.
+    pub fn fence(&mut self) -> Option<Fence> {
+        self.tenancy.as_mut()?.timeline.fence()
+    }
+
+    /// A fence behind whatever used the memory before `tenant` was given it.
+    pub fn fence_of(&mut self, tenant: Tenant) -> Option<Fence> {
+        if tenant == self.tenant { self.fence() } else { self.former.iter().find(|f| f.tenant() == tenant).cloned() }
+    }
+
+    pub fn bookkeeping_bytes(&self) -> usize {
+        size_of::<Self>() + self.heap.bookkeeping_bytes() + self.deferred.capacity() * size_of::<Deferred>()
+    }
+}

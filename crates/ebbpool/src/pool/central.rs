@@ -1,0 +1,170 @@
+//! What the streams share: the pages, and the free ranges that are in no arena.
+//!
+//! Locks are taken in this order: `Central`, the directory of raw streams, arenas, the supply of events.
+//! Only the holder of `Central` may lock two arenas at once.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use crate::device::Meter;
+use crate::order::{Events, Fence, Fences};
+use crate::pages::Pages;
+use crate::range::Range;
+
+use super::arena::Arena;
+use super::policy::{self, Policy};
+use super::request::Class;
+use super::stats::Tally;
+use super::table::Arenas;
+use super::unowned::{Batch, Unowned};
+
+pub(super) struct Central {
+    pub meter: Arc<Meter>,
+    pub events: Arc<Events>,
+    pub policy: Policy,
+    pub pages: Pages,
+    pub unowned: Unowned,
+    /// The slots whose arenas have a stream.
+    pub occupied: BTreeSet<usize>,
+    /// How many streams there have been.
+    pub tenants: u64,
+    /// Views that are out of use, and are unmapped once their fences pass. Oldest first.
+    retired_views: VecDeque<(Range, Fences)>,
+    /// The tally of the streams that are gone.
+    pub departed: Tally,
+    /// The most that is known to have been live at once: never above the true peak.
+    pub demand: u64,
+    /// Never below the true peak, as of the last census.
+    pub peak_live: u64,
+    pub peak_held: u64,
+    /// The bytes grown for small blocks.
+    pub small_bytes: u64,
+    pub failed_allocations: u64,
+    pub pages_moved: u64,
+}
+
+impl Central {
+    pub fn new(meter: Arc<Meter>, policy: Policy) -> Self {
+        Self {
+            events: Events::new(meter.clone()),
+            pages: Pages::new(meter.clone(), policy.most),
+            meter,
+            policy,
+            unowned: Unowned::default(),
+            occupied: BTreeSet::new(),
+            tenants: 0,
+            retired_views: VecDeque::new(),
+            departed: Tally::default(),
+            demand: 0,
+            peak_live: 0,
+            peak_held: 0,
+            small_bytes: 0,
+            failed_allocations: 0,
+            pages_moved: 0,
+        }
+    }
+
+    /// Backs the vacant `range` with new memory, which is then ready for any stream.
+    pub fn grow(&mut self, class: Class, range: Range, demand: u64) -> crate::Result<()> {
+        self.pages.grow(range, self.policy.handle_len(class, demand))?;
+        self.unowned.ready.insert(class, range);
+        self.peak_held = self.peak_held.max(self.pages.held());
+        self.small_bytes += if class == Class::Small { range.len() } else { 0 };
+        Ok(())
+    }
+
+    /// Brings the peaks up to date, and returns the live bytes.
+    pub fn census(&mut self, arenas: &Arenas) -> u64 {
+        let mut locked: Vec<_> = self.occupied.iter().map(|&slot| arenas.lock(slot)).collect();
+        let (mut sum, mut active) = (self.departed, 2 * usize::from(self.departed.restart()));
+        for arena in &mut locked {
+            sum.add(&arena.tally);
+            active += usize::from(arena.tally.restart());
+        }
+        // The streams' peaks add up to the true one if only one stream did anything.
+        let peak = (sum.peak as u64).min(self.pages.held());
+        self.peak_live = self.peak_live.max(peak);
+        self.demand = self.demand.max(if active > 1 { sum.live as u64 } else { peak });
+        sum.live as u64
+    }
+
+    /// Does all that needs no waiting: takes in deferred frees, and acts on the fences that have passed.
+    pub fn settle(&mut self, arenas: &Arenas) {
+        for slot in self.occupied.clone() {
+            self.take_deferred(arenas, slot);
+        }
+        self.unowned.poll();
+        self.unmap_retired_views();
+        self.pages.do_chores();
+    }
+
+    /// Takes in the blocks that were freed on `slot`'s stream and could not go straight back to its heap.
+    ///
+    /// Each waits for that stream, and also for the one that allocated it: the freeing stream need never have
+    /// waited for the block's previous owner.
+    pub fn take_deferred(&mut self, arenas: &Arenas, slot: usize) {
+        let mut arena = arenas.lock(slot);
+        if arena.deferred.is_empty() {
+            return;
+        }
+        // Drained, not taken, so that the warm path keeps the vector.
+        let mut deferred: Vec<_> = arena.deferred.drain(..).collect();
+        let (tenant, shared) = (arena.tenant, (!arena.fences_every_free()).then(|| arena.fence()));
+        drop(arena);
+        if shared.is_some() {
+            deferred.sort_by_key(|freed| freed.block.tenant);
+        }
+        for group in deferred.chunk_by(|a, b| shared.is_some() && a.block.tenant == b.block.tenant) {
+            let allocator = group[0].block.tenant;
+            let mut home = arenas.lock(allocator.slot());
+            let freer = shared.clone().unwrap_or_else(|| group[0].fence.clone());
+            let previous = if allocator == tenant { None } else { home.fence_of(allocator) };
+            let fences: Fences = freer.into_iter().chain(previous).collect();
+            let mut batch = Batch::new(fences.clone());
+            for freed in group {
+                let class = Class::of(freed.block.size);
+                home.heap.evict(freed.block.ticket, class, &fences, |range| batch.insert(class, range));
+            }
+            self.unowned.add(batch);
+        }
+    }
+
+    /// Takes `arena`'s free ranges of at least `min` bytes, behind a fence on its stream.
+    pub fn collect(&mut self, arena: &mut Arena, classes: &[Class], min: u64) {
+        if classes.iter().any(|&class| arena.heap.fit(class).free_ranges(min).next().is_some()) {
+            let mut batch = Batch::new(arena.fence().into_iter().collect());
+            for &class in classes {
+                arena.heap.fit_mut(class).surrender(min, |range| batch.insert(class, range));
+            }
+            self.unowned.add(batch);
+        }
+    }
+
+    /// Retires `arena`'s idle views, oldest first, until at most `keep` are left.
+    pub fn retire_views(&mut self, arena: &mut Arena, keep: usize) {
+        let mut fence = None;
+        while let Some(mut view) = arena.heap.views.evict(keep, policy::IDLE_VIEW_SPAN * self.pages.held()) {
+            view.fences.extend(fence.get_or_insert_with(|| arena.fence()).clone());
+            self.retired_views.push_back((view.range, view.fences));
+        }
+    }
+
+    fn unmap_retired_views(&mut self) {
+        let mut overdue = self.retired_views.len().saturating_sub(policy::RETIRED_VIEWS);
+        while let Some((range, fences)) = self.retired_views.front_mut() {
+            if !(fences.settle(Fence::poll) || (overdue > 0 && fences.synchronize().is_ok())) {
+                return;
+            }
+            // SAFETY: the view has no block and is in no arena, and its users' fences have passed.
+            unsafe { self.pages.unmap_view(*range) };
+            self.retired_views.pop_front();
+            overdue = overdue.saturating_sub(1);
+        }
+    }
+
+    /// Waits until no queued work uses a free range or a retired view.
+    pub fn synchronize(&self) -> crate::Result<()> {
+        let views = self.retired_views.iter().map(|(_, fences)| fences);
+        self.unowned.batches().map(|batch| &batch.fences).chain(views).try_for_each(Fences::synchronize)
+    }
+}

@@ -1,0 +1,96 @@
+//! The memory of one arena: a fit for each class of size, and views. Knows nothing of streams.
+
+use crate::fit::{Fit, FreeRange, GRAIN};
+use crate::order::{Fence, Fences};
+use crate::range::Range;
+
+use super::request::{Class, Request, SMALL};
+use super::views::{Views, Window};
+
+/// Set in a ticket that is the index of a block in a view, and clear in one that is a node.
+const IN_VIEW: u32 = 1 << 31;
+
+/// A live block's ticket and address.
+pub(super) type Placed = (u32, u64);
+
+pub(super) struct Heap {
+    fits: [Fit; 2],
+    pub views: Views,
+    listing: Vec<FreeRange>,
+}
+
+impl Heap {
+    pub fn new() -> Self {
+        Self { fits: [Fit::new(), Fit::new()], views: Views::default(), listing: Vec::new() }
+    }
+
+    pub fn fit(&self, class: Class) -> &Fit {
+        &self.fits[class as usize]
+    }
+
+    pub fn fit_mut(&mut self, class: Class) -> &mut Fit {
+        &mut self.fits[class as usize]
+    }
+
+    #[inline(always)]
+    pub fn take(&mut self, request: Request) -> Option<Placed> {
+        let fit = self.fit_mut(request.class);
+        if request.align == GRAIN { fit.take(request.len) } else { fit.take_aligned(request.len, request.align) }
+    }
+
+    #[inline(always)]
+    pub fn free(&mut self, ticket: u32, class: Class) {
+        if ticket & IN_VIEW == 0 { self.fit_mut(class).free(ticket) } else { self.free_in_view(ticket, class) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn free_in_view(&mut self, ticket: u32, class: Class) {
+        self.views.finish(ticket & !IN_VIEW, |node| self.fits[class as usize].free(node));
+    }
+
+    /// Places `request` in a view that is already mapped.
+    pub fn take_in_view(&mut self, request: Request) -> Option<Placed> {
+        if self.views.is_empty() {
+            return None;
+        }
+        self.fits[request.class as usize].survey(SMALL, &mut self.listing);
+        let window = self.views.find(&self.listing, request)?;
+        Some(self.claim_listed(window, request.class))
+    }
+
+    /// Makes a free range live.
+    pub fn claim(&mut self, range: Range, class: Class) -> Placed {
+        let fit = &mut self.fits[class as usize];
+        fit.survey(range.len(), &mut self.listing);
+        (fit.claim(&self.listing, range), range.at)
+    }
+
+    /// Makes a window live, all of whose pieces are free.
+    pub fn claim_window(&mut self, window: Window, class: Class) -> Placed {
+        let shortest = self.views.pieces(window).iter().map(|piece| piece.len()).min().unwrap_or(GRAIN);
+        self.fits[class as usize].survey(shortest, &mut self.listing);
+        self.claim_listed(window, class)
+    }
+
+    fn claim_listed(&mut self, window: Window, class: Class) -> Placed {
+        let (index, address) = self.views.claim(window, &mut self.fits[class as usize], &self.listing);
+        (index | IN_VIEW, address)
+    }
+
+    /// Gives up the ranges of a live block, whose last users are behind `fences`.
+    pub fn evict(&mut self, ticket: u32, class: Class, fences: &Fences, mut given: impl FnMut(Range)) {
+        let fit = &mut self.fits[class as usize];
+        if ticket & IN_VIEW == 0 {
+            return given(fit.evict(ticket));
+        }
+        let view = self.views.finish(ticket & !IN_VIEW, |node| given(fit.evict(node)));
+        view.fences.settle(Fence::known_passed);
+        view.fences.extend(fences.iter().cloned());
+    }
+
+    pub fn bookkeeping_bytes(&self) -> usize {
+        let fits: usize = self.fits.iter().map(Fit::bookkeeping_bytes).sum();
+        fits + self.views.bookkeeping_bytes() + self.listing.capacity() * size_of::<FreeRange>()
+    }
+}

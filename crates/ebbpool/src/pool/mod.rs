@@ -1,0 +1,186 @@
+//! The pool: its public face and its warm path.
+//!
+//! A warm operation locks the stream's own arena, and touches nothing else. All the rest is a miss.
+
+mod arena;
+mod audit;
+mod builder;
+mod central;
+mod heap;
+mod miss;
+mod policy;
+mod request;
+mod search;
+mod stats;
+mod table;
+mod tenancy;
+mod unowned;
+mod views;
+
+use std::fmt;
+use std::num::NonZeroU32;
+use std::sync::{Arc, Mutex};
+
+pub use builder::PoolBuilder;
+use central::Central;
+use request::Request;
+use search::Search;
+pub use stats::Stats;
+
+use crate::block::{Block, FreeError};
+use crate::device::{Device, Meter};
+use crate::error::{Error, Result};
+use crate::fit::GRAIN;
+use crate::lock::locked;
+use crate::order::Tenant;
+use crate::stream::Stream;
+
+/// The largest alignment that may be asked for.
+const MAX_ALIGN: u64 = 1 << 30;
+
+/// A stream-ordered memory pool on one device. Clones share the pool, and any thread may use it.
+///
+/// Dropping the last clone waits for the work that may still use its memory, and gives all of it back, live
+/// blocks too.
+#[derive(Clone)]
+pub struct Pool {
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    issuer: NonZeroU32,
+    arenas: table::Arenas,
+    meter: Arc<Meter>,
+    central: Mutex<Central>,
+    raw: tenancy::Directory,
+}
+
+impl Pool {
+    /// A pool with the default settings.
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::builder(device).build()
+    }
+
+    /// The settings for a pool on `device`.
+    pub fn builder(device: &Device) -> PoolBuilder {
+        PoolBuilder::new(device)
+    }
+
+    /// Allocates `size` bytes, aligned to 256, for work on `stream`. Size 0 succeeds and takes nothing.
+    ///
+    /// The memory's last owner may still have work queued ahead on `stream`. So before another stream first
+    /// uses the block, it must [wait for](Stream::wait_for) this one.
+    #[inline]
+    pub fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
+        if let Some(request) = Request::new(size, GRAIN)
+            && let Some(arena) = self.shared.arenas.get(stream.slot)
+        {
+            let mut arena = arena.lock();
+            if arena.warm_key == stream.key
+                && let Some(block) = arena.take(request)
+            {
+                return Ok(block);
+            }
+        }
+        self.allocate_aligned(size, GRAIN, stream)
+    }
+
+    /// Frees `block` after the work now queued on `stream`. Does not wait.
+    ///
+    /// `stream` need not be the one that allocated it. Any work on the block on other streams, the allocating
+    /// one included, must already be ordered before this point on `stream`.
+    #[inline]
+    pub fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+        if let Some(arena) = self.shared.arenas.get(stream.slot) {
+            let mut arena = arena.lock();
+            if arena.warm_key == stream.key && arena.issued(&block) {
+                arena.put_back(block);
+                return Ok(());
+            }
+        }
+        self.free_in_general(block, stream)
+    }
+
+    /// As [`allocate`](Self::allocate), at a multiple of `align`: a power of two, up to 1 GiB.
+    #[inline(never)]
+    pub fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        let shared = &self.shared;
+        if !align.is_power_of_two() || align > MAX_ALIGN {
+            return Err(Error::InvalidArgument(format!(
+                "an alignment must be a power of two up to 1 GiB, not {align}"
+            )));
+        }
+        let Some(request) = Request::new(size, align) else {
+            return match size {
+                0 => Ok(Block { address: 0, size, tenant: Tenant::NONE, ticket: 0, issuer: shared.issuer }),
+                _ => Err(locked(&shared.central).out_of_memory(&shared.arenas, size)),
+            };
+        };
+        let identity = shared.identify(stream)?;
+        if let Some(mut arena) = shared.find(stream, identity)
+            && let Some(placed) = arena.heap.take(request).or_else(|| arena.heap.take_in_view(request))
+        {
+            return Ok(arena.issue(placed, request));
+        }
+        let central = &mut *locked(&shared.central);
+        let tenant = shared.admit(central, stream, identity)?.tenant;
+        let (arenas, demand) = (&shared.arenas, central.demand);
+        match (Search { central, arenas, tenant, stream: stream.driver_stream(), request, demand }).run() {
+            Ok(Some(block)) => Ok(block),
+            Err(error) if !error.is_device_full() => Err(error),
+            _ => Err(central.out_of_memory(arenas, size)),
+        }
+    }
+
+    #[inline(never)]
+    fn free_in_general(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+        let shared = &self.shared;
+        if block.size == 0 {
+            return Ok(());
+        }
+        let marked_arena = || {
+            if block.issuer != shared.issuer {
+                return Err(Error::InvalidArgument(format!("{block:?} came from another pool: free it there")));
+            }
+            let identity = shared.identify(stream)?;
+            let admit = || shared.admit(&mut locked(&shared.central), stream, identity);
+            let mut arena = shared.find(stream, identity).map_or_else(admit, Ok)?;
+            arena.mark(stream.driver_stream()).map(|()| arena)
+        };
+        match marked_arena() {
+            Ok(mut arena) => {
+                arena.accept(block);
+                Ok(())
+            }
+            Err(error) => Err(FreeError::new(error, block)),
+        }
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        &self.shared.meter.device
+    }
+
+    /// Its figures now. Makes no driver call, but briefly holds up every stream's allocations.
+    pub fn stats(&self) -> Stats {
+        locked(&self.shared.central).stats(&self.shared.arenas)
+    }
+
+    /// The bytes of the pages that live blocks touch: the least that could be held without moving a block.
+    /// It looks at every free range.
+    pub fn touched_bytes(&self) -> u64 {
+        locked(&self.shared.central).touched(&self.shared.arenas)
+    }
+
+    /// Panics unless the pool's invariants hold. For this crate's tests, and not part of its interface.
+    #[doc(hidden)]
+    pub fn check(&self) {
+        locked(&self.shared.central).check(&self.shared.arenas);
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("device", self.device()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,129 @@
+//! The numbers that trade speed for memory. Pure functions of sizes.
+
+use super::request::{Class, Request, SMALL};
+
+const MIB: u64 = 1 << 20;
+
+/// A driver call costs about the same for any handle, so large ones grow fast, and large copies run at full
+/// speed on them. Larger than this gains little, and a live block pins the whole of each that it touches.
+const LARGEST_HANDLE: u64 = 32 * MIB;
+
+/// Growth below this is never worth making one stream wait for another.
+const ALLOWANCE: u64 = 64 * MIB;
+
+/// A stream with less idle memory than this keeps it, unless the pool is short.
+pub(super) const LEAST_WORTH_TAKING: u64 = 8 * MIB;
+
+/// How many views with no block in them an arena keeps.
+pub(super) const IDLE_VIEWS: usize = 128;
+
+/// The addresses that those views may take, as a multiple of held memory.
+pub(super) const IDLE_VIEW_SPAN: u64 = 16;
+
+/// With this many views waiting for a fence before they can be unmapped, the host waits for the oldest.
+pub(super) const RETIRED_VIEWS: usize = 256;
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Policy {
+    pub page: u64,
+    /// The user's limit.
+    pub limit: Option<u64>,
+    /// The limit or the device, whichever is less, in whole pages.
+    pub most: u64,
+    pub slack: Option<f64>,
+    pub initial: u64,
+}
+
+impl Policy {
+    /// The longest handle to create, when peak demand is `demand`.
+    ///
+    /// Each hole between live blocks pins up to two partly used handles. So where memory is tight, handles
+    /// are small enough that many holes fit in what there is to spare.
+    pub fn handle_len(&self, class: Class, demand: u64) -> u64 {
+        let by_slack = self.slack.map_or(u64::MAX, |slack| (demand as f64 * slack / 8.0) as u64);
+        match class {
+            Class::Small => self.page,
+            Class::Large => self.pages_in(LARGEST_HANDLE.min(self.most / 1024).min(by_slack)),
+        }
+    }
+
+    /// The least that an arena is given at a time.
+    pub fn step(&self, class: Class, held: u64, demand: u64) -> u64 {
+        self.handle_len(class, demand).min(self.pages_in(held / 32))
+    }
+
+    /// Up to here, the pool grows rather than make a stream wait.
+    pub fn reasonable(&self, demand: u64, streams: usize) -> u64 {
+        self.ceiling(demand).min(demand + demand / 4 + ALLOWANCE + streams as u64 * self.page)
+    }
+
+    /// Up to here, the pool grows rather than let streams take memory from each other all the time.
+    pub fn generous(&self, demand: u64, streams: usize) -> u64 {
+        self.ceiling(demand).min(2 * demand + ALLOWANCE + streams as u64 * LEAST_WORTH_TAKING)
+    }
+
+    /// Up to here, the pool grows rather than move pages.
+    pub fn ceiling(&self, demand: u64) -> u64 {
+        self.slack.map_or(self.most, |slack| self.most.min((demand as f64 * (1.0 + slack)) as u64))
+    }
+
+    /// Whether a request should take the other class's `idle` memory before the pool grows. Mixing the two
+    /// costs fragmentation later, so it has to save much.
+    pub fn should_mix(&self, request: Request, idle: u64, held: u64, class_bytes: u64) -> bool {
+        let modest = request.class == Class::Small && class_bytes < ALLOWANCE.max(held / 64);
+        held <= self.initial || (!modest && idle >= request.len.max(held / 4))
+    }
+
+    /// The largest power of two that is at most `bytes`, and at least a page.
+    fn pages_in(&self, bytes: u64) -> u64 {
+        self.page << (bytes / self.page).max(1).ilog2()
+    }
+}
+
+/// Shorter free ranges are not worth moving between streams for `request`, unless the pool is short.
+pub(super) fn least_useful(request: Request) -> u64 {
+    SMALL.max(request.len / 8)
+}
+
+/// Rations how often a stream takes memory from others, which costs as much as a hundred warm operations and
+/// may make the other stream take it back. Each allocation earns credit, and a small request costs the most.
+#[derive(Debug, Default)]
+pub(super) struct Ration {
+    /// The stream's count of allocations at which it owes nothing.
+    clear_at: u64,
+}
+
+impl Ration {
+    const DEAREST: u64 = 4096;
+    const MOST_DEBT: u64 = 4 * Self::DEAREST;
+
+    pub fn pay(&mut self, allocations: u64, len: u64) -> bool {
+        let clear_at = self.clear_at.max(allocations) + (1024 * MIB / len).clamp(1, Self::DEAREST);
+        let affordable = clear_at - allocations <= Self::MOST_DEBT;
+        if affordable {
+            self.clear_at = clear_at;
+        }
+        affordable
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn handles_shrink_with_the_limit_and_the_slack() {
+        let policy = |most, slack| Policy { page: 2 * MIB, limit: None, most, slack, initial: 0 };
+        let handle = |policy: Policy| policy.handle_len(Class::Large, 10 << 30) / MIB;
+        assert_eq!([80 << 30, 10 << 30, 1 << 30].map(|most| handle(policy(most, None))), [32, 8, 2]);
+        assert_eq!([0.1, 0.01, 0.0].map(|slack| handle(policy(80 << 30, Some(slack)))), [32, 8, 2]);
+    }
+
+    #[test]
+    fn a_ration_runs_out_and_is_earned_back() {
+        let mut ration = Ration::default();
+        assert_eq!((0..100).filter(|_| ration.pay(0, 256)).count(), 4);
+        assert!(!ration.pay(Ration::DEAREST - 1, 256));
+        assert!(ration.pay(Ration::DEAREST, 256));
+    }
+}

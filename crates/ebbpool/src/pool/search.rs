@@ -1,0 +1,195 @@
+//! The ways to serve a request that missed: lease a range, join ranges, grow, or stitch a view.
+//!
+//! Each either returns a block or leaves all live and free memory as usable as it was.
+
+use crate::backend::RawStream;
+use crate::block::Block;
+use crate::error::Result;
+use crate::fit::GRAIN;
+use crate::order::Tenant;
+use crate::pages::stitch::{self, Run};
+use crate::range::{self, Range};
+
+use super::arena::Arena;
+use super::central::Central;
+use super::policy;
+use super::request::Request;
+use super::table::Arenas;
+use super::unowned::Reach;
+use super::views::Window;
+
+pub(super) struct Search<'a> {
+    pub central: &'a mut Central,
+    pub arenas: &'a Arenas,
+    pub tenant: Tenant,
+    pub stream: RawStream,
+    pub request: Request,
+    /// Peak demand, with this request.
+    pub demand: u64,
+}
+
+impl Search<'_> {
+    /// Serves the request from the arena, or from one unowned range.
+    pub fn lease(&mut self, reach: Reach) -> Result<Option<Block>> {
+        let mut arena = self.arenas.lock(self.tenant.slot());
+        if let Some(block) = arena.take(self.request) {
+            return Ok(Some(block));
+        }
+        let range = self.central.unowned.best_fit(reach, self.request.padded());
+        self.place_in(&mut arena, range.as_slice())
+    }
+
+    /// As `lease`, or from neighbouring ranges with different owners.
+    pub fn join(&mut self, reach: Reach) -> Result<Option<Block>> {
+        let leased = self.lease(reach)?;
+        if leased.is_some() || self.central.unowned.ranges(reach).next().is_none() {
+            return Ok(leased);
+        }
+        let mut arena = self.arenas.lock(self.tenant.slot());
+        let runs = self.survey(&arena, reach);
+        self.place_in(&mut arena, &runs)
+    }
+
+    /// Serves the request by extending a free range, or else from new memory alone, if held memory stays
+    /// within `ceiling`.
+    pub fn grow(&mut self, reach: Reach, ceiling: u64) -> Result<Option<Block>> {
+        let mut arena = self.arenas.lock(self.tenant.slot());
+        let Request { len, align, class, .. } = self.request;
+        let page = self.central.policy.page;
+        let extension = |run: Range| {
+            let need = (run.at.next_multiple_of(align) + len).saturating_sub(run.end).next_multiple_of(page);
+            (need <= len.next_multiple_of(page) && self.central.pages.room_at(class.zone(), run.end) >= need.max(1))
+                .then_some((need, run))
+        };
+        let site = self.survey(&arena, reach).into_iter().filter_map(extension).min();
+        let need = site.map_or(len.next_multiple_of(page), |(need, _)| need);
+        let step = self.central.policy.step(class, self.central.pages.held(), self.demand);
+        let Some(grown) = self.add_memory(site.map(|(_, run)| run.end), need, step, ceiling)? else { return Ok(None) };
+        self.place_in(&mut arena, &[Range { at: site.map_or(grown.at, |(_, run)| run.at), end: grown.end }])
+    }
+
+    /// As `join`, or from scattered ranges, seen side by side in a view.
+    pub fn stitch(&mut self, reach: Reach) -> Result<Option<Block>> {
+        self.try_stitch(reach).map(Result::ok)
+    }
+
+    /// As `stitch`, with new memory for what is missing.
+    pub fn grow_and_stitch(&mut self, reach: Reach) -> Result<Option<Block>> {
+        loop {
+            let need = match self.try_stitch(reach)? {
+                Ok(block) => return Ok(Some(block)),
+                Err(shortfall) => shortfall.next_multiple_of(self.central.policy.page),
+            };
+            if self.add_memory(None, need, need, self.central.policy.most)?.is_none() {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// The block, or the bytes by which the free ranges fall short.
+    fn try_stitch(&mut self, reach: Reach) -> Result<Result<Block, u64>> {
+        let mut arena = self.arenas.lock(self.tenant.slot());
+        let (request, free) = (self.request, self.survey(&arena, reach));
+        if let Some(block) = self.place_in(&mut arena, &free)? {
+            return Ok(Ok(block));
+        }
+        let window = match arena.heap.views.find(&free, request) {
+            Some(window) => window,
+            None => {
+                let run = |&range: &Range| Some(Run { range, whole: self.central.pages.boundaries(range)? });
+                match stitch::plan(free.iter().filter_map(run).collect(), request.len, request.align > GRAIN) {
+                    Ok(pieces) => self.map_view(&mut arena, &pieces)?,
+                    Err(shortfall) => return Ok(Err(shortfall)),
+                }
+            }
+        };
+        let pieces = arena.heap.views.pieces(window).to_vec();
+        self.acquire(&mut arena, &pieces)?;
+        let placed = arena.heap.claim_window(window, request.class);
+        self.central.retire_views(&mut arena, policy::IDLE_VIEWS);
+        Ok(Ok(arena.issue(placed, request)))
+    }
+
+    /// Maps the handles under `pieces` side by side, and returns the window that shows just the pieces.
+    fn map_view(&mut self, arena: &mut Arena, pieces: &[Range]) -> Result<Window> {
+        let pages = &mut self.central.pages;
+        let under = |address| pages.handles_over(Range::new(address, 1)).next().expect("free ranges are mapped");
+        let segments: Vec<_> = pieces.iter().map(|p| Range { at: under(p.at).at, end: under(p.end - 1).end }).collect();
+        let offsets = Range::new(pieces[0].at - segments[0].at, self.request.len);
+        let view = pages.map_view(&segments, self.request.align)?;
+        self.central.pages_moved += view.len() / self.central.policy.page;
+        Ok(arena.heap.views.add(view, segments, offsets))
+    }
+
+    /// Grows by `need` bytes at least and `step` if there is room, at `at` or anywhere.
+    fn add_memory(&mut self, at: Option<u64>, need: u64, step: u64, ceiling: u64) -> Result<Option<Range>> {
+        let (central, class) = (&mut *self.central, self.request.class);
+        let page = central.policy.page;
+        let allowed = ceiling.saturating_sub(central.pages.held());
+        let room = if need <= allowed { allowed.min(central.meter.memory_call().memory()?.free_bytes) } else { 0 };
+        if need > room || room < page {
+            return Ok(None);
+        }
+        let len = need.max(step).min(room / page * page);
+        let range = match at {
+            Some(at) => Range::new(at, len.min(central.pages.room_at(class.zone(), at))),
+            None => central.pages.find_room(class.zone(), len, self.request.align)?,
+        };
+        match central.grow(class, range, self.demand) {
+            // Another process got there first, or the driver keeps some of what it calls free.
+            Err(error) if error.is_device_full() => Ok(None),
+            grown => grown.map(|()| Some(range)),
+        }
+    }
+
+    /// The arena's free ranges and the unowned ones within `reach`, merged and by address.
+    fn survey(&self, arena: &Arena, reach: Reach) -> Vec<Range> {
+        let fit = arena.heap.fit(self.request.class);
+        let short_top = fit.top().filter(|top| top.len() < reach.min);
+        let own = fit.free_ranges(reach.min).map(Range::from).chain(short_top);
+        let mut runs = own.chain(self.central.unowned.ranges(reach)).collect();
+        range::merge(&mut runs);
+        runs
+    }
+
+    /// Places the block in the shortest of the free `runs` that holds it. The arena gets a little more than
+    /// the block, so that the next request need not come here.
+    fn place_in(&mut self, arena: &mut Arena, runs: &[Range]) -> Result<Option<Block>> {
+        let Request { len, align, class, .. } = self.request;
+        let fits = runs.iter().filter_map(|&run| Some((run, run.place(len, align)?)));
+        let Some((run, block)) = fits.min_by_key(|(run, _)| run.len()) else { return Ok(None) };
+        let step = self.central.policy.step(class, self.central.pages.held(), self.demand);
+        let lease = if arena.fences_every_free() {
+            block
+        } else {
+            let wanted =
+                Range { at: run.at, end: if run.end - block.end < 2 * step { run.end } else { block.end + step } };
+            // The surplus is never worth a wait of its own.
+            let waits = |range| self.central.unowned.fences_over(&[range], self.tenant);
+            let needed = waits(block);
+            let free_of_charge = waits(wanted).iter().all(|fence| needed.iter().any(|have| have.covers(fence)));
+            if free_of_charge { wanted } else { block }
+        };
+        if self.acquire(arena, &[lease])? {
+            arena.heap.fit_mut(class).set_frontier(lease.end);
+        }
+        let placed = arena.heap.claim(block, class);
+        Ok(Some(arena.issue(placed, self.request)))
+    }
+
+    /// Moves the unowned parts of `ranges` into the arena, and says whether there were any. The stream waits
+    /// for their fences first, so that its own later fences cover them.
+    fn acquire(&mut self, arena: &mut Arena, ranges: &[Range]) -> Result<bool> {
+        let fences = self.central.unowned.fences_over(ranges, self.tenant);
+        fences.iter().try_for_each(|fence| fence.order_before(self.stream))?;
+        if fences.iter().next().is_some() {
+            arena.mark(self.stream)?;
+        }
+        let (fit, mut any) = (arena.heap.fit_mut(self.request.class), false);
+        self.central.unowned.remove(ranges, |range| {
+            fit.insert(range);
+            any = true;
+        });
+        Ok(any)
+    }
+}

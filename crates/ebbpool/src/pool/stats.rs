@@ -1,0 +1,75 @@
+//! Statistics. Each arena counts for itself under its own lock, and the sums are made when asked for.
+
+/// A pool's figures at one moment.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The sizes asked for, of the blocks not yet freed.
+    pub live_bytes: u64,
+    /// The most that has been live. Exact on one stream. Streams share no counter, so on several it is an
+    /// upper bound: at least the true peak, and at most `peak_held_bytes`.
+    pub peak_live_bytes: u64,
+    /// The physical memory taken from the device.
+    pub held_bytes: u64,
+    /// The most that has been held.
+    pub peak_held_bytes: u64,
+    /// Blocks allocated, other than empty ones.
+    pub allocations: u64,
+    /// Blocks freed, other than empty ones.
+    pub frees: u64,
+    /// Allocations that ended in an out-of-memory error.
+    pub failed_allocations: u64,
+    /// Pages mapped at a fresh address so that scattered memory could serve one request.
+    pub pages_moved: u64,
+    /// Calls that the pool has made to the driver, of every kind.
+    pub driver_calls: u64,
+    /// Those of `driver_calls` that were about streams and events, not memory.
+    pub fence_calls: u64,
+    /// The host memory that the pool uses to keep track: its vectors exactly, and its trees by estimate.
+    pub bookkeeping_bytes: u64,
+}
+
+/// The operations made on one stream, or the sum over several.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Tally {
+    /// Negative on a stream that frees what others allocated.
+    pub live: i64,
+    /// The most that `live` has been since the last census.
+    pub peak: i64,
+    pub allocations: u64,
+    pub frees: u64,
+    /// `allocations + frees` at the last census.
+    counted: u64,
+}
+
+impl Tally {
+    // A stream that only allocates, for another to free, may wrap in time. The sums stay right.
+
+    #[inline(always)]
+    pub fn allocated(&mut self, size: u64) {
+        self.live = self.live.wrapping_add(size as i64);
+        self.peak = self.peak.max(self.live);
+        self.allocations += 1;
+    }
+
+    #[inline(always)]
+    pub fn freed(&mut self, size: u64) {
+        self.live = self.live.wrapping_sub(size as i64);
+        self.frees += 1;
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.live = self.live.wrapping_add(other.live);
+        self.peak = self.peak.wrapping_add(other.peak);
+        self.allocations += other.allocations;
+        self.frees += other.frees;
+        self.counted += other.counted;
+    }
+
+    /// Starts a new interval, and says whether the last one saw any operation.
+    pub fn restart(&mut self) -> bool {
+        self.peak = self.live;
+        let operations = self.allocations + self.frees;
+        std::mem::replace(&mut self.counted, operations) != operations
+    }
+}

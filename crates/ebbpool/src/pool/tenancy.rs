@@ -1,0 +1,156 @@
+//! Streams moving into arenas and out of them.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, PoisonError, RwLock, Weak};
+
+use rustc_hash::FxHashMap;
+
+use crate::backend::{Await, StreamId};
+use crate::error::Result;
+use crate::lock::{PollGuard, locked};
+use crate::order::{Slot, Tenant, Timeline};
+use crate::stream::{Fencing, Landlord, Stream, check_slot};
+
+use super::Shared;
+use super::arena::{Arena, Identity, Tenancy};
+use super::central::Central;
+use super::policy::Ration;
+use super::request::Class;
+
+/// Nobody tells us when a raw stream is destroyed. So only this many have an arena at once, and a new one
+/// takes the place of one that has been quiet.
+const RAW_ARENAS: usize = 128;
+
+/// The raw streams that have an arena. It changes only under the lock of `Central`.
+#[derive(Default)]
+pub(super) struct Directory(RwLock<RawStreams>);
+
+#[derive(Default)]
+struct RawStreams {
+    slots: FxHashMap<StreamId, Slot>,
+    /// The order of eviction, and each one's count of operations when it was last spared.
+    queue: VecDeque<(StreamId, u64)>,
+}
+
+impl Shared {
+    /// Which stream this is now. Only a raw one needs a driver call.
+    pub(super) fn identify(&self, stream: &Stream) -> Result<Identity> {
+        stream.check_device(&self.meter.device)?;
+        match stream.lifetime() {
+            Some(_) => Ok(Identity::Known(stream.key)),
+            None => self.meter.fence_call().identify(stream.driver_stream()).map(Identity::Raw),
+        }
+    }
+
+    /// The stream's arena, if it has one.
+    pub(super) fn find(&self, stream: &Stream, identity: Identity) -> Option<PollGuard<'_, Arena>> {
+        let slot = match identity {
+            Identity::Known(_) => stream.slot,
+            Identity::Raw(id) => self.raw.0.read().unwrap_or_else(PoisonError::into_inner).slots.get(&id)?.index(),
+        };
+        Some(self.arenas.get(slot)?.lock()).filter(|arena| arena.serves(identity))
+    }
+
+    /// The stream's arena, given to it now if need be.
+    pub(super) fn admit(
+        self: &Arc<Self>,
+        central: &mut Central,
+        stream: &Stream,
+        identity: Identity,
+    ) -> Result<PollGuard<'_, Arena>> {
+        if let Some(arena) = self.find(stream, identity) {
+            return Ok(arena);
+        }
+        let slot = match identity {
+            Identity::Known(_) => stream.slot,
+            Identity::Raw(id) => self.slot_for_raw(central, id)?,
+        };
+        let fencing = stream.lifetime().map(|known| {
+            known.add_landlord(Arc::downgrade(self) as Weak<dyn Landlord>);
+            known.fencing
+        });
+        let lazy = (fencing == Some(Fencing::Lazy)).then(|| stream.driver_stream());
+        central.tenants += 1;
+        central.occupied.insert(slot);
+        let mut arena = self.arenas.get_or_make(slot, || Arena::new(self.issuer)).lock();
+        arena.tenant = Tenant::new(slot, central.tenants);
+        arena.warm_key = lazy.map_or(Stream::NO_KEY, |_| stream.key);
+        arena.tenancy = Some(Tenancy {
+            identity,
+            timeline: Timeline::new(arena.tenant, lazy, central.events.clone()),
+            fences_every_free: fencing == Some(Fencing::EveryFree),
+            ration: Ration::default(),
+        });
+        Ok(arena)
+    }
+
+    fn slot_for_raw(&self, central: &mut Central, id: StreamId) -> Result<usize> {
+        let mut raw = self.raw.0.write().unwrap_or_else(PoisonError::into_inner);
+        let mut spared = 0;
+        while raw.queue.len() >= RAW_ARENAS
+            && let Some((old, seen)) = raw.queue.pop_front()
+        {
+            let slot = raw.slots[&old].index();
+            let tally = self.arenas.lock(slot).tally;
+            if tally.allocations + tally.frees != seen && spared < RAW_ARENAS {
+                raw.queue.push_back((old, tally.allocations + tally.frees));
+                spared += 1;
+            } else {
+                self.evict(central, slot);
+                raw.slots.remove(&old);
+            }
+        }
+        let slot = Slot::new();
+        let index = check_slot(&slot)?;
+        raw.slots.insert(id, slot);
+        raw.queue.push_back((id, 0));
+        Ok(index)
+    }
+
+    /// Ends the tenancy in `slot`. Its free memory goes behind a last fence, and its live blocks stay.
+    fn evict(&self, central: &mut Central, slot: usize) {
+        // A raw stream may be in use meanwhile. Once nothing is deferred, keep it out to the end.
+        let mut arena = loop {
+            central.take_deferred(&self.arenas, slot);
+            if let Some(arena) = Some(self.arenas.lock(slot)).filter(|arena| arena.deferred.is_empty()) {
+                break arena;
+            }
+        };
+        central.collect(&mut arena, &Class::ALL, 0);
+        arena.former.retain(|fence| !fence.poll());
+        if let Some(fence) = arena.fence() {
+            arena.heap.views.wait_for(&fence);
+            arena.former.push(fence);
+        }
+        (arena.warm_key, arena.tenant, arena.tenancy) = (Stream::NO_KEY, Tenant::NONE, None);
+        central.retire_views(&mut arena, 0);
+        central.departed.add(&std::mem::take(&mut arena.tally));
+        central.occupied.remove(&slot);
+    }
+}
+
+impl Landlord for Shared {
+    fn vacate(&self, slot: usize) {
+        self.evict(&mut locked(&self.central), slot);
+    }
+}
+
+impl Drop for Shared {
+    /// Waits for the work that may still use the pool's memory, and gives it all back.
+    fn drop(&mut self) {
+        let mut central = locked(&self.central);
+        while let Some(&slot) = central.occupied.first() {
+            self.evict(&mut central, slot);
+        }
+        // A live block may be in use on any stream.
+        let idle = central.departed.live == 0 && {
+            self.arenas.all().for_each(|arena| central.retire_views(&mut arena.lock(), 0));
+            central.synchronize().is_ok()
+        };
+        // If even this fails, memory that may be in use is left to the end of the process.
+        if idle || self.meter.fence_call().synchronize(Await::Device).is_ok() {
+            // SAFETY: the work is over, and no block may be used once its pool is gone.
+            unsafe { central.pages.clear() };
+        }
+    }
+}

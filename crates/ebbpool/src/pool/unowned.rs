@@ -1,0 +1,145 @@
+//! Free ranges that are in no arena, each with the fences that it waits for.
+//!
+//! Ranges merge only when they wait for the same fences, so none ever loses a fence or gains a false one.
+
+use std::collections::VecDeque;
+
+use crate::order::{Fence, Fences, Tenant};
+use crate::range::{Range, RangeSet};
+
+use super::request::Class;
+
+/// Past this many batches, a new one joins the last from the same streams. That bounds the events in use,
+/// at the price of a later fence than it needed.
+const MAX_BATCHES: usize = 1024;
+
+/// Ranges that wait for the same fences.
+#[derive(Default)]
+pub(super) struct Batch {
+    pub fences: Fences,
+    ranges: [RangeSet; 2],
+}
+
+impl Batch {
+    pub fn new(fences: Fences) -> Self {
+        Self { fences, ranges: Default::default() }
+    }
+
+    pub fn insert(&mut self, class: Class, range: Range) {
+        self.ranges[class as usize].insert(range);
+    }
+
+    fn absorb(&mut self, other: Self) {
+        self.fences.extend(other.fences.iter().cloned());
+        self.ranges.iter_mut().zip(other.ranges).for_each(|(mine, theirs)| mine.absorb(theirs));
+    }
+
+    fn is_empty(&self) -> bool {
+        self.ranges.iter().all(|set| set.count() == 0)
+    }
+}
+
+/// Which of the unowned ranges a stream is prepared to take.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Reach {
+    pub tenant: Tenant,
+    /// `None` for both.
+    pub class: Option<Class>,
+    /// How many of the oldest batches it will wait for.
+    pub waits: usize,
+    /// Shorter ranges are not worth looking at.
+    pub min: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Unowned {
+    /// What waits for nothing.
+    pub ready: Batch,
+    /// Oldest first.
+    pending: VecDeque<Batch>,
+}
+
+impl Unowned {
+    pub fn add(&mut self, mut batch: Batch) {
+        let full = self.pending.len() >= MAX_BATCHES;
+        if batch.fences.settle(Fence::known_passed) || batch.is_empty() {
+            batch.fences = Fences::default();
+            self.ready.absorb(batch);
+        } else if full && let Some(like) = self.pending.iter_mut().rfind(|old| old.fences.same_streams(&batch.fences)) {
+            like.absorb(batch);
+        } else {
+            self.pending.push_back(batch);
+        }
+    }
+
+    /// Makes ready the batches whose fences have passed. A busy stream is asked only once.
+    pub fn poll(&mut self) {
+        let mut busy = Fences::default();
+        let mut has_passed = |fence: &Fence| {
+            if busy.iter().any(|earlier| fence.covers(earlier)) {
+                return fence.known_passed();
+            }
+            let passed = fence.poll();
+            busy.extend((!passed).then(|| fence.clone()));
+            passed
+        };
+        self.pending.retain_mut(|batch| {
+            let passed = batch.fences.settle(&mut has_passed);
+            if passed {
+                self.ready.absorb(std::mem::take(batch));
+            }
+            !passed
+        });
+    }
+
+    pub fn pending_batches(&self) -> usize {
+        self.pending.len()
+    }
+
+    pub fn batches(&self) -> impl Iterator<Item = &Batch> {
+        [&self.ready].into_iter().chain(&self.pending)
+    }
+
+    /// The shortest range within `reach` of at least `len` bytes.
+    pub fn best_fit(&self, reach: Reach, len: u64) -> Option<Range> {
+        self.sets(reach).filter_map(|set| set.at_least(len).next()).min_by_key(|range| range.len())
+    }
+
+    pub fn ranges(&self, reach: Reach) -> impl Iterator<Item = Range> {
+        self.sets(reach).flat_map(move |set| set.at_least(reach.min))
+    }
+
+    /// Every range, whatever it waits for.
+    pub fn all_ranges(&self) -> impl Iterator<Item = Range> {
+        self.ranges(Reach { tenant: Tenant::NONE, class: None, waits: usize::MAX, min: 0 })
+    }
+
+    /// What `tenant` must wait for before it uses `ranges`.
+    pub fn fences_over(&self, ranges: &[Range], tenant: Tenant) -> Fences {
+        let touched = |batch: &&Batch| batch.ranges.iter().any(|set| ranges.iter().any(|&range| set.overlaps(range)));
+        self.pending.iter().filter(touched).flat_map(|batch| batch.fences.binding(tenant)).cloned().collect()
+    }
+
+    /// Removes whatever part of `ranges` is here. The caller has dealt with `fences_over` them.
+    pub fn remove(&mut self, ranges: &[Range], mut taken: impl FnMut(Range)) {
+        for set in [&mut self.ready].into_iter().chain(&mut self.pending).flat_map(|batch| &mut batch.ranges) {
+            ranges.iter().for_each(|&range| set.remove(range, &mut taken));
+        }
+        self.pending.retain(|batch| !batch.is_empty());
+    }
+
+    pub fn bookkeeping_bytes(&self) -> usize {
+        let ranges: usize = self.batches().flat_map(|batch| &batch.ranges).map(RangeSet::count).sum();
+        self.pending.capacity() * size_of::<Batch>() + 3 * ranges * size_of::<Range>()
+    }
+
+    fn sets(&self, reach: Reach) -> impl Iterator<Item = &RangeSet> {
+        let within =
+            move |age: usize, batch: &Batch| age <= reach.waits || batch.fences.binding(reach.tenant).next().is_none();
+        let batches = self.batches().enumerate().filter(move |&(age, batch)| within(age, batch));
+        batches.flat_map(move |(_, batch)| match reach.class {
+            Some(class) => std::slice::from_ref(&batch.ranges[class as usize]),
+            None => &batch.ranges[..],
+        })
+    }
+}

@@ -1,0 +1,215 @@
+//! Streams, and what a pool may assume about each kind.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::backend::{Await, RawStream, Work};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::lock::locked;
+use crate::order::{Slot, Tenant};
+use crate::range::Range;
+
+/// When a stream's frees get the fence that lets other streams reuse the memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fencing {
+    /// When another stream wants the memory. A free makes no driver call, but the fence also covers work
+    /// queued after the free.
+    #[default]
+    Lazy,
+    /// At every free, which is much slower. Choose it for a stream whose work waits for other streams in
+    /// ways that the driver cannot see, as collectives and spinning kernels do: a lazy fence behind such
+    /// work could deadlock the stream that it waits for.
+    EveryFree,
+}
+
+/// A queue of work on a device. Clones name the same stream, and any thread may use one.
+///
+/// | made by | the stream is | a warm allocate or free |
+/// |---|---|---|
+/// | [`new`](Self::new) | ours, and destroyed with the last clone | makes no driver call |
+/// | [`attach`](Self::attach) | yours, and outlives the last clone | makes no driver call |
+/// | [`raw`](Self::raw) | anyone's, and may go at any time | asks its id; a free records an event |
+#[derive(Clone)]
+pub struct Stream {
+    /// Unique in the process. Pools match it before they take the warm path.
+    pub(crate) key: u64,
+    /// Where pools keep its arena. A raw stream has none of its own.
+    pub(crate) slot: usize,
+    raw: RawStream,
+    device: Device,
+    known: Option<Arc<Known>>,
+}
+
+/// A stream whose end we will hear of.
+pub(crate) struct Known {
+    raw: RawStream,
+    /// The device, if the stream is ours to destroy.
+    owner: Option<Device>,
+    pub fencing: Fencing,
+    slot: Slot,
+    landlords: Mutex<Vec<Weak<dyn Landlord>>>,
+}
+
+/// Something that keeps state for a stream, and must let go of it before the stream ends.
+pub(crate) trait Landlord: Send + Sync {
+    fn vacate(&self, slot: usize);
+}
+
+impl Stream {
+    /// A key that no stream has.
+    pub(crate) const NO_KEY: u64 = 0;
+    const RAW_KEY: u64 = 1;
+
+    /// A new stream with lazy fences. It does not synchronize with the default stream.
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::with_fencing(device, Fencing::Lazy)
+    }
+
+    /// A new stream that is fenced as `fencing` says.
+    pub fn with_fencing(device: &Device, fencing: Fencing) -> Result<Self> {
+        Self::known(device, device.driver().create_stream()?, fencing, Some(device.clone()))
+    }
+
+    /// Uses an existing `CUstream` or `cudaStream_t` at full speed. Dropping the last clone detaches it.
+    /// The per-thread default stream cannot be attached.
+    ///
+    /// # Safety
+    /// `raw` must be a stream of `device`. Pools record events on it at any time and from any thread, so
+    /// until it is detached it must not be destroyed, and must not capture a graph.
+    pub unsafe fn attach(device: &Device, raw: usize, fencing: Fencing) -> Result<Self> {
+        if raw == RawStream::PER_THREAD {
+            let why = "the per-thread default stream differs from thread to thread: use it as a raw stream";
+            return Err(Error::InvalidArgument(why.into()));
+        }
+        // SAFETY: the caller keeps it alive for as long as we hold it.
+        let raw = unsafe { RawStream::new(raw) };
+        device.driver().identify(raw)?;
+        Self::known(device, raw, fencing, None)
+    }
+
+    /// Names whichever stream has the value `raw` at the time of each call. That stream is touched only
+    /// during those calls, so it may be destroyed with work pending, and its value reused. 0 and 1 are the
+    /// legacy default stream, and 2 is the calling thread's own.
+    ///
+    /// # Safety
+    /// During each call that is given the result, `raw` must be a stream of `device`.
+    pub unsafe fn raw(device: &Device, raw: usize) -> Self {
+        // SAFETY: it is used only in those calls.
+        let raw = unsafe { RawStream::new(raw) };
+        Self { key: Self::RAW_KEY, slot: usize::MAX, raw, device: device.clone(), known: None }
+    }
+
+    fn known(device: &Device, raw: RawStream, fencing: Fencing, owner: Option<Device>) -> Result<Self> {
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(Stream::RAW_KEY + 1);
+        let known = Arc::new(Known { raw, owner, fencing, slot: Slot::new(), landlords: Mutex::default() });
+        let slot = check_slot(&known.slot)?;
+        Ok(Self { key: NEXT_KEY.fetch_add(1, Relaxed), slot, raw, device: device.clone(), known: Some(known) })
+    }
+
+    /// The `CUstream`, to launch kernels on. Do not destroy it, or capture a graph on it, unless it is raw.
+    pub fn as_raw(&self) -> usize {
+        self.raw.value()
+    }
+
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Blocks until all the work queued so far has run.
+    pub fn synchronize(&self) -> Result<()> {
+        self.device.driver().synchronize(Await::Stream(self.raw))
+    }
+
+    /// Makes later work on this stream run after all that is queued on `other` so far. Does not block.
+    pub fn wait_for(&self, other: &Self) -> Result<()> {
+        other.check_device(&self.device)?;
+        let driver = self.device.driver();
+        let event = driver.create_event()?;
+        let waited = driver.record(&event, other.raw).and_then(|()| driver.wait(self.raw, &event));
+        waited.and(driver.destroy_event(event))
+    }
+
+    /// Queues the setting of `len` bytes to `byte`.
+    ///
+    /// # Safety
+    /// The bytes must be in a block that is live on this stream, and no unordered work may use them.
+    pub unsafe fn fill(&self, address: u64, len: u64, byte: u8) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(len, Work::Fill { to: Range::new(address, len), byte }) }
+    }
+
+    /// Copies `bytes` to the device, in stream order. May wait for the stream.
+    ///
+    /// # Safety
+    /// As for [`fill`](Self::fill).
+    pub unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(bytes.len() as u64, Work::Write { to: address, from: bytes }) }
+    }
+
+    /// Copies from the device into `bytes`, in stream order. Waits for the stream.
+    ///
+    /// # Safety
+    /// As for [`fill`](Self::fill).
+    pub unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(bytes.len() as u64, Work::Read { to: bytes, from: address }) }
+    }
+
+    unsafe fn submit(&self, len: u64, work: Work<'_>) -> Result<()> {
+        // SAFETY: the caller's promise. An empty block has no address, so the driver must not see it.
+        if len == 0 { Ok(()) } else { unsafe { self.device.driver().submit(work, self.raw) } }
+    }
+
+    pub(crate) fn driver_stream(&self) -> RawStream {
+        self.raw
+    }
+
+    pub(crate) fn lifetime(&self) -> Option<&Known> {
+        self.known.as_deref()
+    }
+
+    pub(crate) fn check_device(&self, device: &Device) -> Result<()> {
+        if self.device == *device {
+            return Ok(());
+        }
+        let (mine, wanted) = (self.device.name(), device.name());
+        Err(Error::InvalidArgument(format!("the stream belongs to another device ({mine}) than this one ({wanted})")))
+    }
+}
+
+/// The slot's index, if a tenant can hold it.
+pub(crate) fn check_slot(slot: &Slot) -> Result<usize> {
+    let too_many = || Error::Unavailable(format!("more than {} streams are in use at once: drop some", Tenant::SLOTS));
+    Some(slot.index()).filter(|&index| index < Tenant::SLOTS).ok_or_else(too_many)
+}
+
+impl Known {
+    pub fn add_landlord(&self, landlord: Weak<dyn Landlord>) {
+        let mut landlords = locked(&self.landlords);
+        landlords.retain(|landlord| landlord.strong_count() > 0);
+        landlords.push(landlord);
+    }
+}
+
+impl Drop for Known {
+    fn drop(&mut self) {
+        let landlords = std::mem::take(&mut *locked(&self.landlords));
+        landlords.iter().filter_map(Weak::upgrade).for_each(|landlord| landlord.vacate(self.slot.index()));
+        if let Some(device) = &self.owner {
+            // SAFETY: we created it, this is its last clone, and every pool has let go of it.
+            let _ = unsafe { device.driver().destroy_stream(self.raw) };
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let fencing = self.lifetime().map(|known| known.fencing);
+        f.debug_struct("Stream").field("raw", &(self.as_raw() as *const ())).field("fencing", &fencing).finish()
+    }
+}
