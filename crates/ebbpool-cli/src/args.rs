@@ -1,0 +1,98 @@
+//! The command line. The doc comments here are its help text.
+
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Parser, Subcommand, ValueEnum, value_parser};
+use ebbpool_trace::Workload;
+
+use crate::limit::{Limit, parse_slack};
+use crate::measure::DEFAULT_PASSES;
+
+/// A stream-ordered GPU memory pool that gives memory back
+#[derive(Parser)]
+#[command(name = "ebbpool", bin_name = "ebbpool", version, no_binary_name = true)]
+#[command(after_help = "Exit status: 0 done, 1 out of memory, 2 bad input or usage, 3 anything else.")]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Drive the pool with an allocation log or a generated workload
+    Replay(ReplayArgs),
+    /// Time the pool on the random grid, on several streams and threads, and with many live blocks
+    Bench(BenchArgs),
+}
+
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("input").required(true).args(["log", "workload"])))]
+pub struct ReplayArgs {
+    /// An RMM allocation log: plain, gzip or xz, or - for standard input
+    pub log: Option<PathBuf>,
+
+    /// Generate the operations: random:N:MAXMIB or survivors:MAXMIB
+    #[arg(long, value_name = "NAME")]
+    pub workload: Option<Workload>,
+
+    /// The device to read from a log of several
+    #[arg(long, value_name = "N", conflicts_with = "workload")]
+    pub log_device: Option<u32>,
+
+    #[command(flatten)]
+    pub target: TargetArgs,
+
+    /// The most to hold: a size (8GiB), a share of the device (80%), or a multiple of the input's
+    /// peak live bytes (1.03x)
+    #[arg(long)]
+    pub limit: Option<Limit>,
+
+    /// Move pages rather than hold more than this above peak live, such as 3%
+    #[arg(long, value_name = "PERCENT", value_parser = parse_slack)]
+    pub slack: Option<f64>,
+
+    /// How often to replay the input. Blocks left live are freed between passes
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_PASSES, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    pub passes: u32,
+
+    /// Mark each block at both ends and in each page, and check the marks at its free and at the end
+    #[arg(long)]
+    pub verify: bool,
+
+    /// Print one JSON object in place of the table
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct BenchArgs {
+    #[command(flatten)]
+    pub target: TargetArgs,
+
+    /// Print one JSON object in place of the tables
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct TargetArgs {
+    /// Where the memory comes from
+    #[arg(long, value_enum, default_value_t = BackendChoice::Auto, ignore_case = true)]
+    pub backend: BackendChoice,
+
+    /// The GPU to run on
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub device: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum BackendChoice {
+    /// cuda if there is a GPU, else host
+    Auto,
+    /// GPU memory
+    Cuda,
+    /// Operating-system pages
+    Host,
+    /// A simulated 80 GiB device that checks every access
+    Sim,
+}

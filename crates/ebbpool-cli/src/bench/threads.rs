@@ -1,0 +1,106 @@
+//! Threads that share one pool, each replaying the same small workload on a stream of its own.
+//!
+//! Throughput grows with the threads only if the warm path shares nothing between streams.
+
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+use std::{fmt, panic, slice, thread};
+
+use ebbpool::{Pool, Stream};
+use ebbpool_trace::{Trace, Workload};
+use serde::Serialize;
+
+use crate::failure::Result;
+use crate::progress::Progress;
+use crate::replayer::{Replayer, Unwatched};
+use crate::target::Target;
+
+pub const THREADS: [usize; 5] = [1, 2, 4, 8, 16];
+const WORKLOAD: &str = "random:1000:1";
+const WARM_UP: Duration = Duration::from_millis(150);
+const TIMED: Duration = Duration::from_millis(300);
+
+#[derive(Serialize)]
+pub struct Row {
+    threads: usize,
+    ops_per_s: f64,
+    speedup: f64,
+    /// In the timed part. Any at all mean that the streams had not settled.
+    driver_calls: u64,
+}
+
+/// What one thread did.
+struct Stint {
+    ops: usize,
+    start: Instant,
+    end: Instant,
+}
+
+pub fn run(target: &Target, progress: &Progress) -> Result<Vec<Row>> {
+    progress.label("threads".into());
+    let trace = WORKLOAD.parse::<Workload>().expect("the name is valid").generate();
+    let mut rows: Vec<Row> = Vec::new();
+    for threads in THREADS {
+        let (ops_per_s, driver_calls) = throughput(target, &trace, threads)?;
+        let speedup = ops_per_s / rows.first().map_or(ops_per_s, |one| one.ops_per_s);
+        rows.push(Row { threads, ops_per_s, speedup, driver_calls });
+        progress.advance(1);
+    }
+    Ok(rows)
+}
+
+/// Operations a second from the first thread's start to the last one's end, and the driver calls.
+fn throughput(target: &Target, trace: &Trace, threads: usize) -> Result<(f64, u64)> {
+    let streams = target.streams(threads)?;
+    let pool = Pool::new(&target.device)?;
+    let barrier = Barrier::new(threads + 1);
+    let (stints, calls_before) = thread::scope(|scope| {
+        let (pool, barrier) = (&pool, &barrier);
+        let spawn = |stream| scope.spawn(move || work(pool, stream, trace, barrier));
+        let workers: Vec<_> = streams.iter().map(spawn).collect();
+        barrier.wait();
+        let calls_before = pool.stats().driver_calls;
+        barrier.wait();
+        let stints =
+            workers.into_iter().map(|worker| worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause)));
+        (stints.collect::<Result<Vec<_>>>(), calls_before)
+    });
+    let all = stints?
+        .into_iter()
+        .reduce(|a, b| Stint { ops: a.ops + b.ops, start: a.start.min(b.start), end: a.end.max(b.end) })
+        .expect("there is a thread");
+    let ops_per_s = all.ops as f64 / (all.end - all.start).as_secs_f64();
+    Ok((ops_per_s, pool.stats().driver_calls - calls_before))
+}
+
+fn work(pool: &Pool, stream: &Stream, trace: &Trace, barrier: &Barrier) -> Result<Stint> {
+    let mut replayer = Replayer::new(pool, slice::from_ref(stream), trace, Unwatched);
+    // However the warm-up ends, the other threads must not be left at the barrier.
+    let warm_up = panic::catch_unwind(panic::AssertUnwindSafe(|| repeat(&mut replayer, trace, WARM_UP)));
+    barrier.wait();
+    barrier.wait();
+    warm_up.unwrap_or_else(|cause| panic::resume_unwind(cause))?;
+    repeat(&mut replayer, trace, TIMED)
+}
+
+fn repeat(replayer: &mut Replayer<Unwatched>, trace: &Trace, at_least: Duration) -> Result<Stint> {
+    let (start, mut ops) = (Instant::now(), 0);
+    loop {
+        replayer.run(trace.ops())?;
+        ops += trace.ops().len() + replayer.free_leftovers()?;
+        replayer.tally.require_no_failure()?;
+        let end = Instant::now();
+        if end - start >= at_least {
+            return Ok(Stint { ops, start, end });
+        }
+    }
+}
+
+pub fn show(f: &mut fmt::Formatter<'_>, rows: &[Row], cpus: usize) -> fmt::Result {
+    writeln!(f, "\nThreads in one pool, each with {WORKLOAD} on its own stream (CPUs: {cpus})")?;
+    writeln!(f, "threads  million ops/s  speedup")?;
+    for Row { threads, ops_per_s, speedup, .. } in rows {
+        writeln!(f, "{threads:>7}{:>15.1}{speedup:>9.2}", ops_per_s / 1e6)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! The `ebbpool` command as a library, so that other front ends can offer it too.
+//!
+//! It drives the pool through the public interface only, so its figures are those that users get.
+
+mod args;
+mod bench;
+mod failure;
+mod input;
+mod limit;
+mod measure;
+mod output;
+mod progress;
+mod replay;
+mod replayer;
+mod target;
+mod verify;
+
+use std::ffi::OsString;
+use std::panic;
+
+use clap::Parser;
+
+use crate::args::{Args, Command};
+use crate::failure::{DONE, OTHER, USAGE};
+
+/// Runs the command with these arguments, which do not include the program's name.
+///
+/// Returns the exit status: 0 done, 1 out of memory, 2 bad input or usage, 3 anything else.
+/// It never ends the process.
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
+    let command = match Args::try_parse_from(args.into_iter().map(Into::<OsString>::into)) {
+        Ok(args) => args.command,
+        Err(error) => {
+            let _ = error.print();
+            return if error.use_stderr() { USAGE } else { DONE };
+        }
+    };
+    let outcome = panic::catch_unwind(|| match &command {
+        Command::Replay(args) => replay::run(args),
+        Command::Bench(args) => bench::run(args),
+    });
+    match outcome {
+        Ok(Ok(())) => DONE,
+        Ok(Err(failure)) => {
+            output::remark("error", &failure);
+            failure.status()
+        }
+        // The panic hook has already said why.
+        Err(_) => OTHER,
+    }
+}

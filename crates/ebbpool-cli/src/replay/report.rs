@@ -1,0 +1,101 @@
+//! A replay's result, as JSON and as a table. The field names are keys that scripts rely on.
+
+use std::fmt;
+
+use ebbpool::Bytes;
+use serde::Serialize;
+
+use crate::measure::{Measurement, Plan};
+use crate::output::count;
+use crate::target::Label;
+
+#[derive(Serialize)]
+pub struct Report {
+    #[serde(flatten)]
+    target: Label,
+    input: String,
+    streams: usize,
+    allocations: u64,
+    frees: u64,
+    recorded_failures: u64,
+    unmatched_frees: u64,
+    missing_frees: u64,
+    cut_off_line: Option<u64>,
+    limit_bytes: Option<u64>,
+    verified: bool,
+    #[serde(flatten)]
+    pub measurement: Measurement,
+}
+
+impl Report {
+    pub fn new(input: String, plan: &Plan, verified: bool, measurement: Measurement) -> Self {
+        let figures = plan.trace.figures();
+        Self {
+            target: plan.target.label(),
+            input,
+            streams: figures.streams,
+            allocations: figures.allocations,
+            frees: figures.frees,
+            recorded_failures: figures.recorded_failures,
+            unmatched_frees: figures.unmatched_frees,
+            missing_frees: figures.missing_frees,
+            cut_off_line: figures.cut_off_line,
+            limit_bytes: plan.limit_bytes,
+            verified,
+            measurement,
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut row = |name: &str, value: String| writeln!(f, "{name:<13}{value}");
+        let m = &self.measurement;
+        row("input", self.input.clone())?;
+        row("backend", self.target.to_string())?;
+        let (allocations, frees) = (some(self.allocations, "allocation"), some(self.frees, "free"));
+        row("operations", format!("{allocations} and {frees} on {}", some(self.streams as u64, "stream")))?;
+        let skipped = [
+            (self.recorded_failures, "recorded failure"),
+            (self.unmatched_frees, "unmatched free"),
+            (self.cut_off_line.is_some().into(), "cut-off line"),
+        ];
+        let skipped: Vec<_> = skipped.into_iter().filter(|&(n, _)| n > 0).map(|(n, what)| some(n, what)).collect();
+        if !skipped.is_empty() {
+            row("skipped", skipped.join(", "))?;
+        }
+        if let Some(limit) = self.limit_bytes {
+            row("limit", Bytes(limit).to_string())?;
+        }
+
+        row("peak live", Bytes(m.peak_live_bytes).to_string())?;
+        let ratio = match m.peak_live_bytes {
+            0 => String::new(),
+            live => format!(", {:.3}x peak live", m.peak_held_bytes as f64 / live as f64),
+        };
+        row("peak held", format!("{}{ratio}", Bytes(m.peak_held_bytes)))?;
+        let driver = m.driver_held_bytes.map(|bytes| format!(" ({} by the driver's count)", Bytes(bytes)));
+        let (live, held) = (Bytes(m.end_live_bytes), Bytes(m.end_held_bytes));
+        row("at the end", format!("{live} live, {held} held{}", driver.unwrap_or_default()))?;
+
+        let calls = |number| some(number, "driver call");
+        row("first pass", format!("{:.2} ms, {}", m.first_pass_ms, calls(m.driver_calls_first_pass)))?;
+        if let (Some(time), Some(all), Some(fences)) = (m.warm_ns_per_op, m.driver_calls_warm, m.fence_calls_warm) {
+            let fences = if all > 0 { format!(" ({} for fences)", count(fences)) } else { String::new() };
+            row("warm", format!("{time:.1} ns an operation, {}{fences} in pass {}", calls(all), m.passes))?;
+        }
+        row("pages moved", count(m.pages_moved))?;
+        if self.verified {
+            row("verify", "every mark intact (the times include the marking)".into())?;
+        }
+        if m.failed > 0 {
+            row("FAILED", format!("{} out of memory in pass {}", some(m.failed, "allocation"), m.passes))?;
+        }
+        Ok(())
+    }
+}
+
+/// A count and its noun.
+fn some(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}

@@ -1,0 +1,271 @@
+//! The command as its users run it, on the backends that need no GPU.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+const TRACES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../traces");
+const PAGE: u64 = 2 << 20;
+const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream\n";
+
+struct Run {
+    status: i32,
+    stdout: String,
+    stderr: String,
+}
+
+impl Run {
+    /// Standard output, which must be one JSON value and nothing else.
+    #[track_caller]
+    fn json(&self, status: i32) -> Value {
+        assert_eq!(self.status, status, "{}", self.stderr);
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+
+    #[track_caller]
+    fn refused(&self, status: i32, cause: &str) {
+        assert_eq!((self.status, &*self.stdout), (status, ""), "{}", self.stderr);
+        assert!(self.stderr.contains(cause), "no {cause:?} in {}", self.stderr);
+    }
+}
+
+/// It runs among the traces, and sees no GPU on any machine.
+fn command(args: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ebbpool"));
+    command.args(args.split_whitespace()).current_dir(TRACES).env("CUDA_VISIBLE_DEVICES", "");
+    command
+}
+
+fn piped(args: &str, input: impl AsRef<[u8]>) -> Run {
+    let mut command = command(args);
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // The command may refuse the input without reading it all.
+    let _ = child.stdin.take().unwrap().write_all(input.as_ref());
+    let output = child.wait_with_output().unwrap();
+    Run {
+        status: output.status.code().expect("ended by a signal"),
+        stdout: String::from_utf8(output.stdout).unwrap(),
+        stderr: String::from_utf8(output.stderr).unwrap(),
+    }
+}
+
+fn run(args: &str) -> Run {
+    piped(args, "")
+}
+
+#[track_caller]
+fn number(report: &Value, key: &str) -> u64 {
+    report[key].as_u64().unwrap_or_else(|| panic!("no number {key} in {report:#}"))
+}
+
+#[track_caller]
+fn assert_has(report: &Value, expected: Value) {
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(report.get(key), Some(value), "{key} in {report:#}");
+    }
+}
+
+#[test]
+fn a_trace_gives_its_figures_on_each_backend() {
+    for backend in ["host", "sim"] {
+        let outcome = run(&format!("replay cupy-analytics.csv.xz --backend {backend} --json"));
+        let report = outcome.json(0);
+        assert_eq!(outcome.stderr, "");
+        assert_has(
+            &report,
+            json!({
+                "backend": backend, "allocations": 2220, "frees": 2187, "failed": 0, "streams": 1,
+                "recorded_failures": 0, "unmatched_frees": 0, "passes": 5, "limit_bytes": null,
+                "peak_live_bytes": 5_836_368_400_u64, "end_live_bytes": 419_891_304,
+                "driver_calls_warm": 0, "fence_calls_warm": 0, "driver_held_bytes": null, "pages_moved": 0,
+            }),
+        );
+        let rising = ["end_live_bytes", "end_touched_bytes", "end_held_bytes", "peak_held_bytes"];
+        assert!(rising.map(|key| number(&report, key)).is_sorted(), "{report:#}");
+        assert!(number(&report, "peak_held_bytes") >= number(&report, "peak_live_bytes"));
+        assert!(number(&report, "driver_calls_first_pass") > 0);
+        assert!(report["first_pass_ms"].is_number() && report["warm_ns_per_op"].is_number());
+        assert!(report["device"].is_string());
+    }
+}
+
+#[test]
+fn several_streams_verify_within_a_tight_limit() {
+    for backend in ["host", "sim"] {
+        let args = format!("replay cupy-streams.csv.xz --backend {backend} --limit 1.03x --verify --passes 2 --json");
+        let report = run(&args).json(0);
+        // 1.03 times 3,236,816,657 bytes is 1,589.7 pages.
+        assert_has(&report, json!({"streams": 4, "failed": 0, "verified": true, "limit_bytes": 1590 * PAGE}));
+        assert!(number(&report, "peak_held_bytes") <= 1590 * PAGE);
+    }
+}
+
+#[test]
+fn a_block_freed_on_another_stream_verifies() {
+    let rows =
+        (0..50).map(|i| format!("1,0,allocate,0x100,3000000,{}\n1,0,free,0x100,3000000,{}\n", 10 + i % 3, 10 + i % 4));
+    let report = piped("replay - --backend sim --verify --json", HEADER.to_owned() + &rows.collect::<String>()).json(0);
+    assert_has(&report, json!({"streams": 4, "frees": 50, "end_live_bytes": 0, "end_touched_bytes": 0}));
+}
+
+#[test]
+fn slack_holds_less() {
+    let peak_held = |flags| {
+        let report = run(&format!("replay --workload random:1000:256 --backend sim --json {flags}")).json(0);
+        number(&report, "peak_held_bytes")
+    };
+    assert!(peak_held("--slack 1%") < peak_held(""));
+}
+
+#[test]
+fn one_pass_has_no_warm_figures_and_leaves_its_blocks_live() {
+    let report = run("replay --workload survivors:256 --backend host --passes 1 --verify --json").json(0);
+    assert_has(&report, json!({"warm_ns_per_op": null, "driver_calls_warm": null, "fence_calls_warm": null}));
+    let survivors = number(&report, "allocations") - number(&report, "frees");
+    let (live, touched) = (number(&report, "end_live_bytes"), number(&report, "end_touched_bytes"));
+    assert!(live > 0 && (live..live + 2 * PAGE * survivors).contains(&touched));
+}
+
+#[test]
+fn out_of_memory_finishes_the_pass_and_still_prints_the_json() {
+    let log = format!(
+        "{HEADER}1,0,allocate,0x100,1000,0\n1,0,allocate,0x200,900000000,0\n1,0,free,0x200,900000000,0\n\
+         1,0,allocate,0x300,18446744073709000000,0\n1,0,allocate,0x400,24,0\n"
+    );
+    let outcome = piped("replay - --backend sim --limit 64MiB --verify --json", log);
+    assert_has(
+        &outcome.json(1),
+        json!({
+            "allocations": 4, "failed": 2, "passes": 1, "peak_live_bytes": 1024, "end_live_bytes": 1024,
+            "limit_bytes": 64 << 20, "warm_ns_per_op": null,
+        }),
+    );
+    assert!(outcome.stderr.contains("out of memory: requested 858.31 MiB"), "{}", outcome.stderr);
+}
+
+#[test]
+fn a_limit_can_be_a_share_of_the_device() {
+    let report = run("replay rmm-26.10.csv --backend sim --limit 25% --json").json(0);
+    assert_has(&report, json!({"limit_bytes": 20_u64 << 30, "recorded_failures": 1, "streams": 3}));
+}
+
+#[test]
+fn standard_input_may_be_compressed() {
+    let bytes = fs::read(format!("{TRACES}/cupy-analytics.csv.xz")).unwrap();
+    let report = piped("replay - --backend sim --passes 1 --json", bytes).json(0);
+    assert_has(&report, json!({"input": "standard input", "allocations": 2220}));
+}
+
+#[test]
+fn the_log_of_a_crash_replays_and_says_what_was_skipped() {
+    let log = format!(
+        "{HEADER}1,0,free,0x900,8,0\n1,0,allocate,0x100,700,0\n1,0,allocate,0x100,50,0\n\
+         1,0,allocate failure,(nil),99,0\n1,0,fr"
+    );
+    let outcome = piped("replay - --backend host --json", log);
+    assert_has(
+        &outcome.json(0),
+        json!({
+            "unmatched_frees": 1, "missing_frees": 1, "recorded_failures": 1, "cut_off_line": 6,
+            "peak_live_bytes": 700, "end_live_bytes": 50,
+        }),
+    );
+    assert_eq!(outcome.stderr.matches("warning: ").count(), 3, "{}", outcome.stderr);
+}
+
+#[test]
+fn a_log_with_no_rows_replays_nothing() {
+    let outcome = piped("replay - --backend host --limit 1.03x --json", HEADER);
+    assert_has(&outcome.json(0), json!({"allocations": 0, "peak_held_bytes": 0, "warm_ns_per_op": null}));
+    assert!(outcome.stderr.contains("no allocations"));
+}
+
+#[test]
+fn a_log_of_several_devices_needs_one_chosen() {
+    let log = "Event Type,Device ID,Address,Stream,Size (bytes)\nAlloc,0,0x100,0,10\nAlloc,1,0x100,0,20\n";
+    piped("replay - --backend sim", log).refused(2, "(0, 1); choose one with --log-device");
+    let report = piped("replay - --backend sim --log-device 1 --json", log).json(0);
+    assert_eq!(number(&report, "peak_live_bytes"), 20);
+}
+
+#[test]
+fn with_no_gpu_auto_runs_on_the_host_and_says_so() {
+    let outcome = run("replay rmm-26.10.csv");
+    assert_eq!(outcome.status, 0);
+    assert!(outcome.stderr.contains("no GPU"), "{}", outcome.stderr);
+    for text in ["host (operating-system pages: these are not GPU figures)", "237 allocations", "55.15 MiB"] {
+        assert!(outcome.stdout.contains(text), "no {text:?} in {}", outcome.stdout);
+    }
+    run("replay rmm-26.10.csv --backend cuda --json").refused(3, "error: ");
+}
+
+#[test]
+fn bad_input_or_usage_exits_with_2_and_names_the_cause() {
+    for (args, cause) in [
+        ("", "Usage"),
+        ("replay", "--workload"),
+        ("replay rmm-26.10.csv --workload random:10:1", "cannot be used with"),
+        ("replay absent.csv --json", "absent.csv: No such file"),
+        ("replay random:10:1", "put --workload before it"),
+        ("replay .", "directory"),
+        ("replay -", "standard input: not an RMM log: it is empty"),
+        ("replay torch-2.11.pickle.xz", "not an RMM log"),
+        ("replay --workload random:0:1", "N must be"),
+        ("replay rmm-26.10.csv --passes 0", "--passes"),
+        ("replay rmm-26.10.csv --limit 8G", "1,024"),
+        ("replay rmm-26.10.csv --limit 0x", "positive"),
+        ("replay rmm-26.10.csv --limit nanx", "positive"),
+        ("replay rmm-26.10.csv --slack 3", "such as 3%"),
+        ("replay rmm-26.10.csv --backend tpu", "possible values"),
+    ] {
+        run(args).refused(2, cause);
+    }
+    piped("replay -", format!("{HEADER}1,0,allocate,1.4E+14,8,0\n")).refused(2, "line 2: Pointer");
+}
+
+#[test]
+fn help_and_version_succeed() {
+    for (args, text) in [("--help", "replay"), ("replay --help", "--verify"), ("--version", env!("CARGO_PKG_VERSION"))]
+    {
+        let outcome = run(args);
+        assert!(outcome.status == 0 && outcome.stdout.contains(text), "{args}");
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_no_error_but_a_full_disk_is() {
+    let status = |stdout: Stdio, stderr: Stdio| {
+        command("replay rmm-26.10.csv --json").stdout(stdout).stderr(stderr).status().unwrap().code()
+    };
+    let closed = || io::pipe().unwrap().1.into();
+    assert_eq!(status(closed(), closed()), Some(0));
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    assert_eq!(status(full.into(), Stdio::null()), Some(3));
+}
+
+#[test]
+fn bench_reports_every_row() {
+    let report = run("bench --backend host --json").json(0);
+    let column = |table: &str, key: &str| -> Vec<Value> {
+        report[table].as_array().unwrap().iter().map(|row| row[key].clone()).collect()
+    };
+    assert_eq!(report["backend"], "host");
+    assert_eq!(column("grid", "failed"), [0; 18]);
+    assert_has(&report["grid"][0], json!({"workload": "random:1000:1", "peak_live_bytes": 323_760_572}));
+    assert_eq!(column("multi_stream", "streams"), [1, 2, 4]);
+    assert_eq!(column("multi_stream", "kernel_ran"), [false; 3]);
+    assert_eq!(column("threads", "threads"), [1, 2, 4, 8, 16]);
+    assert_eq!(column("live_blocks", "blocks"), [1_000, 100_000]);
+    for (table, keys) in [
+        ("grid", &["warm_ns_per_op", "first_pass_ms", "driver_calls_warm", "peak_held_bytes"][..]),
+        ("multi_stream", &["ms"]),
+        ("threads", &["ops_per_s", "speedup"]),
+        ("live_blocks", &["ns_per_op", "bookkeeping_bytes_per_block"]),
+    ] {
+        for key in keys {
+            assert!(column(table, key).iter().all(Value::is_number), "{table}.{key}");
+        }
+    }
+}
