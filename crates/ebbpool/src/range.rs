@@ -10,6 +10,8 @@ pub(crate) struct Range {
 }
 
 impl Range {
+    pub const ALL: Self = Self { at: 0, end: u64::MAX };
+
     pub fn new(at: u64, len: u64) -> Self {
         Self { at, end: at + len }
     }

@@ -54,9 +54,9 @@ impl Fit {
         range
     }
 
-    /// Gives up every free range of at least `min` bytes.
-    pub fn surrender(&mut self, min: u64, mut given: impl FnMut(Range)) {
-        for free in self.free_ranges(min).collect::<Vec<_>>() {
+    /// Gives up the free ranges in `listing`, which has seen no change.
+    pub fn surrender(&mut self, listing: &[FreeRange], mut given: impl FnMut(Range)) {
+        for free in listing {
             let (id, _) = self.take_front(free.id, free.range.len());
             given(self.evict(id));
         }

@@ -73,7 +73,10 @@ proptest! {
                     live.push((fit.claim(&listing, range), range));
                     model.change(range, Grain::Free, Grain::Live);
                 },
-                7 => fit.surrender(2 * len, |range| model.change(range, Grain::Free, Grain::Unowned)),
+                7 => {
+                    fit.survey(2 * len, &mut listing);
+                    fit.surrender(&listing, |range| model.change(range, Grain::Free, Grain::Unowned));
+                }
                 _ if live.is_empty() => {}
                 8 => {
                     let (id, range) = live.swap_remove(pick as usize % live.len());

@@ -141,7 +141,7 @@ impl Pages {
     /// All work on them must be over, and there must be no more.
     pub unsafe fn clear(&mut self) {
         // SAFETY: the caller's promise.
-        unsafe { self.unmap_view(Range { at: 0, end: u64::MAX }) };
+        unsafe { self.unmap_view(Range::ALL) };
         for (at, handle) in std::mem::take(&mut self.handles) {
             self.chores.extend([Chore::Unmap(Range::new(at, handle.len())), Chore::Release(handle)]);
         }

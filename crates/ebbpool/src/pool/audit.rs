@@ -67,7 +67,7 @@ impl Central {
         let mut all = self.free_runs(&arenas);
         all.extend(arenas.iter().flat_map(|arena| Class::ALL.map(|class| arena.heap.fit(class).check())).flatten());
         range::merge(&mut all);
-        let mut handles = self.pages.handles_over(Range { at: 0, end: u64::MAX }).collect();
+        let mut handles = self.pages.handles_over(Range::ALL).collect();
         range::merge(&mut handles);
         assert_eq!(all, handles, "live, free and pending ranges do not tile the held memory");
         assert_eq!(handles.iter().map(|range| range.len()).sum::<u64>(), self.mapped());

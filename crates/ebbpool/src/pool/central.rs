@@ -129,15 +129,19 @@ impl Central {
         }
     }
 
-    /// Takes `arena`'s free ranges of at least `min` bytes, behind a fence on its stream.
-    pub fn collect(&mut self, arena: &mut Arena, classes: &[Class], min: u64) {
-        if classes.iter().any(|&class| arena.heap.fit(class).free_ranges(min).next().is_some()) {
-            let mut batch = Batch::new(arena.fence().into_iter().collect());
-            for &class in classes {
-                arena.heap.fit_mut(class).surrender(min, |range| batch.insert(class, range));
+    /// Takes `arena`'s free ranges that have at least `min` bytes and overlap `span`, behind a fence on its
+    /// stream.
+    pub fn collect(&mut self, arena: &mut Arena, classes: &[Class], min: u64, span: Range) {
+        let mut batch = None;
+        for &class in classes {
+            let free = arena.heap.fit(class).free_ranges(min);
+            let listing: Vec<_> = free.filter(|free| free.range.overlap(span).is_some()).collect();
+            if !listing.is_empty() {
+                let batch = batch.get_or_insert_with(|| Batch::new(arena.fence().into_iter().collect()));
+                arena.heap.fit_mut(class).surrender(&listing, |range| batch.insert(class, range));
             }
-            self.unowned.add(batch);
         }
+        batch.into_iter().for_each(|batch| self.unowned.add(batch));
     }
 
     /// Retires `arena`'s idle views, oldest first, until at most `keep` are left.

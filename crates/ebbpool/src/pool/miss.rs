@@ -5,6 +5,7 @@
 use crate::block::Block;
 use crate::error::Result;
 use crate::fit::GRAIN;
+use crate::range::{self, Range};
 
 use super::policy::{self, LEAST_WORTH_TAKING};
 use super::request::{Class, SMALL};
@@ -24,8 +25,12 @@ impl Search<'_> {
     /// `None` means out of memory.
     pub fn run(&mut self) -> Result<Option<Block>> {
         let (request, policy) = (self.request, self.central.policy);
-        let near =
-            Reach { tenant: self.tenant, class: Some(request.class), waits: 0, min: policy::least_useful(request) };
+        let near = Reach {
+            tenant: self.tenant,
+            class: Some(request.class),
+            waits: 0,
+            min: policy::least_useful(request.class),
+        };
 
         // 1. Memory that belongs to no stream, or that has come free since we last looked.
         attempt!(self.lease(near));
@@ -38,27 +43,27 @@ impl Search<'_> {
         }
         self.demand = self.central.demand.max(wanted);
         let (held, streams) = (self.central.pages.held(), self.central.occupied.len());
+        // An initial size is used up before the pool grows.
+        let may_grow = held == 0 || held > policy.initial;
 
         // 2. Other streams' memory whose fence has passed, unless this stream has been taking it too often.
-        let lenders = self.lenders(request.class, near.min);
-        if !lenders.is_empty() && !self.pay_ration() {
-            attempt!(self.grow(near, policy.generous(self.demand, streams)));
-        }
-        for (_, slot) in lenders {
-            self.central.collect(&mut self.arenas.lock(slot), &[request.class], near.min);
-            self.central.unowned.poll();
+        if let Some(span) = self.worth_taking(near) {
+            if !self.pay_ration() && may_grow {
+                attempt!(self.grow(near, policy.generous(self.demand, streams)));
+            }
+            self.collect(&[request.class], near.min, span);
             attempt!(self.join(near));
         }
 
         // 3. Growth, while held memory is reasonable.
-        if held > policy.initial || held == 0 {
+        if may_grow {
             attempt!(self.grow(near, policy.reasonable(self.demand, streams)));
         }
 
         // 4. Memory behind a wait, and the other class's if much of that is idle.
         attempt!(self.by_age(near, Self::join));
         if policy.should_mix(request, self.idle(request.class.other()), held, self.central.small_bytes) {
-            self.collect_all(&[request.class.other()], near.min);
+            self.collect(&[request.class.other()], SMALL, Range::ALL);
             attempt!(self.by_age(Reach { class: None, ..near }, Self::join));
         }
 
@@ -66,10 +71,10 @@ impl Search<'_> {
         attempt!(self.grow(near, policy.ceiling(self.demand)));
 
         // 6. Moving pages: of this class, then of both, then with every last fragment.
-        self.collect_all(&[request.class], SMALL);
+        self.collect(&[request.class], SMALL, Range::ALL);
         attempt!(self.by_age(Reach { min: SMALL, ..near }, Self::stitch));
         for min in [SMALL, GRAIN] {
-            self.collect_all(&Class::ALL, min);
+            self.collect(&Class::ALL, min, Range::ALL);
             let all = Reach { class: None, min, ..near };
             attempt!(self.by_age(all, Self::stitch));
             attempt!(self.grow_and_stitch(Reach { waits: usize::MAX, ..all }));
@@ -90,24 +95,37 @@ impl Search<'_> {
         }
     }
 
-    /// The other streams with memory worth taking, and how much, the most first.
-    fn lenders(&self, class: Class, min: u64) -> Vec<(u64, usize)> {
-        let others = self.central.occupied.iter().filter(|&&slot| slot != self.tenant.slot());
-        let mut lenders: Vec<_> = others.map(|&slot| (self.idle_in(slot, class, min), slot)).collect();
-        lenders.retain(|&(idle, _)| idle >= LEAST_WORTH_TAKING);
-        lenders.sort_by_key(|&(idle, _)| std::cmp::Reverse(idle));
-        lenders
+    /// The addresses in which to take other streams' free ranges.
+    ///
+    /// For a large block, that is the lowest run of free ranges that holds it, whoever owns them, or else the
+    /// one that growth would extend. Lowest first keeps long-lived blocks out of the longest ranges.
+    fn worth_taking(&self, reach: Reach) -> Option<Range> {
+        let (class, occupied) = (self.request.class, &self.central.occupied);
+        if class == Class::Small || occupied.len() == 1 {
+            let others = occupied.iter().filter(|&&slot| slot != self.tenant.slot());
+            return others
+                .map(|&slot| self.idle_in(slot, class))
+                .any(|idle| idle >= LEAST_WORTH_TAKING)
+                .then_some(Range::ALL);
+        }
+        let mut runs: Vec<_> = self.central.unowned.ranges(reach).collect();
+        for &slot in occupied {
+            runs.extend(self.arenas.lock(slot).heap.fit(class).free_ranges(reach.min).map(Range::from));
+        }
+        range::merge(&mut runs);
+        let fits = runs.iter().find(|run| run.len() >= self.request.padded());
+        fits.or_else(|| runs.iter().find(|run| self.central.pages.room_at(class.zone(), run.end) > 0)).copied()
     }
 
-    fn idle_in(&self, slot: usize, class: Class, min: u64) -> u64 {
-        self.arenas.lock(slot).heap.fit(class).free_ranges(min).map(|free| free.range.len()).sum()
+    fn idle_in(&self, slot: usize, class: Class) -> u64 {
+        self.arenas.lock(slot).heap.fit(class).free_ranges(SMALL).map(|free| free.range.len()).sum()
     }
 
     /// The free bytes of `class` in the whole pool, without the fragments.
     fn idle(&self, class: Class) -> u64 {
         let all = Reach { tenant: self.tenant, class: Some(class), waits: usize::MAX, min: SMALL };
         let unowned = self.central.unowned.ranges(all).map(|range| range.len());
-        self.central.occupied.iter().map(|&slot| self.idle_in(slot, class, SMALL)).chain(unowned).sum()
+        self.central.occupied.iter().map(|&slot| self.idle_in(slot, class)).chain(unowned).sum()
     }
 
     fn pay_ration(&self) -> bool {
@@ -115,12 +133,12 @@ impl Search<'_> {
         arena.tenancy.as_mut().is_some_and(|tenancy| tenancy.ration.pay(arena.tally.allocations, self.request.len))
     }
 
-    /// Takes the free ranges of `classes` from every heap but the one that the request is for.
-    fn collect_all(&mut self, classes: &[Class], min: u64) {
+    /// Takes the free ranges of `classes` in `span` from every heap but the one that the request is for.
+    fn collect(&mut self, classes: &[Class], min: u64, span: Range) {
         let others: Vec<_> = classes.iter().copied().filter(|&class| class != self.request.class).collect();
         for slot in self.central.occupied.clone() {
             let classes = if slot == self.tenant.slot() { &others } else { classes };
-            self.central.collect(&mut self.arenas.lock(slot), classes, min);
+            self.central.collect(&mut self.arenas.lock(slot), classes, min, span);
         }
         self.central.unowned.poll();
     }

@@ -70,7 +70,7 @@ impl Pool {
     ///
     /// The memory's last owner may still have work queued ahead on `stream`. So before another stream first
     /// uses the block, it must [wait for](Stream::wait_for) this one.
-    #[inline]
+    #[inline(always)]
     pub fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
         if let Some(request) = Request::new(size, GRAIN)
             && let Some(arena) = self.shared.arenas.get(stream.slot)
@@ -89,7 +89,7 @@ impl Pool {
     ///
     /// `stream` need not be the one that allocated it. Any work on the block on other streams, the allocating
     /// one included, must already be ordered before this point on `stream`.
-    #[inline]
+    #[inline(always)]
     pub fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
         if let Some(arena) = self.shared.arenas.get(stream.slot) {
             let mut arena = arena.lock();

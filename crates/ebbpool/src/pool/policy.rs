@@ -1,5 +1,7 @@
 //! The numbers that trade speed for memory. Pure functions of sizes.
 
+use crate::fit::GRAIN;
+
 use super::request::{Class, Request, SMALL};
 
 const MIB: u64 = 1 << 20;
@@ -11,7 +13,7 @@ const LARGEST_HANDLE: u64 = 32 * MIB;
 /// Growth below this is never worth making one stream wait for another.
 const ALLOWANCE: u64 = 64 * MIB;
 
-/// A stream with less idle memory than this keeps it, unless the pool is short.
+/// A stream with less than this free between small blocks keeps it, unless the pool is short.
 pub(super) const LEAST_WORTH_TAKING: u64 = 8 * MIB;
 
 /// How many views with no block in them an arena keeps.
@@ -47,7 +49,7 @@ impl Policy {
         }
     }
 
-    /// The least that an arena is given at a time.
+    /// The least that the pool grows by, if there is room.
     pub fn step(&self, class: Class, held: u64, demand: u64) -> u64 {
         self.handle_len(class, demand).min(self.pages_in(held / 32))
     }
@@ -80,9 +82,16 @@ impl Policy {
     }
 }
 
-/// Shorter free ranges are not worth moving between streams for `request`, unless the pool is short.
-pub(super) fn least_useful(request: Request) -> u64 {
-    SMALL.max(request.len / 8)
+/// Shorter free ranges are not worth moving between streams, unless the pool is short. Any fragment may be
+/// what keeps two large ranges apart, but those between small blocks are many.
+pub(super) fn least_useful(class: Class) -> u64 {
+    if class == Class::Small { SMALL } else { GRAIN }
+}
+
+/// How much an arena takes beyond the block that it needs, if the free range goes on. Taking much keeps free
+/// memory with the stream that is active, whose blocks then lie together and leave long ranges for the next.
+pub(super) fn surplus(request: Request) -> u64 {
+    (16 * request.len).max(2 * SMALL)
 }
 
 /// Rations how often a stream takes memory from others, which costs as much as a hundred warm operations and

@@ -152,18 +152,16 @@ impl Search<'_> {
         runs
     }
 
-    /// Places the block in the shortest of the free `runs` that holds it. The arena gets a little more than
+    /// Places the block in the shortest of the free `runs` that holds it. The arena gets more than
     /// the block, so that the next request need not come here.
     fn place_in(&mut self, arena: &mut Arena, runs: &[Range]) -> Result<Option<Block>> {
         let Request { len, align, class, .. } = self.request;
         let fits = runs.iter().filter_map(|&run| Some((run, run.place(len, align)?)));
         let Some((run, block)) = fits.min_by_key(|(run, _)| run.len()) else { return Ok(None) };
-        let step = self.central.policy.step(class, self.central.pages.held(), self.demand);
         let lease = if arena.fences_every_free() {
             block
         } else {
-            let wanted =
-                Range { at: run.at, end: if run.end - block.end < 2 * step { run.end } else { block.end + step } };
+            let wanted = Range { end: run.end.min(block.end + policy::surplus(self.request)), ..run };
             // The surplus is never worth a wait of its own.
             let waits = |range| self.central.unowned.fences_over(&[range], self.tenant);
             let needed = waits(block);

@@ -9,6 +9,7 @@ use crate::backend::{Await, StreamId};
 use crate::error::Result;
 use crate::lock::{PollGuard, locked};
 use crate::order::{Slot, Tenant, Timeline};
+use crate::range::Range;
 use crate::stream::{Fencing, Landlord, Stream, check_slot};
 
 use super::Shared;
@@ -116,7 +117,7 @@ impl Shared {
                 break arena;
             }
         };
-        central.collect(&mut arena, &Class::ALL, 0);
+        central.collect(&mut arena, &Class::ALL, 0, Range::ALL);
         arena.former.retain(|fence| !fence.poll());
         if let Some(fence) = arena.fence() {
             arena.heap.views.wait_for(&fence);
