@@ -1,0 +1,24 @@
+//! The pool, through its public interface.
+//!
+//! A case that ends in `::cuda` is skipped where there is no GPU. With `EBBPOOL_TEST_GPU=required` it fails instead.
+
+#[macro_use]
+mod rig;
+
+mod conformance;
+mod detection;
+mod failures;
+mod limits;
+mod misuse;
+mod model;
+mod moves;
+mod properties;
+mod scenarios;
+mod statistics;
+mod streams;
+mod threads;
+mod warm;
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;

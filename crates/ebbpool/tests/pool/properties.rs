@@ -1,0 +1,80 @@
+//! Random programs against the reference model. The seed is fixed; `PROPTEST_RNG_SEED` and `PROPTEST_CASES`
+//! search further.
+
+use std::cell::RefCell;
+
+use ebbpool::sim::Outcome;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{RngSeed, TestRunner};
+use proptest::{array, collection, option};
+
+use crate::model::{self, Amount, Coverage, STREAMS, Setup, Step};
+use crate::rig::Kind;
+use crate::{GIB, MIB};
+
+fn setups(rooms: &'static [u64]) -> impl Strategy<Value = Setup> {
+    let (slack, initial) = (option::weighted(0.3, 0.0..0.2), prop_oneof![3 => Just(0), 1 => 0..=65_536u64]);
+    (select(rooms), any::<bool>(), slack, initial, array::uniform(select(&Kind::ALL)))
+        .prop_map(|(room, limited, slack, initial_parts, kinds)| Setup { room, limited, slack, initial_parts, kinds })
+}
+
+/// Steps that allocate on the first `streams` streams.
+fn steps(streams: usize) -> impl Strategy<Value = Step> {
+    let amount = prop_oneof![
+        1 => (1..5000u64).prop_map(Amount::Bytes),
+        2 => (1..2 * MIB).prop_map(Amount::Bytes),
+        3 => (1..4000u64).prop_map(Amount::Parts),
+        3 => (1..30_000u64).prop_map(Amount::Parts),
+    ];
+    let align = prop_oneof![6 => Just(256), 1 => (0..=26u32).prop_map(|bits| 1 << bits)];
+    prop_oneof![
+        40 => (0..streams, amount, align, proptest::bool::weighted(0.85))
+            .prop_map(|(stream, amount, align, used)| Step::Allocate { stream, amount, align, used }),
+        34 => (0..64usize, option::weighted(0.3, 0..streams)).prop_map(|(block, elsewhere)| Step::Free { block, elsewhere }),
+        2 => (0..64usize).prop_map(|block| Step::ReadBack { block }),
+        1 => Just(Step::RunDevice),
+    ]
+}
+
+fn steps_with_streams_that_end() -> impl Strategy<Value = Step> {
+    let replace = (0..STREAMS, select(&Kind::ALL)).prop_map(|(stream, kind)| Step::ReplaceStream { stream, kind });
+    prop_oneof![25 => steps(STREAMS), 1 => replace]
+}
+
+fn agrees_with_the_model(cases: u32, rooms: &'static [u64], step: impl Strategy<Value = Step>) -> Coverage {
+    let config = ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() };
+    let mut runner = TestRunner::new(proptest::test_runner::contextualize_config(config));
+    let coverage = RefCell::default();
+    let result = runner.run(&(setups(rooms), collection::vec(step, 0..300)), |(setup, steps)| {
+        model::run(&setup, &steps, &mut coverage.borrow_mut());
+        Ok(())
+    });
+    result.unwrap_or_else(|failure| panic!("{failure}"));
+    let coverage: Coverage = coverage.into_inner();
+    assert!(coverage.moves > 0 && coverage.views_unmapped > 0 && coverage.out_of_memory > 0, "{coverage:?}");
+    coverage
+}
+
+#[test]
+fn one_stream_agrees_with_the_model() {
+    agrees_with_the_model(150, &[8 * MIB, 32 * MIB, 128 * MIB], steps(1));
+}
+
+#[test]
+fn streams_of_every_kind_that_come_and_go_agree_with_the_model() {
+    agrees_with_the_model(200, &[8 * MIB, 32 * MIB, 128 * MIB], steps_with_streams_that_end());
+}
+
+#[test]
+fn a_pool_with_large_handles_agrees_with_the_model() {
+    agrees_with_the_model(20, &[4 * GIB, 32 * GIB], steps_with_streams_that_end());
+}
+
+#[test]
+fn a_pool_whose_driver_calls_fail_agrees_with_the_model() {
+    let fail = (0..12usize, select(&[0, 1, 1000]), select(&[Outcome::Fail, Outcome::DeviceFull]))
+        .prop_map(|(nth, more, outcome)| Step::Fail { nth, more, outcome });
+    let step = prop_oneof![6 => steps_with_streams_that_end(), 1 => fail];
+    assert!(agrees_with_the_model(150, &[16 * MIB, 64 * MIB], step).failed_calls > 0);
+}
