@@ -126,7 +126,7 @@ pub(crate) enum Work<'a> {
 }
 
 /// A number that no other thread has had or will have.
-fn thread_number() -> u64 {
+pub(crate) fn thread_number() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     thread_local!(static NUMBER: u64 = NEXT.fetch_add(1, Relaxed));
     NUMBER.with(|number| *number)

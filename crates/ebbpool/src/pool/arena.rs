@@ -31,6 +31,8 @@ pub(super) struct Tenancy {
     /// Each free gets a fence of its own, so freed ranges must not merge in the heap.
     pub fences_every_free: bool,
     pub ration: Ration,
+    /// The thread that last missed on it.
+    pub thread: u64,
 }
 
 /// A block freed on this stream that cannot go straight back to its heap.

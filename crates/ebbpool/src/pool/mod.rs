@@ -7,6 +7,7 @@ mod audit;
 mod builder;
 mod central;
 mod heap;
+mod lenders;
 mod miss;
 mod policy;
 mod request;

@@ -2,7 +2,7 @@
 
 use crate::fit::GRAIN;
 
-use super::request::{Class, Request, SMALL};
+use super::request::{Class, MAX_SIZE, Request, SMALL};
 
 const MIB: u64 = 1 << 20;
 
@@ -13,8 +13,8 @@ const LARGEST_HANDLE: u64 = 32 * MIB;
 /// Growth below this is never worth making one stream wait for another.
 const ALLOWANCE: u64 = 64 * MIB;
 
-/// A stream with less than this free between small blocks keeps it, unless the pool is short.
-pub(super) const LEAST_WORTH_TAKING: u64 = 8 * MIB;
+/// Less than this is not worth disturbing another stream for, unless the pool is short.
+pub(super) const WORTH_TAKING: u64 = 8 * MIB;
 
 /// How many views with no block in them an arena keeps.
 pub(super) const IDLE_VIEWS: usize = 128;
@@ -49,9 +49,9 @@ impl Policy {
         }
     }
 
-    /// The least that the pool grows by, if there is room.
-    pub fn step(&self, class: Class, held: u64, demand: u64) -> u64 {
-        self.handle_len(class, demand).min(self.pages_in(held / 32))
+    /// The least that the pool grows by, if there is room: one handle, for a few blocks like this one.
+    pub fn step(&self, request: Request, held: u64, demand: u64) -> u64 {
+        self.handle_len(request.class, demand).min(self.pages_in((held / 32).min(4 * request.len)))
     }
 
     /// Up to here, the pool grows rather than make a stream wait.
@@ -61,7 +61,7 @@ impl Policy {
 
     /// Up to here, the pool grows rather than let streams take memory from each other all the time.
     pub fn generous(&self, demand: u64, streams: usize) -> u64 {
-        self.ceiling(demand).min(2 * demand + ALLOWANCE + streams as u64 * LEAST_WORTH_TAKING)
+        self.ceiling(demand).min(2 * demand + ALLOWANCE + streams as u64 * WORTH_TAKING)
     }
 
     /// Up to here, the pool grows rather than move pages.
@@ -88,10 +88,10 @@ pub(super) fn least_useful(class: Class) -> u64 {
     if class == Class::Small { SMALL } else { GRAIN }
 }
 
-/// How much an arena takes beyond the block that it needs, if the free range goes on. Taking much keeps free
-/// memory with the stream that is active, whose blocks then lie together and leave long ranges for the next.
-pub(super) fn surplus(request: Request) -> u64 {
-    (16 * request.len).max(2 * SMALL)
+/// How much an arena takes beyond the block that it needs, if the free range goes on. Taking all of a large
+/// range keeps it with the stream that is active, whose blocks then lie together and leave long ranges behind.
+pub(super) fn surplus(class: Class) -> u64 {
+    if class == Class::Small { 2 * MIB } else { MAX_SIZE }
 }
 
 /// Rations how often a stream takes memory from others, which costs as much as a hundred warm operations and
@@ -107,7 +107,7 @@ impl Ration {
     const MOST_DEBT: u64 = 4 * Self::DEAREST;
 
     pub fn pay(&mut self, allocations: u64, len: u64) -> bool {
-        let clear_at = self.clear_at.max(allocations) + (1024 * MIB / len).clamp(1, Self::DEAREST);
+        let clear_at = self.clear_at.max(allocations) + (256 * MIB / len).clamp(1, Self::DEAREST);
         let affordable = clear_at - allocations <= Self::MOST_DEBT;
         if affordable {
             self.clear_at = clear_at;

@@ -63,7 +63,7 @@ impl Search<'_> {
         };
         let site = self.survey(&arena, reach).into_iter().filter_map(extension).min();
         let need = site.map_or(len.next_multiple_of(page), |(need, _)| need);
-        let step = self.central.policy.step(class, self.central.pages.held(), self.demand);
+        let step = self.central.policy.step(self.request, self.central.pages.held(), self.demand);
         let Some(grown) = self.add_memory(site.map(|(_, run)| run.end), need, step, ceiling)? else { return Ok(None) };
         self.place_in(&mut arena, &[Range { at: site.map_or(grown.at, |(_, run)| run.at), end: grown.end }])
     }
@@ -161,7 +161,7 @@ impl Search<'_> {
         let lease = if arena.fences_every_free() {
             block
         } else {
-            let wanted = Range { end: run.end.min(block.end + policy::surplus(self.request)), ..run };
+            let wanted = Range { end: run.end.min(block.end + policy::surplus(class)), ..run };
             // The surplus is never worth a wait of its own.
             let waits = |range| self.central.unowned.fences_over(&[range], self.tenant);
             let needed = waits(block);

@@ -40,6 +40,8 @@ pub(super) struct Tally {
     pub frees: u64,
     /// `allocations + frees` at the last census.
     counted: u64,
+    /// Whether there was any operation between the last two censuses.
+    pub busy: bool,
 }
 
 impl Tally {
@@ -70,6 +72,7 @@ impl Tally {
     pub fn restart(&mut self) -> bool {
         self.peak = self.live;
         let operations = self.allocations + self.frees;
-        std::mem::replace(&mut self.counted, operations) != operations
+        self.busy = std::mem::replace(&mut self.counted, operations) != operations;
+        self.busy
     }
 }

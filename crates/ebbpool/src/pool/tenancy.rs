@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError, RwLock, Weak};
 
 use rustc_hash::FxHashMap;
 
-use crate::backend::{Await, StreamId};
+use crate::backend::{Await, StreamId, thread_number};
 use crate::error::Result;
 use crate::lock::{PollGuard, locked};
 use crate::order::{Slot, Tenant, Timeline};
@@ -81,6 +81,7 @@ impl Shared {
             timeline: Timeline::new(arena.tenant, lazy, central.events.clone()),
             fences_every_free: fencing == Some(Fencing::EveryFree),
             ration: Ration::default(),
+            thread: thread_number(),
         });
         Ok(arena)
     }
