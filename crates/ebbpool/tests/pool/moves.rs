@@ -102,7 +102,7 @@ fn a_long_life_at_the_limit_uses_a_bounded_number_of_addresses() {
                 match pool.allocate(MIB + dice.below(16 * MIB), &stream) {
                     Ok(block) => live.push(block),
                     Err(_) => {
-                        drop(rig.free_busy(&pool, live.swap_remove(dice.below(live.len() as u64) as usize), &stream))
+                        rig.free_busy(&pool, live.swap_remove(dice.below(live.len() as u64) as usize), &stream);
                     }
                 }
             }

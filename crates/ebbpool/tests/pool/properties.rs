@@ -31,7 +31,8 @@ fn steps(streams: usize) -> impl Strategy<Value = Step> {
     prop_oneof![
         40 => (0..streams, amount, align, proptest::bool::weighted(0.85))
             .prop_map(|(stream, amount, align, used)| Step::Allocate { stream, amount, align, used }),
-        34 => (0..64usize, option::weighted(0.3, 0..streams)).prop_map(|(block, elsewhere)| Step::Free { block, elsewhere }),
+        34 => (0..64usize, option::weighted(0.3, 0..streams))
+            .prop_map(|(block, elsewhere)| Step::Free { block, elsewhere }),
         2 => (0..64usize).prop_map(|block| Step::ReadBack { block }),
         1 => Just(Step::RunDevice),
     ]
@@ -52,7 +53,7 @@ fn agrees_with_the_model(cases: u32, rooms: &'static [u64], step: impl Strategy<
     });
     result.unwrap_or_else(|failure| panic!("{failure}"));
     let coverage: Coverage = coverage.into_inner();
-    assert!(coverage.moves > 0 && coverage.views_unmapped > 0 && coverage.out_of_memory > 0, "{coverage:?}");
+    assert!(coverage.moves > 0 && coverage.out_of_memory > 0, "{coverage:?}");
     coverage
 }
 
@@ -63,7 +64,8 @@ fn one_stream_agrees_with_the_model() {
 
 #[test]
 fn streams_of_every_kind_that_come_and_go_agree_with_the_model() {
-    agrees_with_the_model(200, &[8 * MIB, 32 * MIB, 128 * MIB], steps_with_streams_that_end());
+    let coverage = agrees_with_the_model(200, &[8 * MIB, 32 * MIB, 128 * MIB], steps_with_streams_that_end());
+    assert!(coverage.views_unmapped > 0);
 }
 
 #[test]

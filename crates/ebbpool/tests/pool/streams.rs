@@ -178,7 +178,7 @@ fn a_procession_of_raw_streams_loses_no_memory_and_no_fence(rig: &Rig) {
         pool.check();
         sim.usage().events
     };
-    let (early, late) = (after(400), (0..4).map(|_| after(400)).last().unwrap());
+    let [early, .., late] = [400; 5].map(after);
     assert!(late <= 2 * early, "{early} events have become {late}");
 }
 

@@ -20,6 +20,7 @@ fn a_producer_far_ahead_of_its_consumer_holds_bounded_memory(rig: &Rig) {
     const LARGEST: u64 = 256 * KIB;
     let blocks = if rig.device.backend() == Backend::Sim { 1_000_000 } else { 50_000 };
     let (pool, a, b) = (&rig.pool(), &rig.stream(), &rig.stream());
+    rig.delay(b);
     thread::scope(|scope| {
         let (send, batches) = mpsc::sync_channel::<Vec<Filled>>(QUEUED as usize);
         scope.spawn(move || {
@@ -29,8 +30,13 @@ fn a_producer_far_ahead_of_its_consumer_holds_bounded_memory(rig: &Rig) {
             }
         });
         for (count, batch) in batches.into_iter().enumerate() {
-            if count % 250 == 0 {
+            if count % 250 == 249 {
                 rig.delay(b);
+                let (stats, most_live) = (pool.stats(), (QUEUED + 2) * BATCH * LARGEST);
+                assert!(stats.peak_held_bytes <= 2 * most_live + 128 * MIB, "{stats:?}");
+                assert!(stats.bookkeeping_bytes <= MIB, "{stats:?}");
+                // Each wait should win back many blocks. A miss for every block is slow.
+                assert!(rig.simulator().is_none() || stats.fence_calls <= stats.allocations / 2, "{stats:?}");
             }
             b.wait_for(a).unwrap();
             for filled in batch {
@@ -39,10 +45,7 @@ fn a_producer_far_ahead_of_its_consumer_holds_bounded_memory(rig: &Rig) {
             }
         }
     });
-    let (stats, most_live) = (pool.stats(), (QUEUED + 2) * BATCH * LARGEST);
-    assert_eq!((stats.frees, stats.live_bytes), (blocks, 0));
-    assert!(stats.peak_held_bytes <= 2 * most_live + 128 * MIB, "{stats:?}");
-    assert!(stats.bookkeeping_bytes <= MIB, "{stats:?}");
+    assert_eq!((pool.stats().frees, pool.stats().live_bytes), (blocks, 0));
     pool.check();
 }
 

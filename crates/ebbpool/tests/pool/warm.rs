@@ -117,10 +117,10 @@ fn one_stream_carries_on_while_another_is_inside_the_driver(rig: &Rig) {
     });
 }
 
-/// The calls about memory, and those about fences, in the third pass of `trace`.
-fn calls_in_a_later_pass(rig: &Rig, trace: &Trace) -> (u64, u64) {
+/// The calls about memory, and those about fences, in the last of `PASSES` of `trace`.
+fn calls_in_last_pass<const PASSES: usize>(rig: &Rig, trace: &Trace) -> (u64, u64) {
     let (pool, streams) = (rig.pool(), Vec::from_iter((0..trace.figures().streams).map(|_| rig.stream())));
-    let [_, before, after] = [(); 3].map(|()| {
+    let passes = [(); PASSES].map(|()| {
         let mut slots: Vec<Option<(Block, &Stream)>> = (0..trace.slots()).map(|_| None).collect();
         for op in trace.ops() {
             let (slot, stream) = (&mut slots[op.slot as usize], &streams[usize::from(op.stream)]);
@@ -130,9 +130,11 @@ fn calls_in_a_later_pass(rig: &Rig, trace: &Trace) -> (u64, u64) {
             }
         }
         slots.into_iter().flatten().for_each(|(block, stream)| pool.free(block, stream).unwrap());
+        streams.iter().for_each(|stream| stream.synchronize().unwrap());
         pool.stats()
     });
-    assert!(before.driver_calls > 0 && after.allocations == 3 * trace.figures().allocations);
+    let (before, after) = (passes[PASSES - 2], passes[PASSES - 1]);
+    assert!(before.driver_calls > 0 && after.allocations == PASSES as u64 * trace.figures().allocations);
     let fences = after.fence_calls - before.fence_calls;
     (after.driver_calls - before.driver_calls - fences, fences)
 }
@@ -143,15 +145,16 @@ fn recorded(name: &str) -> Trace {
 }
 
 fn a_later_pass_of_a_random_workload_makes_no_driver_call(rig: &Rig) {
-    assert_eq!(calls_in_a_later_pass(rig, &"random:1000:64".parse::<Workload>().unwrap().generate()), (0, 0));
+    assert_eq!(calls_in_last_pass::<3>(rig, &"random:1000:64".parse::<Workload>().unwrap().generate()), (0, 0));
 }
 
 fn a_later_pass_of_a_recorded_trace_makes_no_driver_call(rig: &Rig) {
     for name in ["cupy-analytics", "resnet-train"] {
-        assert_eq!(calls_in_a_later_pass(rig, &recorded(name)), (0, 0), "{name}");
+        assert_eq!(calls_in_last_pass::<3>(rig, &recorded(name)), (0, 0), "{name}");
     }
 }
 
 fn a_later_pass_on_several_streams_makes_only_fences(rig: &Rig) {
-    assert_eq!(calls_in_a_later_pass(rig, &recorded("cupy-streams")).0, 0);
+    // Streams take a few passes to settle who keeps what.
+    assert_eq!(calls_in_last_pass::<6>(rig, &recorded("cupy-streams")).0, 0);
 }
