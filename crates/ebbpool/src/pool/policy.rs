@@ -43,9 +43,11 @@ impl Policy {
     /// are small enough that many holes fit in what there is to spare.
     pub fn handle_len(&self, class: Class, demand: u64) -> u64 {
         let by_slack = self.slack.map_or(u64::MAX, |slack| (demand as f64 * slack / 8.0) as u64);
+        // Someone who sets a limit may have left only a few percent to spare.
+        let by_limit = self.limit.map_or(u64::MAX, |limit| limit / 4096).min(self.most / 1024);
         match class {
             Class::Small => self.page,
-            Class::Large => self.pages_in(LARGEST_HANDLE.min(self.most / 1024).min(by_slack)),
+            Class::Large => self.pages_in(LARGEST_HANDLE.min(by_limit).min(by_slack)),
         }
     }
 
@@ -125,6 +127,7 @@ mod tests {
         let policy = |most, slack| Policy { page: 2 * MIB, limit: None, most, slack, initial: 0 };
         let handle = |policy: Policy| policy.handle_len(Class::Large, 10 << 30) / MIB;
         assert_eq!([80 << 30, 10 << 30, 1 << 30].map(|most| handle(policy(most, None))), [32, 8, 2]);
+        assert_eq!(handle(Policy { limit: Some(40 << 30), ..policy(40 << 30, None) }), 8);
         assert_eq!([0.1, 0.01, 0.0].map(|slack| handle(policy(80 << 30, Some(slack)))), [32, 8, 2]);
     }
 
