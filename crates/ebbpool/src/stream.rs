@@ -21,7 +21,9 @@ pub enum Fencing {
     Lazy,
     /// At every free, which is much slower. Choose it for a stream whose work waits for other streams in
     /// ways that the driver cannot see, as collectives and spinning kernels do: a lazy fence behind such
-    /// work could deadlock the stream that it waits for.
+    /// work could deadlock the stream that it waits for. Others then wait only for what was queued before the
+    /// free, and take the oldest frees first. That holds for up to 1,024 frees that the device has not reached,
+    /// of blocks that are allocated and freed on this stream.
     EveryFree,
 }
 

@@ -6,12 +6,14 @@ use std::sync::{Arc, Mutex};
 
 use crate::device::{Device, Meter};
 use crate::error::{Error, Result};
+use crate::lock::locked;
 use crate::size::{Bytes, Size};
 
 use super::central::Central;
 use super::policy::Policy;
 use super::request::Class;
 use super::table::Arenas;
+use super::tenancy::Owner;
 use super::{Pool, Shared};
 
 /// The settings of a new [`Pool`]. All are optional.
@@ -59,11 +61,12 @@ impl PoolBuilder {
         let policy = self.policy()?;
         let (meter, arenas) = (Arc::new(Meter::new(self.device)), Arenas::new());
         let central = Mutex::new(Central::new(meter.clone(), policy));
-        let shared = Shared { issuer: next_issuer()?, arenas, meter, central, raw: Default::default() };
+        let shared = Arc::new(Shared { issuer: next_issuer()?, arenas, meter, central, raw: Default::default() });
+        let owner = Arc::new(Owner(shared.clone()));
         if policy.initial > 0 {
             take_initial(&shared, policy)?;
         }
-        Ok(Pool { shared: Arc::new(shared) })
+        Ok(Pool { shared, _owner: owner })
     }
 
     fn policy(&self) -> Result<Policy> {
@@ -93,7 +96,7 @@ impl PoolBuilder {
 }
 
 fn take_initial(shared: &Shared, policy: Policy) -> Result<()> {
-    let mut central = crate::lock::locked(&shared.central);
+    let mut central = locked(&shared.central);
     if policy.initial <= policy.most {
         let range = central.pages.find_room(Class::Large.zone(), policy.initial, policy.page)?;
         match central.grow(Class::Large, range, policy.initial) {

@@ -28,7 +28,7 @@ pub(super) struct Central {
     pub occupied: BTreeSet<usize>,
     /// How many streams there have been.
     pub tenants: u64,
-    /// Views that are out of use, and are unmapped once their fences pass. Oldest first.
+    /// Views that are out of use, and are unmapped once their fences pass.
     retired_views: VecDeque<(Range, Fences)>,
     /// The tally of the streams that are gone.
     pub departed: Tally,
@@ -153,16 +153,14 @@ impl Central {
         }
     }
 
+    /// Stops at the first view that must still wait, and sends it to the back so that it holds up no other.
     fn unmap_retired_views(&mut self) {
-        let mut overdue = self.retired_views.len().saturating_sub(policy::RETIRED_VIEWS);
-        while let Some((range, fences)) = self.retired_views.front_mut() {
-            if !(fences.settle(Fence::poll) || (overdue > 0 && fences.synchronize().is_ok())) {
-                return;
+        while let Some((range, mut fences)) = self.retired_views.pop_front() {
+            if !fences.settle(Fence::poll) {
+                return self.retired_views.push_back((range, fences));
             }
             // SAFETY: the view has no block and is in no arena, and its users' fences have passed.
-            unsafe { self.pages.unmap_view(*range) };
-            self.retired_views.pop_front();
-            overdue = overdue.saturating_sub(1);
+            unsafe { self.pages.unmap_view(range) };
         }
     }
 

@@ -68,10 +68,10 @@ impl Search<'_> {
         }
 
         // 4. Memory behind a wait, and the other class's if much of that is idle.
-        attempt!(self.by_age(near, Self::join));
+        attempt!(self.by_age(near, false));
         if policy.should_mix(request, self.idle(request.class.other()), held, self.central.small_bytes) {
             self.collect(&[request.class.other()], SMALL);
-            attempt!(self.by_age(Reach { class: None, ..near }, Self::join));
+            attempt!(self.by_age(Reach { class: None, ..near }, false));
         }
 
         // 5. Growth, up to the limit or the slack.
@@ -79,26 +79,25 @@ impl Search<'_> {
 
         // 6. Moving pages: of this class, then of both, then with every last fragment.
         self.collect(&[request.class], SMALL);
-        attempt!(self.by_age(Reach { min: SMALL, ..near }, Self::stitch));
+        attempt!(self.by_age(Reach { min: SMALL, ..near }, true));
         for min in [SMALL, GRAIN] {
             self.collect(&Class::ALL, min);
             let all = Reach { class: None, min, ..near };
-            attempt!(self.by_age(all, Self::stitch));
+            attempt!(self.by_age(all, true));
             attempt!(self.grow_and_stitch(Reach { waits: usize::MAX, ..all }));
         }
         Ok(None)
     }
 
-    /// Tries `step` with no wait, and then waiting for more and more batches, oldest first. An older fence
-    /// passes sooner, and a later one may be behind work that waits for us.
-    fn by_age(&mut self, reach: Reach, step: fn(&mut Self, Reach) -> Result<Option<Block>>) -> Result<Option<Block>> {
-        let mut waits = 0;
-        loop {
-            attempt!(step(self, Reach { waits, ..reach }));
-            if waits >= self.central.unowned.pending_batches() {
-                return Ok(None);
-            }
-            waits += 1 + waits / 8;
+    /// Serves the request behind the fewest waits, oldest batch first. An older fence passes sooner, and a
+    /// later one may be behind work that waits for us.
+    fn by_age(&mut self, reach: Reach, moving: bool) -> Result<Option<Block>> {
+        let serve = if moving { Self::stitch } else { Self::join };
+        attempt!(serve(self, Reach { waits: 0, ..reach }));
+        let ages: Vec<_> = (1..=self.central.unowned.pending_batches()).map(|waits| Reach { waits, ..reach }).collect();
+        match ages.get(ages.partition_point(|&reach| !self.would_fit(reach, moving))) {
+            Some(&reach) => serve(self, reach),
+            None => Ok(None),
         }
     }
 }

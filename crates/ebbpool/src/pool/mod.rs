@@ -46,6 +46,7 @@ const MAX_ALIGN: u64 = 1 << 30;
 #[derive(Clone)]
 pub struct Pool {
     shared: Arc<Shared>,
+    _owner: Arc<tenancy::Owner>,
 }
 
 struct Shared {

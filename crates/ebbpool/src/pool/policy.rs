@@ -22,9 +22,6 @@ pub(super) const IDLE_VIEWS: usize = 128;
 /// The addresses that those views may take, as a multiple of held memory.
 pub(super) const IDLE_VIEW_SPAN: u64 = 16;
 
-/// With this many views waiting for a fence before they can be unmapped, the host waits for the oldest.
-pub(super) const RETIRED_VIEWS: usize = 256;
-
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Policy {
     pub page: u64,

@@ -13,7 +13,7 @@ use crate::range::{self, Range};
 use super::arena::Arena;
 use super::central::Central;
 use super::policy;
-use super::request::Request;
+use super::request::{Class, Request};
 use super::table::Arenas;
 use super::unowned::Reach;
 use super::views::Window;
@@ -95,19 +95,30 @@ impl Search<'_> {
         }
         let window = match arena.heap.views.find(&free, request) {
             Some(window) => window,
-            None => {
-                let run = |&range: &Range| Some(Run { range, whole: self.central.pages.boundaries(range)? });
-                match stitch::plan(free.iter().filter_map(run).collect(), request.len, request.align > GRAIN) {
-                    Ok(pieces) => self.map_view(&mut arena, &pieces)?,
-                    Err(shortfall) => return Ok(Err(shortfall)),
-                }
-            }
+            None => match self.plan(&free) {
+                Ok(pieces) => self.map_view(&mut arena, &pieces)?,
+                Err(shortfall) => return Ok(Err(shortfall)),
+            },
         };
         let pieces = arena.heap.views.pieces(window).to_vec();
         self.acquire(&mut arena, &pieces)?;
         let placed = arena.heap.claim_window(window, request.class);
         self.central.retire_views(&mut arena, policy::IDLE_VIEWS);
         Ok(Ok(arena.issue(placed, request)))
+    }
+
+    /// Whether `join`, or `stitch` if `moving`, would find a block.
+    pub fn would_fit(&self, reach: Reach, moving: bool) -> bool {
+        self.central.unowned.best_fit(reach, self.request.padded()).is_some() && !moving || {
+            let free = self.survey(&self.arenas.lock(self.tenant.slot()), reach);
+            free.iter().any(|run| run.place(self.request.len, self.request.align).is_some())
+                || moving && self.plan(&free).is_ok()
+        }
+    }
+
+    fn plan(&self, free: &[Range]) -> Result<Vec<Range>, u64> {
+        let run = |&range: &Range| Some(Run { range, whole: self.central.pages.boundaries(range)? });
+        stitch::plan(free.iter().filter_map(run).collect(), self.request.len, self.request.align > GRAIN)
     }
 
     /// Maps the handles under `pieces` side by side, and returns the window that shows just the pieces.
@@ -180,11 +191,16 @@ impl Search<'_> {
     fn acquire(&mut self, arena: &mut Arena, ranges: &[Range]) -> Result<bool> {
         let fences = self.central.unowned.fences_over(ranges, self.tenant);
         fences.iter().try_for_each(|fence| fence.order_before(self.stream))?;
+        let mut ranges = ranges.to_vec();
         if fences.iter().next().is_some() {
             arena.mark(self.stream)?;
+            // Fragments left behind would never merge, and would keep their batches alive.
+            if self.request.class == Class::Small && !arena.fences_every_free() {
+                ranges.extend(self.central.unowned.covered_by(&fences, self.request.class, self.tenant));
+            }
         }
         let (fit, mut any) = (arena.heap.fit_mut(self.request.class), false);
-        self.central.unowned.remove(ranges, |range| {
+        self.central.unowned.remove(&ranges, |range| {
             fit.insert(range);
             any = true;
         });

@@ -133,13 +133,25 @@ impl Shared {
 
 impl Landlord for Shared {
     fn vacate(&self, slot: usize) {
-        self.evict(&mut locked(&self.central), slot);
+        let mut central = locked(&self.central);
+        if central.occupied.contains(&slot) {
+            self.evict(&mut central, slot);
+        }
     }
 }
 
-impl Drop for Shared {
-    /// Waits for the work that may still use the pool's memory, and gives it all back.
+/// Closes the pool while streams can still reach it, so that one that ends meanwhile waits its turn.
+pub(super) struct Owner(pub Arc<Shared>);
+
+impl Drop for Owner {
     fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Shared {
+    /// Waits for the work that may still use the pool's memory, and gives it all back.
+    fn close(&self) {
         let mut central = locked(&self.central);
         while let Some(&slot) = central.occupied.first() {
             self.evict(&mut central, slot);

@@ -128,6 +128,12 @@ impl Unowned {
         self.pending.retain(|batch| !batch.is_empty());
     }
 
+    /// The ranges of `class` that `tenant` may have for nothing once it has waited for `waited`.
+    pub fn covered_by(&self, waited: &Fences, class: Class, tenant: Tenant) -> Vec<Range> {
+        let covered = |batch: &&Batch| batch.fences.binding(tenant).all(|f| waited.iter().any(|have| have.covers(f)));
+        self.pending.iter().filter(covered).flat_map(|batch| batch.ranges[class as usize].at_least(0)).collect()
+    }
+
     pub fn bookkeeping_bytes(&self) -> usize {
         let ranges: usize = self.batches().flat_map(|batch| &batch.ranges).map(RangeSet::count).sum();
         self.pending.capacity() * size_of::<Batch>() + 3 * ranges * size_of::<Range>()

@@ -21,6 +21,15 @@ pub(super) struct View {
     last_used: u64,
 }
 
+impl View {
+    /// The memory that it shows. One handle may be both its first and its last, and no block may reach both
+    /// addresses of a byte in it: they are exactly this far apart.
+    fn distinct_len(&self) -> u64 {
+        let twice = if let [first, .., last] = self.segments[..] { first.overlap(last) } else { None };
+        self.range.len() - twice.map_or(0, Range::len)
+    }
+}
+
 /// Part of a view.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Window {
@@ -60,7 +69,7 @@ impl Views {
 
     /// The best place for `request` in any view, given the `free` home ranges by address.
     pub fn find<F: Copy + Into<Range>>(&self, free: &[F], request: Request) -> Option<Window> {
-        let roomy = self.iter().filter(|(_, view)| view.range.len() - view.live_bytes >= request.len);
+        let roomy = self.iter().filter(|(_, view)| view.distinct_len() - view.live_bytes >= request.len);
         let fits =
             roomy.filter_map(|(i, view)| Some((i, view, stitch::window(&view.segments, free, request.padded())?)));
         let (i, view, room) = fits.min_by_key(|(_, _, room)| room.len())?;
