@@ -137,7 +137,7 @@ impl Fence {
 pub(crate) struct Fences(Vec<Fence>);
 
 impl Fences {
-    pub fn iter(&self) -> impl Iterator<Item = &Fence> {
+    pub fn iter(&self) -> std::slice::Iter<'_, Fence> {
         self.0.iter()
     }
 

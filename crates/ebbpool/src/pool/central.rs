@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use crate::device::Meter;
-use crate::order::{Events, Fence, Fences};
+use crate::order::{Events, Fence, Fences, Tenant};
 use crate::pages::Pages;
 use crate::range::Range;
 
@@ -162,6 +162,13 @@ impl Central {
             // SAFETY: the view has no block and is in no arena, and its users' fences have passed.
             unsafe { self.pages.unmap_view(range) };
         }
+    }
+
+    /// A fence for `tenant`'s thread to wait for, if its stream is so far behind that retired views pile up.
+    pub fn backlog(&self, tenant: Tenant) -> Option<Fence> {
+        let fences = self.retired_views.iter().flat_map(|(_, fences)| fences.iter());
+        let mut own = fences.filter(|fence| fence.tenant() == tenant && !fence.known_passed());
+        own.clone().nth(policy::RETIRED_VIEWS).and(own.next()).cloned()
     }
 
     /// Waits until no queued work uses a free range or a retired view.

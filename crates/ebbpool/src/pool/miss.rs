@@ -2,12 +2,19 @@
 //!
 //! Each step costs more than the one before. [`Search`] carries them out.
 
+use std::sync::Arc;
+
 use crate::block::Block;
 use crate::error::Result;
 use crate::fit::GRAIN;
+use crate::lock::locked;
+use crate::order::Fence;
+use crate::stream::Stream;
 
+use super::Shared;
+use super::arena::Identity;
 use super::policy;
-use super::request::{Class, SMALL};
+use super::request::{Class, Request, SMALL};
 use super::search::Search;
 use super::unowned::Reach;
 
@@ -20,9 +27,28 @@ macro_rules! attempt {
     };
 }
 
+impl Shared {
+    #[cold]
+    pub(super) fn miss(self: &Arc<Self>, request: Request, stream: &Stream, identity: Identity) -> Result<Block> {
+        let (mut central, arenas) = (locked(&self.central), &self.arenas);
+        let (tenant, demand) = (self.admit(&mut central, stream, identity)?.tenant, central.demand);
+        let stream = stream.driver_stream();
+        let block = match (Search { central: &mut central, arenas, tenant, stream, request, demand }).run() {
+            Ok(Some(block)) => block,
+            Err(error) if !error.is_device_full() => return Err(error),
+            _ => return Err(central.out_of_memory(arenas, request.size)),
+        };
+        let backlog = central.backlog(tenant);
+        drop(central);
+        // Only to bound the addresses in use, so the block is good even if this fails.
+        let _ = backlog.as_ref().map(Fence::synchronize);
+        Ok(block)
+    }
+}
+
 impl Search<'_> {
     /// `None` means out of memory.
-    pub fn run(&mut self) -> Result<Option<Block>> {
+    fn run(&mut self) -> Result<Option<Block>> {
         let (request, policy) = (self.request, self.central.policy);
         let near = Reach {
             tenant: self.tenant,

@@ -25,7 +25,6 @@ use std::sync::{Arc, Mutex};
 pub use builder::PoolBuilder;
 use central::Central;
 use request::Request;
-use search::Search;
 pub use stats::Stats;
 
 use crate::block::{Block, FreeError};
@@ -124,14 +123,7 @@ impl Pool {
         {
             return Ok(arena.issue(placed, request));
         }
-        let central = &mut *locked(&shared.central);
-        let tenant = shared.admit(central, stream, identity)?.tenant;
-        let (arenas, demand) = (&shared.arenas, central.demand);
-        match (Search { central, arenas, tenant, stream: stream.driver_stream(), request, demand }).run() {
-            Ok(Some(block)) => Ok(block),
-            Err(error) if !error.is_device_full() => Err(error),
-            _ => Err(central.out_of_memory(arenas, size)),
-        }
+        shared.miss(request, stream, identity)
     }
 
     #[inline(never)]

@@ -22,6 +22,9 @@ pub(super) const IDLE_VIEWS: usize = 128;
 /// The addresses that those views may take, as a multiple of held memory.
 pub(super) const IDLE_VIEW_SPAN: u64 = 16;
 
+/// With this many of a stream's views waiting to be unmapped, a miss on it waits for the stream to catch up.
+pub(super) const RETIRED_VIEWS: usize = 256;
+
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Policy {
     pub page: u64,
