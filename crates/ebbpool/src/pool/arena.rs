@@ -42,6 +42,8 @@ pub(super) struct Deferred {
     pub fence: Option<Fence>,
 }
 
+/// The fields of the warm path come first, next to the lock.
+#[repr(C)]
 pub(super) struct Arena {
     /// The key of the stream, if its frees need no driver call. One comparison admits it to the warm path.
     pub warm_key: u64,

@@ -1,7 +1,7 @@
 //! Looking at the whole pool at once: statistics, what live blocks pin, and the invariant.
 
 use crate::error::{Error, OutOfMemory};
-use crate::lock::PollGuard;
+use crate::lock::BiasedGuard;
 use crate::range::{self, Range};
 
 use super::arena::Arena;
@@ -11,7 +11,7 @@ use super::stats::Stats;
 use super::table::Arenas;
 
 /// Every arena, locked, so that the figures agree with each other.
-fn freeze(arenas: &Arenas) -> Vec<PollGuard<'_, Arena>> {
+fn freeze(arenas: &Arenas) -> Vec<BiasedGuard<'_, Arena>> {
     arenas.all().map(|arena| arena.lock()).collect()
 }
 
@@ -79,7 +79,7 @@ impl Central {
     }
 
     /// All free memory, whoever owns it and whatever it waits for, merged and by address.
-    fn free_runs(&self, arenas: &[PollGuard<'_, Arena>]) -> Vec<Range> {
+    fn free_runs(&self, arenas: &[BiasedGuard<'_, Arena>]) -> Vec<Range> {
         let fits = arenas.iter().flat_map(|arena| Class::ALL.map(|class| arena.heap.fit(class)));
         let mut runs =
             fits.flat_map(|fit| fit.free_ranges(0)).map(Range::from).chain(self.unowned.all_ranges()).collect();

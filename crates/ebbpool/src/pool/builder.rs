@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::device::{Device, Meter};
 use crate::error::{Error, Result};
-use crate::lock::locked;
+use crate::lock::{enable_bias, locked};
 use crate::size::{Bytes, Size};
 
 use super::central::Central;
@@ -59,6 +59,7 @@ impl PoolBuilder {
     /// Makes the pool.
     pub fn build(self) -> Result<Pool> {
         let policy = self.policy()?;
+        enable_bias();
         let (meter, arenas) = (Arc::new(Meter::new(self.device)), Arenas::new());
         let central = Mutex::new(Central::new(meter.clone(), policy));
         let shared = Arc::new(Shared { issuer: next_issuer()?, arenas, meter, central, raw: Default::default() });

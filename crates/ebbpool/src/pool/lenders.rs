@@ -42,7 +42,8 @@ impl Search<'_> {
     /// The other streams, without those that another thread is busy with if the request is modest. Threads
     /// that took from each other would never stop missing, and so would take turns at the central lock.
     fn approachable(&self) -> Vec<usize> {
-        let thread = thread_number();
+        // A thread that only queues at the central lock looks quiet until each of the others has had its turn.
+        let (thread, quiet) = (thread_number(), 2 * self.central.occupied.len() as u64);
         let mut slots: Vec<_> = self.central.occupied.iter().copied().collect();
         slots.retain(|&slot| {
             let arena = &mut *self.arenas.lock(slot);
@@ -51,7 +52,7 @@ impl Search<'_> {
                 tenancy.thread = thread;
                 return false;
             }
-            self.request.len >= WORTH_TAKING || tenancy.thread == thread || !arena.tally.busy
+            self.request.len >= WORTH_TAKING || tenancy.thread == thread || arena.tally.quiet > quiet
         });
         slots
     }
@@ -59,14 +60,23 @@ impl Search<'_> {
     /// Whether this stream may take from others now. If so, it is charged for that.
     pub fn pay_ration(&self) -> bool {
         let arena = &mut *self.arenas.lock(self.tenant.slot());
-        arena.tenancy.as_mut().is_some_and(|tenancy| tenancy.ration.pay(arena.tally.allocations, self.request.len))
+        let shares = self.demand / self.request.len;
+        arena.tenancy.as_mut().is_some_and(|tenancy| tenancy.ration.pay(arena.tally.allocations, shares))
     }
 
-    /// The free bytes of `class` in the whole pool, without the fragments.
-    pub fn idle(&self, class: Class) -> u64 {
-        let all = Reach { tenant: self.tenant, class: Some(class), waits: usize::MAX, min: SMALL };
-        let unowned = self.central.unowned.ranges(all).map(|range| range.len());
-        self.central.occupied.iter().map(|&slot| self.idle_in(slot, class)).chain(unowned).sum()
+    /// Takes the other class's free ranges, if so much of it is idle that this request should use it.
+    pub fn mix(&mut self) -> bool {
+        let (other, mut slots) = (self.request.class.other(), self.approachable());
+        slots.push(self.tenant.slot());
+        let all = Reach { tenant: self.tenant, class: Some(other), waits: usize::MAX, min: SMALL };
+        let unowned = self.central.unowned.ranges(all).map(Range::len);
+        let idle = slots.iter().map(|&slot| self.idle_in(slot, other)).chain(unowned).sum();
+        let central = &self.central;
+        let mix = central.policy.should_mix(self.request, idle, central.pages.held(), central.small_bytes);
+        if mix {
+            self.collect_from(slots, &[other], SMALL, Range::ALL);
+        }
+        mix
     }
 
     fn idle_in(&self, slot: usize, class: Class) -> u64 {

@@ -73,7 +73,8 @@ impl Search<'_> {
             return Ok(None);
         }
         self.demand = self.central.demand.max(wanted);
-        let (held, streams) = (self.central.pages.held(), self.central.occupied.len());
+        let held = self.central.pages.held();
+        let reasonable = policy.reasonable(self.demand, self.central.occupied.len());
         // An initial size is used up before the pool grows.
         let may_grow = held == 0 || held > policy.initial;
 
@@ -82,7 +83,7 @@ impl Search<'_> {
         if !lenders.is_empty() && !self.pay_ration() {
             attempt!(self.join(near));
             if may_grow {
-                attempt!(self.grow(near, policy.generous(self.demand, streams)));
+                attempt!(self.grow(near, reasonable));
             }
         }
         self.collect_from(lenders, &[request.class], near.min, span);
@@ -90,13 +91,12 @@ impl Search<'_> {
 
         // 3. Growth, while held memory is reasonable.
         if may_grow {
-            attempt!(self.grow(near, policy.reasonable(self.demand, streams)));
+            attempt!(self.grow(near, reasonable));
         }
 
         // 4. Memory behind a wait, and the other class's if much of that is idle.
         attempt!(self.by_age(near, false));
-        if policy.should_mix(request, self.idle(request.class.other()), held, self.central.small_bytes) {
-            self.collect(&[request.class.other()], SMALL);
+        if self.mix() {
             attempt!(self.by_age(Reach { class: None, ..near }, false));
         }
 

@@ -2,7 +2,7 @@
 
 use crate::fit::GRAIN;
 
-use super::request::{Class, MAX_SIZE, Request, SMALL};
+use super::request::{Class, Request, SMALL};
 
 const MIB: u64 = 1 << 20;
 
@@ -56,14 +56,9 @@ impl Policy {
         self.handle_len(request.class, demand).min(self.pages_in((held / 32).min(4 * request.len)))
     }
 
-    /// Up to here, the pool grows rather than make a stream wait.
+    /// Up to here, the pool grows rather than make a stream wait, or let streams take from each other often.
     pub fn reasonable(&self, demand: u64, streams: usize) -> u64 {
-        self.ceiling(demand).min(demand + demand / 4 + ALLOWANCE + streams as u64 * self.page)
-    }
-
-    /// Up to here, the pool grows rather than let streams take memory from each other all the time.
-    pub fn generous(&self, demand: u64, streams: usize) -> u64 {
-        self.ceiling(demand).min(2 * demand + ALLOWANCE + streams as u64 * WORTH_TAKING)
+        self.ceiling(demand).min(demand + demand / 10 * 3 + ALLOWANCE + streams as u64 * WORTH_TAKING)
     }
 
     /// Up to here, the pool grows rather than move pages.
@@ -90,10 +85,9 @@ pub(super) fn least_useful(class: Class) -> u64 {
     if class == Class::Small { SMALL } else { GRAIN }
 }
 
-/// How much an arena takes beyond the block that it needs, if the free range goes on. Taking all of a large
-/// range keeps it with the stream that is active, whose blocks then lie together and leave long ranges behind.
-pub(super) fn surplus(class: Class) -> u64 {
-    if class == Class::Small { 2 * MIB } else { MAX_SIZE }
+/// How much an arena takes beyond the block that it needs, if the free range goes on: room for a few more.
+pub(super) fn surplus(request: Request) -> u64 {
+    if request.class == Class::Small { 2 * MIB } else { 4 * request.len }
 }
 
 /// Rations how often a stream takes memory from others, which costs as much as a hundred warm operations and
@@ -105,11 +99,13 @@ pub(super) struct Ration {
 }
 
 impl Ration {
-    const DEAREST: u64 = 4096;
-    const MOST_DEBT: u64 = 4 * Self::DEAREST;
+    const PER_SHARE: u64 = 4;
+    const DEAREST: u64 = 256;
+    const MOST_DEBT: u64 = 2 * Self::DEAREST;
 
-    pub fn pay(&mut self, allocations: u64, len: u64) -> bool {
-        let clear_at = self.clear_at.max(allocations) + (256 * MIB / len).clamp(1, Self::DEAREST);
+    /// Pays for a request of which peak demand holds `shares`, if there is credit for it.
+    pub fn pay(&mut self, allocations: u64, shares: u64) -> bool {
+        let clear_at = self.clear_at.max(allocations) + (Self::PER_SHARE * shares).min(Self::DEAREST);
         let affordable = clear_at - allocations <= Self::MOST_DEBT;
         if affordable {
             self.clear_at = clear_at;
@@ -134,7 +130,7 @@ mod tests {
     #[test]
     fn a_ration_runs_out_and_is_earned_back() {
         let mut ration = Ration::default();
-        assert_eq!((0..100).filter(|_| ration.pay(0, 256)).count(), 4);
+        assert_eq!((0..100).filter(|_| ration.pay(0, 256)).count(), 2);
         assert!(!ration.pay(Ration::DEAREST - 1, 256));
         assert!(ration.pay(Ration::DEAREST, 256));
     }

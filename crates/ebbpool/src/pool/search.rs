@@ -35,7 +35,7 @@ impl Search<'_> {
         if let Some(block) = arena.take(self.request) {
             return Ok(Some(block));
         }
-        let range = self.central.unowned.best_fit(reach, self.request.padded());
+        let range = self.central.unowned.fit(reach, self.request);
         self.place_in(&mut arena, range.as_slice())
     }
 
@@ -109,7 +109,7 @@ impl Search<'_> {
 
     /// Whether `join`, or `stitch` if `moving`, would find a block.
     pub fn would_fit(&self, reach: Reach, moving: bool) -> bool {
-        self.central.unowned.best_fit(reach, self.request.padded()).is_some() && !moving || {
+        self.central.unowned.fit(reach, self.request).is_some() && !moving || {
             let free = self.survey(&self.arenas.lock(self.tenant.slot()), reach);
             free.iter().any(|run| run.place(self.request.len, self.request.align).is_some())
                 || moving && self.plan(&free).is_ok()
@@ -163,23 +163,23 @@ impl Search<'_> {
         runs
     }
 
-    /// Places the block in the shortest of the free `runs` that holds it. The arena gets more than
+    /// Places the block in the lowest of the free `runs` that holds it. The arena gets more than
     /// the block, so that the next request need not come here.
     fn place_in(&mut self, arena: &mut Arena, runs: &[Range]) -> Result<Option<Block>> {
         let Request { len, align, class, .. } = self.request;
         let fits = runs.iter().filter_map(|&run| Some((run, run.place(len, align)?)));
-        let Some((run, block)) = fits.min_by_key(|(run, _)| run.len()) else { return Ok(None) };
+        let Some((run, block)) = fits.min() else { return Ok(None) };
         let lease = if arena.fences_every_free() {
             block
         } else {
-            let wanted = Range { end: run.end.min(block.end + policy::surplus(class)), ..run };
+            let wanted = Range { end: run.end.min(block.end + policy::surplus(self.request)), ..run };
             // The surplus is never worth a wait of its own.
             let waits = |range| self.central.unowned.fences_over(&[range], self.tenant);
             let needed = waits(block);
             let free_of_charge = waits(wanted).iter().all(|fence| needed.iter().any(|have| have.covers(fence)));
             if free_of_charge { wanted } else { block }
         };
-        if self.acquire(arena, &[lease])? {
+        if self.acquire(arena, &[lease])? && self.central.pages.room_at(class.zone(), lease.end) > 0 {
             arena.heap.fit_mut(class).set_frontier(lease.end);
         }
         let placed = arena.heap.claim(block, class);

@@ -40,8 +40,8 @@ pub(super) struct Tally {
     pub frees: u64,
     /// `allocations + frees` at the last census.
     counted: u64,
-    /// Whether there was any operation between the last two censuses.
-    pub busy: bool,
+    /// How many censuses in a row have found no new operation.
+    pub quiet: u64,
 }
 
 impl Tally {
@@ -72,7 +72,8 @@ impl Tally {
     pub fn restart(&mut self) -> bool {
         self.peak = self.live;
         let operations = self.allocations + self.frees;
-        self.busy = std::mem::replace(&mut self.counted, operations) != operations;
-        self.busy
+        let busy = std::mem::replace(&mut self.counted, operations) != operations;
+        self.quiet = if busy { 0 } else { self.quiet + 1 };
+        busy
     }
 }

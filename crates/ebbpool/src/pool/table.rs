@@ -2,13 +2,13 @@
 
 use std::sync::OnceLock;
 
-use crate::lock::{PollGuard, PollLock};
+use crate::lock::{BiasedGuard, BiasedLock};
 
 use super::arena::Arena;
 
 /// Aligned so that no two streams write to the same pair of cache lines.
 #[repr(align(128))]
-struct Entry(PollLock<Arena>);
+struct Entry(BiasedLock<Arena>);
 
 type Cell = OnceLock<Box<Entry>>;
 
@@ -26,7 +26,7 @@ impl Arenas {
     }
 
     #[inline(always)]
-    pub fn get(&self, slot: usize) -> Option<&PollLock<Arena>> {
+    pub fn get(&self, slot: usize) -> Option<&BiasedLock<Arena>> {
         let cell = if slot < NEAR { &self.near[slot] } else { self.far_cell(slot)? };
         cell.get().map(|entry| &entry.0)
     }
@@ -38,21 +38,21 @@ impl Arenas {
     }
 
     /// Locks an arena that exists.
-    pub fn lock(&self, slot: usize) -> PollGuard<'_, Arena> {
+    pub fn lock(&self, slot: usize) -> BiasedGuard<'_, Arena> {
         self.get(slot).expect("a slot in use has an arena").lock()
     }
 
-    pub fn get_or_make(&self, slot: usize, make: impl FnOnce() -> Arena) -> &PollLock<Arena> {
+    pub fn get_or_make(&self, slot: usize, make: impl FnOnce() -> Arena) -> &BiasedLock<Arena> {
         let cell = self.near.get(slot).unwrap_or_else(|| {
             let shelf = (slot / NEAR).ilog2() as usize;
             let cells = self.far[shelf].get_or_init(|| (0..NEAR << shelf).map(|_| OnceLock::new()).collect());
             &cells[slot - (NEAR << shelf)]
         });
-        &cell.get_or_init(|| Box::new(Entry(PollLock::new(make())))).0
+        &cell.get_or_init(|| Box::new(Entry(BiasedLock::new(make())))).0
     }
 
     /// Every arena, with a stream or without.
-    pub fn all(&self) -> impl Iterator<Item = &PollLock<Arena>> {
+    pub fn all(&self) -> impl Iterator<Item = &BiasedLock<Arena>> {
         let far = self.far.iter().filter_map(OnceLock::get).flatten();
         self.near.iter().chain(far).filter_map(OnceLock::get).map(|entry| &entry.0)
     }

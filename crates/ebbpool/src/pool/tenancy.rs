@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use crate::backend::{Await, StreamId, thread_number};
 use crate::error::Result;
-use crate::lock::{PollGuard, locked};
+use crate::lock::{BiasedGuard, locked};
 use crate::order::{Slot, Tenant, Timeline};
 use crate::range::Range;
 use crate::stream::{Fencing, Landlord, Stream, check_slot};
@@ -44,7 +44,7 @@ impl Shared {
     }
 
     /// The stream's arena, if it has one.
-    pub(super) fn find(&self, stream: &Stream, identity: Identity) -> Option<PollGuard<'_, Arena>> {
+    pub(super) fn find(&self, stream: &Stream, identity: Identity) -> Option<BiasedGuard<'_, Arena>> {
         let slot = match identity {
             Identity::Known(_) => stream.slot,
             Identity::Raw(id) => self.raw.0.read().unwrap_or_else(PoisonError::into_inner).slots.get(&id)?.index(),
@@ -58,7 +58,7 @@ impl Shared {
         central: &mut Central,
         stream: &Stream,
         identity: Identity,
-    ) -> Result<PollGuard<'_, Arena>> {
+    ) -> Result<BiasedGuard<'_, Arena>> {
         if let Some(arena) = self.find(stream, identity) {
             return Ok(arena);
         }

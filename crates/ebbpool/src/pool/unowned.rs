@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use crate::order::{Fence, Fences, Tenant};
 use crate::range::{Range, RangeSet};
 
-use super::request::Class;
+use super::request::{Class, Request};
 
 /// Past this many batches, a new one joins the last from the same streams. That bounds the events in use,
 /// at the price of a later fence than it needed.
@@ -100,9 +100,13 @@ impl Unowned {
         [&self.ready].into_iter().chain(&self.pending)
     }
 
-    /// The shortest range within `reach` of at least `len` bytes.
-    pub fn best_fit(&self, reach: Reach, len: u64) -> Option<Range> {
-        self.sets(reach).filter_map(|set| set.at_least(len).next()).min_by_key(|range| range.len())
+    /// A range within `reach` that holds `request`: the shortest for a small block, and the lowest for a large.
+    pub fn fit(&self, reach: Reach, request: Request) -> Option<Range> {
+        let fitting = self.sets(reach).map(|set| set.at_least(request.padded()));
+        match request.class {
+            Class::Small => fitting.filter_map(|mut ranges| ranges.next()).min_by_key(|range| range.len()),
+            Class::Large => fitting.flatten().min(),
+        }
     }
 
     pub fn ranges(&self, reach: Reach) -> impl Iterator<Item = Range> {

@@ -20,7 +20,7 @@ cases!(on [sim]:
     one_stream_carries_on_while_another_is_inside_the_driver,
     a_later_pass_of_a_random_workload_makes_no_driver_call,
     a_later_pass_of_a_recorded_trace_makes_no_driver_call,
-    a_later_pass_on_several_streams_makes_only_fences,
+    most_later_passes_on_several_streams_make_only_fences,
 );
 
 /// The driver calls that `work` makes.
@@ -117,8 +117,8 @@ fn one_stream_carries_on_while_another_is_inside_the_driver(rig: &Rig) {
     });
 }
 
-/// The calls about memory, and those about fences, in the last of `PASSES` of `trace`.
-fn calls_in_last_pass<const PASSES: usize>(rig: &Rig, trace: &Trace) -> (u64, u64) {
+/// The calls about memory, and those about fences, in each of `PASSES` of `trace` but the first.
+fn later_calls<const PASSES: usize>(rig: &Rig, trace: &Trace) -> Vec<(u64, u64)> {
     let (pool, streams) = (rig.pool(), Vec::from_iter((0..trace.figures().streams).map(|_| rig.stream())));
     let passes = [(); PASSES].map(|()| {
         let mut slots: Vec<Option<(Block, &Stream)>> = (0..trace.slots()).map(|_| None).collect();
@@ -133,10 +133,11 @@ fn calls_in_last_pass<const PASSES: usize>(rig: &Rig, trace: &Trace) -> (u64, u6
         streams.iter().for_each(|stream| stream.synchronize().unwrap());
         pool.stats()
     });
-    let (before, after) = (passes[PASSES - 2], passes[PASSES - 1]);
-    assert!(before.driver_calls > 0 && after.allocations == PASSES as u64 * trace.figures().allocations);
-    let fences = after.fence_calls - before.fence_calls;
-    (after.driver_calls - before.driver_calls - fences, fences)
+    assert!(
+        passes[0].driver_calls > 0 && passes[PASSES - 1].allocations == PASSES as u64 * trace.figures().allocations
+    );
+    let calls = passes.map(|stats| (stats.driver_calls - stats.fence_calls, stats.fence_calls));
+    calls.windows(2).map(|pair| (pair[1].0 - pair[0].0, pair[1].1 - pair[0].1)).collect()
 }
 
 fn recorded(name: &str) -> Trace {
@@ -145,16 +146,18 @@ fn recorded(name: &str) -> Trace {
 }
 
 fn a_later_pass_of_a_random_workload_makes_no_driver_call(rig: &Rig) {
-    assert_eq!(calls_in_last_pass::<3>(rig, &"random:1000:64".parse::<Workload>().unwrap().generate()), (0, 0));
+    assert_eq!(later_calls::<3>(rig, &"random:1000:64".parse::<Workload>().unwrap().generate()), [(0, 0); 2]);
 }
 
 fn a_later_pass_of_a_recorded_trace_makes_no_driver_call(rig: &Rig) {
     for name in ["cupy-analytics", "resnet-train"] {
-        assert_eq!(calls_in_last_pass::<3>(rig, &recorded(name)), (0, 0), "{name}");
+        assert_eq!(later_calls::<3>(rig, &recorded(name)), [(0, 0); 2], "{name}");
     }
 }
 
-fn a_later_pass_on_several_streams_makes_only_fences(rig: &Rig) {
-    // Streams take a few passes to settle who keeps what.
-    assert_eq!(calls_in_last_pass::<6>(rig, &recorded("cupy-streams")).0, 0);
+fn most_later_passes_on_several_streams_make_only_fences(rig: &Rig) {
+    // Each pass starts with the memory shared out differently, so now and then one still has to grow.
+    let calls = later_calls::<21>(rig, &recorded("cupy-streams"));
+    assert!(calls.iter().filter(|&&(memory, _)| memory > 0).count() <= 3, "{calls:?}");
+    assert!(calls.iter().all(|&(_, fences)| fences < 500), "{calls:?}");
 }

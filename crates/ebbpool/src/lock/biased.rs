@@ -1,0 +1,170 @@
+//! The lock of the warm path: the one thread that keeps using it takes it with plain loads and stores.
+//!
+//! An atomic exchange would cost a third of a warm operation, and would also stop the processor from overlapping
+//! one operation's cache misses with the next. So the favoured thread raises its own flag, and then checks that
+//! it is still favoured. Any other takes `held`, withdraws the favour, forces a barrier on all threads, and
+//! waits for the flag to fall. After the barrier, either it sees the flag or the favoured thread sees that it no
+//! longer is.
+
+use std::cell::{Cell, UnsafeCell};
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, compiler_fence};
+use std::time::Duration;
+
+use super::threads::{self, Flag};
+
+/// The barrier costs microseconds. After one, a thread must lock this many times running to be favoured.
+const STREAK: u32 = 4096;
+
+#[repr(C)]
+pub(crate) struct BiasedLock<T> {
+    /// Changes only under `held`.
+    favoured: AtomicPtr<Flag>,
+    held: AtomicUsize,
+    /// Under `held`: the last thread to take it, and how many more times it must.
+    streak: Cell<Option<(usize, u32)>>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: one thread at a time has the value, and only the holder of `held` touches `streak`.
+unsafe impl<T: Send> Sync for BiasedLock<T> {}
+
+impl<T> BiasedLock<T> {
+    pub fn new(value: T) -> Self {
+        let (favoured, held) = Default::default();
+        Self { favoured, held, streak: Cell::new(None), value: UnsafeCell::new(value) }
+    }
+
+    #[inline(always)]
+    pub fn lock(&self) -> BiasedGuard<'_, T> {
+        let release = self.enter_by_bias().unwrap_or_else(|| self.enter_by_exchange());
+        BiasedGuard { lock: self, release, stays_on_its_thread: PhantomData }
+    }
+
+    #[inline(always)]
+    fn enter_by_bias(&self) -> Option<&AtomicUsize> {
+        let me = threads::flag().filter(|me| me.0.load(Relaxed) == 0)?;
+        me.0.store(ptr::from_ref(self).addr(), Relaxed);
+        compiler_fence(SeqCst);
+        if ptr::eq(self.favoured.load(Relaxed), me) && self.held.load(Acquire) == 0 {
+            return Some(&me.0);
+        }
+        me.0.store(0, Release);
+        None
+    }
+
+    #[inline(never)]
+    fn enter_by_exchange(&self) -> &AtomicUsize {
+        wait_until(|| self.held.load(Relaxed) == 0 && self.held.swap(1, Acquire) == 0);
+        let me = threads::flag_or_make().map_or(ptr::null_mut(), |me| ptr::from_ref(me).cast_mut());
+        let favoured = self.favoured.load(Relaxed);
+        // SAFETY: flags are never freed.
+        if let Some(flag) = unsafe { favoured.as_ref() } {
+            if favoured != me {
+                self.favoured.store(ptr::null_mut(), Relaxed);
+                threads::barrier_on_all_threads();
+            }
+            wait_until(|| flag.0.load(Acquire) != ptr::from_ref(self).addr());
+        }
+        let to_go = match self.streak.get() {
+            None => 0,
+            Some((last, to_go)) if last == me.addr() => to_go.saturating_sub(1),
+            Some(_) => STREAK,
+        };
+        self.streak.set(Some((me.addr(), to_go)));
+        if to_go == 0 {
+            self.favoured.store(me, Relaxed);
+        }
+        &self.held
+    }
+}
+
+/// Polls, and backs off to naps in case the holder is in the driver or preempted. Nobody is woken, which is
+/// what lets unlocking be a plain store.
+#[inline(always)]
+fn wait_until(mut done: impl FnMut() -> bool) {
+    let mut round = 0;
+    while !done() {
+        match round {
+            0..8 => (0..1 << round).for_each(|_| std::hint::spin_loop()),
+            8..16 => std::thread::yield_now(),
+            _ => std::thread::sleep(Duration::from_micros(20)),
+        }
+        round = (round + 1).min(16);
+    }
+}
+
+pub(crate) struct BiasedGuard<'a, T> {
+    lock: &'a BiasedLock<T>,
+    /// The thread's flag, or `held`.
+    release: &'a AtomicUsize,
+    stays_on_its_thread: PhantomData<*mut T>,
+}
+
+impl<T> Deref for BiasedGuard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for BiasedGuard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}
+
+impl<T> Drop for BiasedGuard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.release.store(0, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+    use std::thread;
+
+    use super::*;
+
+    fn favours_me<T>(lock: &BiasedLock<T>) -> bool {
+        threads::flag().is_some_and(|me| ptr::eq(lock.favoured.load(Relaxed), me))
+    }
+
+    #[test]
+    fn the_favour_is_lost_to_a_visitor_and_earned_back() {
+        let lock = BiasedLock::new(());
+        drop(lock.lock());
+        assert_eq!(favours_me(&lock), threads::enable_bias());
+        thread::scope(|scope| drop(scope.spawn(|| drop(lock.lock()))));
+        (0..STREAK).for_each(|_| drop(lock.lock()));
+        assert!(!favours_me(&lock));
+        drop(lock.lock());
+        assert_eq!(favours_me(&lock), threads::enable_bias());
+    }
+
+    #[test]
+    fn no_update_is_lost_while_the_favour_comes_and_goes() {
+        let locks = [BiasedLock::new(0u64), BiasedLock::new(0)];
+        let add_one = |count: &mut u64| *count = black_box(*count) + 1;
+        thread::scope(|scope| {
+            for lock in &locks {
+                scope.spawn(move || (0..3_000_000).for_each(|_| add_one(&mut lock.lock())));
+            }
+            for _ in 0..500 {
+                locks.each_ref().map(BiasedLock::lock).iter_mut().for_each(|count| add_one(count));
+                thread::sleep(Duration::from_micros(100));
+            }
+        });
+        assert_eq!(locks.each_ref().map(|lock| *lock.lock()), [3_000_500; 2]);
+    }
+}

@@ -1,0 +1,14 @@
+//! Locks.
+
+mod biased;
+mod threads;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(crate) use biased::{BiasedGuard, BiasedLock};
+pub(crate) use threads::enable_bias;
+
+/// Locks `mutex`. Foreign code never runs under our locks, so poison tells us nothing that we can act on.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,65 @@
+//! What a biased lock needs of threads: a flag for each, and a barrier that reaches them all.
+
+use std::cell::Cell;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Mutex, OnceLock};
+
+use super::locked;
+
+/// The address of the lock that a thread holds by its bias, or 0. Only that thread writes it.
+///
+/// A flag is never freed. When its thread ends it goes to the next, along with any bias towards it.
+#[repr(align(128))]
+pub(super) struct Flag(pub AtomicUsize);
+
+static SPARE_FLAGS: Mutex<Vec<&'static Flag>> = Mutex::new(Vec::new());
+
+struct ReturnFlag;
+
+impl Drop for ReturnFlag {
+    fn drop(&mut self) {
+        locked(&SPARE_FLAGS).extend(FLAG.take());
+    }
+}
+
+thread_local! {
+    // Apart from the destructor, so that reading it is one load.
+    static FLAG: Cell<Option<&'static Flag>> = const { Cell::new(None) };
+    static AT_EXIT: ReturnFlag = const { ReturnFlag };
+}
+
+#[inline(always)]
+pub(super) fn flag() -> Option<&'static Flag> {
+    FLAG.get()
+}
+
+/// This thread's flag, unless the thread is ending or the system has no barrier.
+pub(super) fn flag_or_make() -> Option<&'static Flag> {
+    if flag().is_none() && enable_bias() && AT_EXIT.try_with(|_| ()).is_ok() {
+        let spare = locked(&SPARE_FLAGS).pop();
+        FLAG.set(Some(spare.unwrap_or_else(|| Box::leak(Box::new(Flag(AtomicUsize::new(0)))))));
+    }
+    flag()
+}
+
+/// Asks the kernel for the barrier. The first call can take milliseconds, so a new pool makes it.
+pub(crate) fn enable_bias() -> bool {
+    static ENABLED: OnceLock<bool> = OnceLock::new();
+    *ENABLED.get_or_init(|| {
+        membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
+            && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
+    })
+}
+
+/// Acts as a full memory barrier on every thread of the process. It has worked before, so it can fail only
+/// while the kernel is short of memory.
+pub(super) fn barrier_on_all_threads() {
+    while !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
+        std::thread::yield_now();
+    }
+}
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
