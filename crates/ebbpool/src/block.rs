@@ -34,6 +34,21 @@ impl Block {
     pub fn size(&self) -> u64 {
         self.size
     }
+
+    /// The same block, as a copy for a call that is not inlined. Without it the compiler keeps the warm path's
+    /// block in that call's stack slot too, and reads it back with wide loads that wait for every earlier store.
+    #[inline(always)]
+    pub(crate) fn by_fields(self) -> Self {
+        use std::hint::black_box;
+        let Self { address, size, tenant, ticket, issuer } = self;
+        Self {
+            address: black_box(address),
+            size: black_box(size),
+            tenant: black_box(tenant),
+            ticket: black_box(ticket),
+            issuer: black_box(issuer),
+        }
+    }
 }
 
 impl fmt::Debug for Block {

@@ -7,7 +7,7 @@ use ebbpool::Pool;
 use serde::Serialize;
 
 use crate::failure::Result;
-use crate::measure::{DEFAULT_PASSES, median, ns_per_op};
+use crate::measure::{median, ns_per_op};
 use crate::output::count;
 use crate::progress::Progress;
 use crate::replayer::{Replayer, Unwatched};
@@ -16,6 +16,7 @@ use crate::target::Target;
 pub const BLOCKS: [u32; 2] = [1_000, 100_000];
 /// Enough to replace nearly every block of the larger heap in each pass.
 const STEPS: u32 = 300_000;
+const PASSES: u32 = 15;
 
 #[derive(Serialize)]
 pub struct Row {
@@ -36,7 +37,7 @@ fn row(target: &Target, blocks: u32) -> Result<Row> {
     // Untimed: the fill, and one pass of churn to fragment it.
     replayer.run(trace.ops())?;
     let churn = &trace.ops()[blocks as usize..];
-    let passes = (0..DEFAULT_PASSES).map(|_| replayer.time(churn, &Progress::hidden()));
+    let passes = (0..PASSES).map(|_| replayer.time(churn, &Progress::hidden()));
     let time = median(passes.collect::<Result<Vec<_>>>()?);
     replayer.tally.require_no_failure()?;
     let bookkeeping_bytes = pool.stats().bookkeeping_bytes;

@@ -17,8 +17,8 @@ use crate::target::Target;
 
 pub const THREADS: [usize; 5] = [1, 2, 4, 8, 16];
 const WORKLOAD: &str = "random:1000:1";
-const WARM_UP: Duration = Duration::from_millis(150);
-const TIMED: Duration = Duration::from_millis(300);
+const ROUNDS: usize = 5;
+const ROUND: Duration = Duration::from_millis(100);
 
 #[derive(Serialize)]
 pub struct Row {
@@ -49,48 +49,51 @@ pub fn run(target: &Target, progress: &Progress) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-/// Operations a second from the first thread's start to the last one's end, and the driver calls.
+/// The median of `ROUNDS` rounds' operations a second, and the driver calls in them all.
 fn throughput(target: &Target, trace: &Trace, threads: usize) -> Result<(f64, u64)> {
     let streams = target.streams(threads)?;
     let pool = Pool::new(&target.device)?;
-    let barrier = Barrier::new(threads + 1);
-    let (stints, calls_before) = thread::scope(|scope| {
-        let (pool, barrier) = (&pool, &barrier);
-        let spawn = |stream| scope.spawn(move || work(pool, stream, trace, barrier));
-        let workers: Vec<_> = streams.iter().map(spawn).collect();
-        barrier.wait();
-        let calls_before = pool.stats().driver_calls;
-        barrier.wait();
-        let stints =
-            workers.into_iter().map(|worker| worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause)));
-        (stints.collect::<Result<Vec<_>>>(), calls_before)
-    });
-    let all = stints?
+    // One round is not enough: a thread that finishes early looks idle, and its memory goes to the others.
+    for _ in 0..ROUNDS {
+        let calls = pool.stats().driver_calls;
+        round(&pool, &streams, trace)?;
+        if pool.stats().driver_calls == calls {
+            break;
+        }
+    }
+    let calls = pool.stats().driver_calls;
+    let mut rates = (0..ROUNDS).map(|_| round(&pool, &streams, trace)).collect::<Result<Vec<_>>>()?;
+    rates.sort_by(f64::total_cmp);
+    Ok((rates[ROUNDS / 2], pool.stats().driver_calls - calls))
+}
+
+/// Operations a second, from the first thread's start to the last one's end.
+fn round(pool: &Pool, streams: &[Stream], trace: &Trace) -> Result<f64> {
+    let barrier = &Barrier::new(streams.len());
+    let stints = thread::scope(|scope| {
+        let workers: Vec<_> =
+            streams.iter().map(|stream| scope.spawn(move || work(pool, stream, trace, barrier))).collect();
+        let join =
+            |worker: thread::ScopedJoinHandle<_>| worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause));
+        workers.into_iter().map(join).collect::<Result<Vec<_>>>()
+    })?;
+    let all = stints
         .into_iter()
         .reduce(|a, b| Stint { ops: a.ops + b.ops, start: a.start.min(b.start), end: a.end.max(b.end) })
         .expect("there is a thread");
-    let ops_per_s = all.ops as f64 / (all.end - all.start).as_secs_f64();
-    Ok((ops_per_s, pool.stats().driver_calls - calls_before))
+    Ok(all.ops as f64 / (all.end - all.start).as_secs_f64())
 }
 
 fn work(pool: &Pool, stream: &Stream, trace: &Trace, barrier: &Barrier) -> Result<Stint> {
     let mut replayer = Replayer::new(pool, slice::from_ref(stream), trace, Unwatched);
-    // However the warm-up ends, the other threads must not be left at the barrier.
-    let warm_up = panic::catch_unwind(panic::AssertUnwindSafe(|| repeat(&mut replayer, trace, WARM_UP)));
     barrier.wait();
-    barrier.wait();
-    warm_up.unwrap_or_else(|cause| panic::resume_unwind(cause))?;
-    repeat(&mut replayer, trace, TIMED)
-}
-
-fn repeat(replayer: &mut Replayer<Unwatched>, trace: &Trace, at_least: Duration) -> Result<Stint> {
     let (start, mut ops) = (Instant::now(), 0);
     loop {
         replayer.run(trace.ops())?;
         ops += trace.ops().len() + replayer.free_leftovers()?;
         replayer.tally.require_no_failure()?;
         let end = Instant::now();
-        if end - start >= at_least {
+        if end - start >= ROUND {
             return Ok(Stint { ops, start, end });
         }
     }

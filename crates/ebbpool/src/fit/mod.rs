@@ -93,23 +93,26 @@ impl Fit {
     }
 
     /// Frees a live node, and merges it with its free neighbours.
+    ///
+    /// A free neighbour is the node that survives, as the node beyond it then needs no write.
     #[inline(always)]
-    pub fn free(&mut self, id: NodeId) {
+    pub fn free(&mut self, mut id: NodeId) {
         let mut node = *self.node(id);
         debug_assert_eq!(node.prev, LIVE);
-        let left = *self.node(node.left);
+        let (left_id, right_id) = (node.left, node.right);
+        let left = *self.node(left_id);
         if left.is_free() {
             self.unlist(&left);
-            self.recycle(node.left);
+            self.recycle(std::mem::replace(&mut id, left_id));
             (node.at, node.len, node.left) = (left.at, left.len + node.len, left.left);
-            self.node_mut(left.left).right = id;
+            self.node_mut(right_id).left = id;
         }
-        let right = *self.node(node.right);
+        let right = *self.node(right_id);
         if right.is_free() {
             self.unlist(&right);
-            self.recycle(node.right);
+            self.recycle(std::mem::replace(&mut id, right_id));
             (node.len, node.right) = (node.len + right.len, right.right);
-            self.node_mut(right.right).left = id;
+            self.node_mut(node.left).right = id;
         }
         self.list(id, node);
     }

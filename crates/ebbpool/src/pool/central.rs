@@ -90,8 +90,10 @@ impl Central {
 
     /// Does all that needs no waiting: takes in deferred frees, and acts on the fences that have passed.
     pub fn settle(&mut self, arenas: &Arenas) {
-        for slot in self.occupied.clone() {
+        let mut next = self.occupied.first().copied();
+        while let Some(slot) = next {
             self.take_deferred(arenas, slot);
+            next = self.occupied.range(slot + 1..).next().copied();
         }
         self.unowned.poll();
         self.unmap_retired_views();

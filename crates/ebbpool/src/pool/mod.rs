@@ -83,7 +83,7 @@ impl Pool {
                 return Ok(block);
             }
         }
-        self.allocate_aligned(size, GRAIN, stream)
+        self.allocate_aligned(size, GRAIN, stream).map(Block::by_fields)
     }
 
     /// Frees `block` after the work now queued on `stream`. Does not wait.
@@ -99,7 +99,7 @@ impl Pool {
                 return Ok(());
             }
         }
-        self.free_in_general(block, stream)
+        self.free_in_general(block.by_fields(), stream)
     }
 
     /// As [`allocate`](Self::allocate), at a multiple of `align`: a power of two, up to 1 GiB.

@@ -15,6 +15,7 @@ pub(super) const SUCCESS: Status = 0;
 const OUT_OF_MEMORY: Status = 2;
 const STUB_LIBRARY: Status = 34;
 const NO_DEVICE: Status = 100;
+pub(super) const INVALID_CONTEXT: Status = 201;
 pub(super) const NOT_READY: Status = 600;
 
 pub(super) const ATTRIBUTE_VIRTUAL_MEMORY: c_int = 102;

@@ -7,7 +7,7 @@ mod api;
 
 use std::ffi::{CStr, c_int};
 
-use api::{Access, Api, Missing, Opaque, Properties, Status};
+use api::{Access, Api, Missing, Opaque, Properties};
 
 use super::{Await, Driver, Event, Handle, Memory, RawStream, StreamId, Work};
 use crate::error::{Error, Result};
@@ -24,6 +24,17 @@ macro_rules! call {
 macro_rules! call_in_context {
     ($cuda:expr, $name:ident($($argument:expr),*)) => {
         $cuda.enter().and_then(|_entered| call!($cuda.api, $name($($argument),*)))
+    };
+}
+
+/// As `call_in_context!`, for a call whose `$stream` names the context. Switching to it can cost as
+/// much as the call, so that is done only for a default stream, or if the driver insists.
+macro_rules! call_on_stream {
+    ($cuda:expr, $stream:expr, $name:ident($($argument:expr),*)) => {
+        match ($stream.0 > RawStream::PER_THREAD).then(|| ($cuda.api.$name)($($argument),*)) {
+            None | Some(api::INVALID_CONTEXT) => call_in_context!($cuda, $name($($argument),*)),
+            Some(status) => $cuda.api.check(stringify!($name), status),
+        }
     };
 }
 
@@ -187,19 +198,22 @@ impl Driver for Cuda {
 
     fn record(&self, event: &Event, stream: RawStream) -> Result<()> {
         // SAFETY: an `Event` and a `RawStream` are alive.
-        unsafe { call_in_context!(self, cuEventRecord(event.0, stream.0)) }
+        unsafe { call_on_stream!(self, stream, cuEventRecord(event.0, stream.0)) }
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {
-        let _entered = self.enter()?;
         // SAFETY: an `Event` is alive.
-        let status: Status = unsafe { (self.api.cuEventQuery)(event.0) };
+        let query = || unsafe { (self.api.cuEventQuery)(event.0) };
+        let status = match query() {
+            api::INVALID_CONTEXT => self.enter().map(|_entered| query())?,
+            status => status,
+        };
         if status == api::NOT_READY { Ok(false) } else { self.api.check("cuEventQuery", status).map(|()| true) }
     }
 
     fn wait(&self, stream: RawStream, event: &Event) -> Result<()> {
         // SAFETY: an `Event` and a `RawStream` are alive.
-        unsafe { call_in_context!(self, cuStreamWaitEvent(stream.0, event.0, 0)) }
+        unsafe { call_on_stream!(self, stream, cuStreamWaitEvent(stream.0, event.0, 0)) }
     }
 
     fn synchronize(&self, what: Await<'_>) -> Result<()> {
