@@ -2,31 +2,96 @@
 
 use std::fmt;
 use std::num::NonZeroU32;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use crate::error::Error;
+use crate::error::{Error, Result};
+use crate::fit::GRAIN;
 use crate::order::Tenant;
+
+/// Addresses are below 2^57. The two bits above them are a chunk's colour, and the rest a block's alignment.
+pub(crate) const ADDRESS_BITS: u32 = 57;
+pub(crate) const ADDRESS_MASK: u64 = (1 << ADDRESS_BITS) - 1;
+const ALIGN_SHIFT: u32 = ADDRESS_BITS + 2;
+
+/// The largest alignment that may be asked for.
+const MAX_ALIGN: u64 = 1 << 30;
+
+/// More than any device has, and little enough that no sum of sizes and addresses overflows.
+pub(crate) const MAX_SIZE: u64 = 1 << 48;
+
+/// The alignment that a request for `align` gets.
+pub(crate) fn check_align(align: u64) -> Result<u64> {
+    if align.is_power_of_two() && align <= MAX_ALIGN {
+        return Ok(align.max(GRAIN));
+    }
+    Err(Error::InvalidArgument(format!("an alignment must be a power of two up to 1 GiB, not {align}")))
+}
+
+/// Names the resource that made a block. No two get the same, so a free to the wrong one is always caught.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Issuer(NonZeroU32);
+
+impl Issuer {
+    /// The maker of empty blocks, and of those from [`Block::from_raw`].
+    pub const ANYONE: Self = Self(NonZeroU32::MIN);
+
+    pub fn new() -> Result<Self> {
+        static LAST: AtomicU32 = AtomicU32::new(Issuer::ANYONE.0.get());
+        let last = LAST.fetch_update(Relaxed, Relaxed, |last| last.checked_add(1)).ok();
+        last.and_then(|last| NonZeroU32::new(last + 1).map(Self))
+            .ok_or_else(|| Error::Unavailable("this process has made 2^32 resources: reuse one instead".into()))
+    }
+
+    /// A block that is in no arena. `ticket` is the issuer's to use.
+    pub fn issue(self, address: u64, size: u64, ticket: u32) -> Block {
+        Block { place: address, size, tenant: Tenant::NONE, ticket, issuer: self }
+    }
+
+    pub fn check(self, block: &Block) -> Result<()> {
+        if block.issuer == self {
+            return Ok(());
+        }
+        Err(Error::InvalidArgument(format!("{block:?} came from another pool or resource: free it there")))
+    }
+}
 
 /// Live memory. It cannot be cloned and its free consumes it, so it cannot be freed twice.
 ///
 /// A block is only an address and a size: using the memory is up to your kernels, and `unsafe`. The memory is
-/// valid for work on the allocating stream from the allocation until the free, or until the pool is dropped.
+/// valid for work on the allocating stream from the allocation until the free, or until its resource is dropped.
 /// Dropping a block instead of freeing it leaves it live.
 #[must_use = "a block stays live until it is passed to `free`"]
 pub struct Block {
-    pub(crate) address: u64,
+    /// The address, and the bits above it.
+    pub(crate) place: u64,
     pub(crate) size: u64,
     /// The stream that allocated it, and so the arena that it is in.
     pub(crate) tenant: Tenant,
-    /// Where the arena finds it, with no lookup.
+    /// Where its issuer finds it, with no lookup.
     pub(crate) ticket: u32,
-    pub(crate) issuer: NonZeroU32,
+    pub(crate) issuer: Issuer,
 }
 
 impl Block {
-    /// The device address: a multiple of 256, or 0 for an empty block. It never changes.
+    /// A block of no bytes. Every resource accepts its free.
+    pub fn empty() -> Self {
+        Issuer::ANYONE.issue(0, 0, 0)
+    }
+
+    /// A block for a [`Resource`](crate::Resource) of your own to hand out. Of this crate's resources, only the
+    /// tracking adaptor accepts its free.
+    ///
+    /// # Safety
+    /// `address` must be below 2^57. If the block is freed to a resource that has a live block of this address
+    /// and size, that one must not be used again.
+    pub unsafe fn from_raw(address: u64, size: u64) -> Self {
+        Issuer::ANYONE.issue(address, size, 0)
+    }
+
+    /// The device address: a multiple of 256, or 0 for an empty block. Only relocation changes it.
     #[inline]
     pub fn address(&self) -> u64 {
-        self.address
+        self.place & ADDRESS_MASK
     }
 
     /// The size that was asked for.
@@ -35,14 +100,25 @@ impl Block {
         self.size
     }
 
+    /// What to add to an address, for [`align`](Self::align) to give `align` back.
+    #[inline(always)]
+    pub(crate) fn align_bits(align: u64) -> u64 {
+        u64::from((align / GRAIN).trailing_zeros()) << ALIGN_SHIFT
+    }
+
+    /// The alignment that a pool was asked for.
+    pub(crate) fn align(&self) -> u64 {
+        GRAIN << (self.place >> ALIGN_SHIFT)
+    }
+
     /// The same block, as a copy for a call that is not inlined. Without it the compiler keeps the warm path's
     /// block in that call's stack slot too, and reads it back with wide loads that wait for every earlier store.
     #[inline(always)]
     pub(crate) fn by_fields(self) -> Self {
         use std::hint::black_box;
-        let Self { address, size, tenant, ticket, issuer } = self;
+        let Self { place, size, tenant, ticket, issuer } = self;
         Self {
-            address: black_box(address),
+            place: black_box(place),
             size: black_box(size),
             tenant: black_box(tenant),
             ticket: black_box(ticket),
@@ -53,7 +129,7 @@ impl Block {
 
 impl fmt::Debug for Block {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Block").field("address", &(self.address as *const ())).field("size", &self.size).finish()
+        f.debug_struct("Block").field("address", &(self.address() as *const ())).field("size", &self.size).finish()
     }
 }
 
@@ -63,7 +139,8 @@ impl fmt::Debug for Block {
 pub struct FreeError(Box<(Error, Block)>);
 
 impl FreeError {
-    pub(crate) fn new(error: Error, block: Block) -> Self {
+    /// The failure to free `block`.
+    pub fn new(error: Error, block: Block) -> Self {
         Self(Box::new((error, block)))
     }
 
@@ -75,6 +152,10 @@ impl FreeError {
     /// The block, to free again.
     pub fn into_block(self) -> Block {
         self.0.1
+    }
+
+    pub(crate) fn into_parts(self) -> (Error, Block) {
+        *self.0
     }
 }
 

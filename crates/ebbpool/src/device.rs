@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use crate::backend::cuda::{self, Cuda};
 use crate::backend::host::{self, Host};
 use crate::backend::{Driver, Memory};
+use crate::clock::{self, Clock};
 use crate::error::Result;
 use crate::lock::locked;
 use crate::size::Size;
@@ -46,6 +47,7 @@ struct Opened {
     page: u64,
     capacity: u64,
     total: u64,
+    clock: Clock,
 }
 
 impl Device {
@@ -54,7 +56,7 @@ impl Device {
         open_once(Backend::Cuda, ordinal, || {
             let cuda = Cuda::open(ordinal)?;
             let (name, page, total) = (cuda.name.clone(), cuda.page, cuda.memory()?.total_bytes);
-            Ok(Self::new(Arc::new(cuda), Backend::Cuda, name, page, total))
+            Ok(Self::new(Arc::new(cuda), Backend::Cuda, name, page, total, Clock::Real))
         })
     }
 
@@ -64,8 +66,8 @@ impl Device {
         open_once(Backend::Host, 0, || {
             let host = Host::open()?;
             let (capacity, total) = (host.capacity(), host.memory()?.total_bytes);
-            let (driver, name) = (Arc::new(host), "host memory".into());
-            Ok(Self(Arc::new(Opened { driver, backend: Backend::Host, name, page: host::PAGE, capacity, total })))
+            let (driver, name, page, clock) = (Arc::new(host), "host memory".into(), host::PAGE, Clock::Real);
+            Ok(Self(Arc::new(Opened { driver, backend: Backend::Host, name, page, capacity, total, clock })))
         })
     }
 
@@ -75,8 +77,15 @@ impl Device {
         if ordinal == 0 && cuda::is_absent() { Self::host() } else { Self::cuda(ordinal) }
     }
 
-    pub(crate) fn new(driver: Arc<dyn Driver>, backend: Backend, name: String, page: u64, total: u64) -> Self {
-        Self(Arc::new(Opened { driver, backend, name, page, capacity: total, total }))
+    pub(crate) fn new(
+        driver: Arc<dyn Driver>,
+        backend: Backend,
+        name: String,
+        page: u64,
+        total: u64,
+        clock: Clock,
+    ) -> Self {
+        Self(Arc::new(Opened { driver, backend, name, page, capacity: total, total, clock }))
     }
 
     /// Which backend this is.
@@ -102,6 +111,10 @@ impl Device {
     /// The most that a pool could ever hold here.
     pub(crate) fn capacity(&self) -> u64 {
         self.0.capacity
+    }
+
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.0.clock
     }
 
     pub(crate) fn driver(&self) -> &dyn Driver {
@@ -143,25 +156,30 @@ pub(crate) struct Meter {
     pub device: Device,
     memory_calls: AtomicU64,
     fence_calls: AtomicU64,
+    background_calls: AtomicU64,
 }
 
 impl Meter {
     pub fn new(device: Device) -> Self {
-        Self { device, memory_calls: AtomicU64::new(0), fence_calls: AtomicU64::new(0) }
+        let (memory_calls, fence_calls, background_calls) = Default::default();
+        Self { device, memory_calls, fence_calls, background_calls }
     }
 
     pub fn memory_call(&self) -> &dyn Driver {
-        self.memory_calls.fetch_add(1, Relaxed);
-        self.device.driver()
+        self.count(&self.memory_calls)
     }
 
     pub fn fence_call(&self) -> &dyn Driver {
-        self.fence_calls.fetch_add(1, Relaxed);
+        self.count(&self.fence_calls)
+    }
+
+    fn count(&self, calls: &AtomicU64) -> &dyn Driver {
+        if clock::in_task() { &self.background_calls } else { calls }.fetch_add(1, Relaxed);
         self.device.driver()
     }
 
-    /// The calls about memory, and those about streams and events.
-    pub fn counts(&self) -> (u64, u64) {
-        (self.memory_calls.load(Relaxed), self.fence_calls.load(Relaxed))
+    /// The calls about memory, those about streams and events, and apart from both, those of automatic release.
+    pub fn counts(&self) -> [u64; 3] {
+        [&self.memory_calls, &self.fence_calls, &self.background_calls].map(|calls| calls.load(Relaxed))
     }
 }

@@ -1,6 +1,7 @@
 //! What can go wrong. An error says what was asked, what was there, and what to try.
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::size::Bytes;
 
@@ -23,6 +24,12 @@ pub enum Error {
     /// A driver or operating-system call failed.
     #[error(transparent)]
     Driver(Box<DriverError>),
+    /// Live memory is damaged, or cannot be reached. The message says which, and what can be done.
+    #[error("{0}")]
+    Damaged(String),
+    /// A callback or a writer of yours failed.
+    #[error(transparent)]
+    Other(Arc<dyn std::error::Error + Send + Sync>),
 }
 
 impl Error {
@@ -60,6 +67,18 @@ pub struct OutOfMemory {
 }
 
 impl OutOfMemory {
+    /// A refusal of `requested_bytes`, for a resource of your own to fill in and return.
+    pub fn new(requested_bytes: u64) -> Self {
+        Self {
+            requested_bytes,
+            live_bytes: 0,
+            held_bytes: 0,
+            limit_bytes: None,
+            pinned_bytes: 0,
+            device_free_bytes: None,
+        }
+    }
+
     fn advice(&self) -> &'static str {
         let wanted = self.requested_bytes.saturating_add(self.live_bytes);
         let on_device = self.device_free_bytes.map_or(u64::MAX, |free| free.saturating_add(self.held_bytes));
@@ -92,6 +111,12 @@ impl fmt::Display for OutOfMemory {
 }
 
 impl std::error::Error for OutOfMemory {}
+
+impl From<OutOfMemory> for Error {
+    fn from(error: OutOfMemory) -> Self {
+        Self::OutOfMemory(Box::new(error))
+    }
+}
 
 /// A failed call to the driver or the operating system.
 #[derive(Debug, Clone, thiserror::Error)]

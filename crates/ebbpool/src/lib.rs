@@ -22,6 +22,7 @@ compile_error!("ebbpool supports 64-bit Linux only");
 
 mod backend;
 mod block;
+mod clock;
 mod device;
 mod error;
 mod fit;
@@ -30,6 +31,7 @@ mod order;
 mod pages;
 mod pool;
 mod range;
+mod resource;
 mod size;
 mod stream;
 
@@ -38,5 +40,6 @@ pub use block::{Block, FreeError};
 pub use device::{Backend, Device};
 pub use error::{DriverError, Error, OutOfMemory, Result};
 pub use pool::{Pool, PoolBuilder, Stats};
+pub use resource::{Resource, Trimmed, Wait, adaptor, source};
 pub use size::{Bytes, Size};
 pub use stream::{Fencing, Stream};

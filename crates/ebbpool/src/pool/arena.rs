@@ -4,10 +4,8 @@
 //! before the timeline's next fence. An arena outlives its stream: the blocks still live stay in its heap, and
 //! the next stream in the slot moves in beside them.
 
-use std::num::NonZeroU32;
-
 use crate::backend::{RawStream, StreamId};
-use crate::block::Block;
+use crate::block::{Block, Issuer};
 use crate::error::Result;
 use crate::order::{Fence, Tenant, Timeline};
 use crate::stream::Stream;
@@ -48,7 +46,7 @@ pub(super) struct Arena {
     /// The key of the stream, if its frees need no driver call. One comparison admits it to the warm path.
     pub warm_key: u64,
     pub tenant: Tenant,
-    pub issuer: NonZeroU32,
+    pub issuer: Issuer,
     pub tally: Tally,
     pub heap: Heap,
     pub tenancy: Option<Tenancy>,
@@ -58,7 +56,7 @@ pub(super) struct Arena {
 }
 
 impl Arena {
-    pub fn new(issuer: NonZeroU32) -> Self {
+    pub fn new(issuer: Issuer) -> Self {
         Self {
             warm_key: Stream::NO_KEY,
             tenant: Tenant::NONE,
@@ -80,7 +78,8 @@ impl Arena {
     #[inline(always)]
     pub fn issue(&mut self, (ticket, address): Placed, request: Request) -> Block {
         self.tally.allocated(request.size);
-        Block { address, size: request.size, tenant: self.tenant, ticket, issuer: self.issuer }
+        let place = address | Block::align_bits(request.align);
+        Block { place, size: request.size, tenant: self.tenant, ticket, issuer: self.issuer }
     }
 
     /// Whether this arena's present stream allocated `block`.

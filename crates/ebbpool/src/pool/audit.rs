@@ -21,7 +21,7 @@ impl Central {
         let mut sum = self.departed;
         arenas.iter().for_each(|arena| sum.add(&arena.tally));
         let shared = self.pages.bookkeeping_bytes() + self.unowned.bookkeeping_bytes();
-        let (memory_calls, fence_calls) = self.meter.counts();
+        let [memory_calls, fence_calls, background_calls] = self.meter.counts();
         Stats {
             live_bytes: sum.live as u64,
             peak_live_bytes: self.peak_live.max((sum.peak as u64).min(self.pages.held())),
@@ -33,6 +33,7 @@ impl Central {
             pages_moved: self.pages_moved,
             driver_calls: memory_calls + fence_calls,
             fence_calls,
+            background_calls,
             bookkeeping_bytes: (shared + arenas.iter().map(|arena| arena.bookkeeping_bytes()).sum::<usize>()) as u64,
         }
     }

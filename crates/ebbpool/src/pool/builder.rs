@@ -1,9 +1,8 @@
 //! A pool's settings, checked before anything is taken from the device.
 
-use std::num::NonZeroU32;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use crate::block::Issuer;
 use crate::device::{Device, Meter};
 use crate::error::{Error, Result};
 use crate::lock::{enable_bias, locked};
@@ -62,7 +61,7 @@ impl PoolBuilder {
         enable_bias();
         let (meter, arenas) = (Arc::new(Meter::new(self.device)), Arenas::new());
         let central = Mutex::new(Central::new(meter.clone(), policy));
-        let shared = Arc::new(Shared { issuer: next_issuer()?, arenas, meter, central, raw: Default::default() });
+        let shared = Arc::new(Shared { issuer: Issuer::new()?, arenas, meter, central, raw: Default::default() });
         let owner = Arc::new(Owner(shared.clone()));
         if policy.initial > 0 {
             take_initial(&shared, policy)?;
@@ -106,12 +105,4 @@ fn take_initial(shared: &Shared, policy: Policy) -> Result<()> {
         }
     }
     Err(central.out_of_memory(&shared.arenas, policy.initial))
-}
-
-/// A number that no other pool has had, so that a block freed to the wrong pool is always caught.
-fn next_issuer() -> Result<NonZeroU32> {
-    static MADE: AtomicU32 = AtomicU32::new(0);
-    let made = MADE.fetch_update(Relaxed, Relaxed, |made| made.checked_add(1)).ok();
-    made.and_then(|made| NonZeroU32::new(made + 1))
-        .ok_or_else(|| Error::Unavailable("this process has made 2^32 pools: reuse one instead".into()))
 }

@@ -19,7 +19,6 @@ mod unowned;
 mod views;
 
 use std::fmt;
-use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex};
 
 pub use builder::PoolBuilder;
@@ -27,16 +26,13 @@ use central::Central;
 use request::Request;
 pub use stats::Stats;
 
-use crate::block::{Block, FreeError};
+use crate::block::{Block, FreeError, Issuer, check_align};
 use crate::device::{Device, Meter};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::fit::GRAIN;
 use crate::lock::locked;
-use crate::order::Tenant;
+use crate::resource::{Resource, Trimmed, Wait};
 use crate::stream::Stream;
-
-/// The largest alignment that may be asked for.
-const MAX_ALIGN: u64 = 1 << 30;
 
 /// A stream-ordered memory pool on one device. Clones share the pool, and any thread may use it.
 ///
@@ -49,7 +45,7 @@ pub struct Pool {
 }
 
 struct Shared {
-    issuer: NonZeroU32,
+    issuer: Issuer,
     arenas: table::Arenas,
     meter: Arc<Meter>,
     central: Mutex<Central>,
@@ -106,14 +102,9 @@ impl Pool {
     #[inline(never)]
     pub fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
         let shared = &self.shared;
-        if !align.is_power_of_two() || align > MAX_ALIGN {
-            return Err(Error::InvalidArgument(format!(
-                "an alignment must be a power of two up to 1 GiB, not {align}"
-            )));
-        }
-        let Some(request) = Request::new(size, align) else {
+        let Some(request) = Request::new(size, check_align(align)?) else {
             return match size {
-                0 => Ok(Block { address: 0, size, tenant: Tenant::NONE, ticket: 0, issuer: shared.issuer }),
+                0 => Ok(Block::empty()),
                 _ => Err(locked(&shared.central).out_of_memory(&shared.arenas, size)),
             };
         };
@@ -133,9 +124,7 @@ impl Pool {
             return Ok(());
         }
         let marked_arena = || {
-            if block.issuer != shared.issuer {
-                return Err(Error::InvalidArgument(format!("{block:?} came from another pool: free it there")));
-            }
+            shared.issuer.check(&block)?;
             let identity = shared.identify(stream)?;
             let admit = || shared.admit(&mut locked(&shared.central), stream, identity);
             let mut arena = shared.find(stream, identity).map_or_else(admit, Ok)?;
@@ -170,6 +159,31 @@ impl Pool {
     #[doc(hidden)]
     pub fn check(&self) {
         locked(&self.shared.central).check(&self.shared.arenas);
+    }
+}
+
+// SAFETY: blocks come from disjoint mapped ranges, fences order every reuse, and the issuer is checked.
+unsafe impl Resource for Pool {
+    fn device(&self) -> &Device {
+        self.device()
+    }
+
+    #[inline(always)]
+    fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
+        self.allocate(size, stream)
+    }
+
+    fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        self.allocate_aligned(size, align, stream)
+    }
+
+    #[inline(always)]
+    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+        self.free(block, stream)
+    }
+
+    fn trim_with(&self, _: u64, _: Wait) -> Result<Trimmed> {
+        Err(crate::Error::Unavailable("a pool cannot trim yet".into()))
     }
 }
 

@@ -1,13 +1,11 @@
 //! A request, checked and rounded.
 
+use crate::block::MAX_SIZE;
 use crate::fit::GRAIN;
 use crate::pages::Zone;
 
 /// Blocks below this size are kept together, on handles of one page, so that they pin no large handle.
 pub(super) const SMALL: u64 = 512 << 10;
-
-/// More than any device has, and little enough that no sum of sizes and addresses overflows.
-pub(super) const MAX_SIZE: u64 = 1 << 48;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Class {

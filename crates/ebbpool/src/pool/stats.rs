@@ -21,10 +21,12 @@ pub struct Stats {
     pub failed_allocations: u64,
     /// Pages mapped at a fresh address so that scattered memory could serve one request.
     pub pages_moved: u64,
-    /// Calls that the pool has made to the driver, of every kind.
+    /// Calls that the pool has made to the driver on the program's threads, of every kind.
     pub driver_calls: u64,
     /// Those of `driver_calls` that were about streams and events, not memory.
     pub fence_calls: u64,
+    /// Calls to the driver by the release thread.
+    pub background_calls: u64,
     /// The host memory that the pool uses to keep track: its vectors exactly, and its trees by estimate.
     pub bookkeeping_bytes: u64,
 }

@@ -27,11 +27,13 @@ mod queues;
 
 use std::fmt;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use driver::SimDriver;
 use machine::Machine;
 use queues::Step;
 
+use crate::clock::{Clock, ManualClock};
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::lock::locked;
@@ -44,6 +46,7 @@ const PAGE: u64 = 2 << 20;
 pub struct Sim {
     driver: Arc<SimDriver>,
     device: Device,
+    clock: Arc<ManualClock>,
 }
 
 impl Sim {
@@ -51,8 +54,9 @@ impl Sim {
     pub fn new(capacity: u64) -> Self {
         let driver =
             Arc::new(SimDriver { capacity, machine: Mutex::new(Machine::new()), interceptor: Mutex::new(None) });
-        let device = Device::new(driver.clone(), Backend::Sim, "simulated device".into(), PAGE, capacity);
-        Self { driver, device }
+        let (name, clock) = ("simulated device".into(), Arc::new(ManualClock::default()));
+        let device = Device::new(driver.clone(), Backend::Sim, name, PAGE, capacity, Clock::Manual(clock.clone()));
+        Self { driver, device, clock }
     }
 
     /// The device, to make pools and streams on.
@@ -85,6 +89,12 @@ impl Sim {
             let record = machine.queues.record(stream);
             machine.run(&record);
         }
+    }
+
+    /// Lets `time` pass. Pools on this device have no release thread: its work is done here, on the calling
+    /// thread. No queued work runs.
+    pub fn advance(&self, time: Duration) {
+        self.clock.advance(time);
     }
 
     /// Stalls `stream` at this point until the gate is dropped, as a kernel would that waits for the host.

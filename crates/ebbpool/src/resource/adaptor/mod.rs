@@ -1,0 +1,1 @@
+//! Resources that wrap another, to limit, watch or check it.

@@ -1,0 +1,119 @@
+//! The trait that pools, sources and adaptors share.
+
+use std::sync::Arc;
+
+use crate::block::{Block, FreeError};
+use crate::device::Device;
+use crate::error::Result;
+use crate::fit::GRAIN;
+use crate::stream::Stream;
+
+/// Something that allocates and frees in stream order, as [`Pool`](crate::Pool) does.
+///
+/// It is implemented for references, `Box` and `Arc`, so a stack can be one static type, or be built at run
+/// time from `Box<dyn Resource>`.
+///
+/// # Safety
+/// A block must have the size and alignment asked for, and overlap no other live block. It must be valid for
+/// work queued on the allocating stream from then until its free, or until the resource is dropped. After a
+/// free, no new use of the memory may run before the work queued so far on the freeing stream, nor before the
+/// memory's earlier users. Freeing another resource's block must do no harm.
+pub unsafe trait Resource: Send + Sync {
+    /// The device whose streams it takes.
+    fn device(&self) -> &Device;
+
+    /// Allocates `size` bytes for work on `stream`, at a multiple of 256 and of `align`: a power of two, up to
+    /// 1 GiB. Size 0 succeeds and takes nothing.
+    fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block>;
+
+    /// Frees `block` after the work now queued on `stream`.
+    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError>;
+
+    /// Returns free memory upstream until it holds at most `keep` bytes, and then has its upstream do the same.
+    /// A source that keeps no free memory returns the default report.
+    fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed>;
+
+    /// Allocates `size` bytes, aligned to 256.
+    #[inline]
+    fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
+        self.allocate_aligned(size, GRAIN, stream)
+    }
+
+    /// Trims the whole stack, and waits for the streams that freed the memory.
+    fn trim(&self, keep: u64) -> Result<Trimmed> {
+        self.trim_with(keep, Wait::Yes)
+    }
+
+    /// Trims the whole stack, and leaves what queued work may still use.
+    fn try_trim(&self, keep: u64) -> Result<Trimmed> {
+        self.trim_with(keep, Wait::No)
+    }
+}
+
+/// Whether a trim waits for memory that is free, but that queued work may still use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Wait {
+    /// It waits for the streams that freed the memory.
+    Yes,
+    /// It leaves the memory, and reports it as pending.
+    No,
+}
+
+/// What a trim did, and what it had to leave.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Trimmed {
+    /// What left the stack.
+    pub released_bytes: u64,
+    /// What the stack still holds.
+    pub held_bytes: u64,
+    /// Held bytes that are not live, but share a handle or a chunk with a live block.
+    pub pinned_bytes: u64,
+    /// Held bytes that are wholly free, but that queued work may still use.
+    pub pending_bytes: u64,
+}
+
+impl Trimmed {
+    /// The report of a whole stack, from this one of its top layer and that of the rest.
+    #[must_use]
+    pub fn over(self, upstream: Self) -> Self {
+        let lowest = if upstream == Self::default() { self } else { upstream };
+        Self {
+            pinned_bytes: self.pinned_bytes + upstream.pinned_bytes,
+            pending_bytes: self.pending_bytes + upstream.pending_bytes,
+            ..lowest
+        }
+    }
+}
+
+macro_rules! forward {
+    ($($pointer:ty),*) => {$(
+        // SAFETY: every call goes to the one resource that it points at.
+        unsafe impl<R: Resource + ?Sized> Resource for $pointer {
+            fn device(&self) -> &Device {
+                (**self).device()
+            }
+
+            #[inline(always)]
+            fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
+                (**self).allocate(size, stream)
+            }
+
+            #[inline]
+            fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+                (**self).allocate_aligned(size, align, stream)
+            }
+
+            #[inline(always)]
+            fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+                (**self).free(block, stream)
+            }
+
+            fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
+                (**self).trim_with(keep, wait)
+            }
+        }
+    )*};
+}
+
+forward!(&R, Box<R>, Arc<R>);

@@ -1,0 +1,8 @@
+//! Resources that compose: the trait, the sources at the bottom of a stack, and the adaptors above them.
+//! Knows nothing of the pool, which is a resource and may draw on one.
+
+pub mod adaptor;
+mod interface;
+pub mod source;
+
+pub use interface::{Resource, Trimmed, Wait};
