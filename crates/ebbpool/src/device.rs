@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex};
 
 use crate::backend::cuda::{self, Cuda};
 use crate::backend::host::{self, Host};
-use crate::backend::{Driver, Memory};
+use crate::backend::{Driver, Memory, Peer};
 use crate::clock::{self, Clock};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::lock::locked;
 use crate::size::Size;
 
@@ -111,6 +111,26 @@ impl Device {
     /// The most that a pool could ever hold here.
     pub(crate) fn capacity(&self) -> u64 {
         self.0.capacity
+    }
+
+    /// Whether it has virtual memory management. Without that, memory comes only in whole allocations.
+    pub(crate) fn has_pages(&self) -> bool {
+        self.driver().has_pages()
+    }
+
+    /// What this device's driver calls `peer`, which must be able to use this device's memory.
+    pub(crate) fn peer_id(&self, peer: &Self) -> Result<Peer> {
+        let (id, theirs, mine) = (peer.driver().as_peer(), peer.name(), self.name());
+        if peer.backend() != self.backend() {
+            let (theirs, mine) = (peer.backend(), self.backend());
+            return Err(Error::InvalidArgument(format!("a {theirs} device cannot be the peer of a {mine} device")));
+        }
+        if peer == self || self.driver().is_reachable_from(id)? {
+            return Ok(id);
+        }
+        Err(Error::Unavailable(format!(
+            "the peer ({theirs}) cannot access the memory of this device ({mine}): copy between them instead"
+        )))
     }
 
     pub(crate) fn clock(&self) -> &Clock {

@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{Await, Driver, Event, Handle, Memory, RawStream, StreamId, Work, thread_number};
+use super::{Await, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work, thread_number};
 use crate::error::{Error, Result};
 use crate::lock::locked;
 use crate::range::Range;
@@ -84,6 +84,22 @@ impl Driver for Host {
         Ok(Memory { free_bytes: self.capacity() - locked(&self.usage).held, total_bytes: self.ram })
     }
 
+    fn has_pages(&self) -> bool {
+        true
+    }
+
+    fn as_peer(&self) -> Peer {
+        Peer(0)
+    }
+
+    fn is_reachable_from(&self, _: Peer) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn enable_peer(&self, _: Peer) -> Result<()> {
+        Ok(())
+    }
+
     fn reserve(&self, len: u64) -> Result<Range> {
         // SAFETY: the system chooses the addresses, so nothing is replaced.
         let padded = Range::new(unsafe { mmap(0, len + PAGE, None) }?, len + PAGE);
@@ -100,7 +116,7 @@ impl Driver for Host {
         check("munmap", unsafe { libc::munmap(range.at as _, range.len() as _) }).map(drop)
     }
 
-    fn create(&self, len: u64) -> Result<Handle> {
+    fn create(&self, len: u64, _: bool) -> Result<Handle> {
         let mut usage = locked(&self.usage);
         if len > self.capacity() - usage.held {
             return Err(Error::device_full("ftruncate", libc::ENOMEM));
@@ -126,7 +142,7 @@ impl Driver for Host {
         unsafe { mmap(at, handle.len, Some((&self.file, handle.id))) }.map(drop)
     }
 
-    fn grant(&self, _: Range) -> Result<()> {
+    fn grant(&self, _: Range, _: &[Peer]) -> Result<()> {
         Ok(())
     }
 
@@ -181,6 +197,7 @@ impl Driver for Host {
                 Work::Fill { to, byte } => std::ptr::write_bytes(to.at as *mut u8, byte, to.len() as usize),
                 Work::Write { to, from } => std::ptr::copy(from.as_ptr(), to as *mut u8, from.len()),
                 Work::Read { to, from } => std::ptr::copy(from as *const u8, to.as_mut_ptr(), to.len()),
+                Work::Copy { to, from } => std::ptr::copy(from.at as *const u8, to as *mut u8, from.len() as usize),
             }
         }
         Ok(())

@@ -63,23 +63,38 @@ impl RawStream {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct StreamId(u64);
 
+/// Names a device to the others of its backend.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Peer(i32);
+
 pub(crate) trait Driver: Send + Sync {
     fn memory(&self) -> Result<Memory>;
+    /// Whether addresses can be reserved, and handles created and mapped.
+    fn has_pages(&self) -> bool;
+    /// Lets the calling thread, for the rest of its life, make calls that would end another thread's graph capture.
+    fn relax_thread(&self) {}
+
+    fn as_peer(&self) -> Peer;
+    /// Whether another device of this backend is able to use this one's memory.
+    fn is_reachable_from(&self, peer: Peer) -> Result<bool>;
+    /// Lets `peer` use all of this device's whole allocations, present and future. Mappings need `grant`.
+    fn enable_peer(&self, peer: Peer) -> Result<()>;
 
     /// Reserves `len` bytes of page-aligned addresses.
     fn reserve(&self, len: u64) -> Result<Range>;
     /// # Safety
     /// `range` must be a whole reservation with nothing mapped in it.
     unsafe fn unreserve(&self, range: Range) -> Result<()>;
-    fn create(&self, len: u64) -> Result<Handle>;
+    /// A `shareable` handle can be exported and used for RDMA, as far as the device and the system allow.
+    fn create(&self, len: u64, shareable: bool) -> Result<Handle>;
     /// # Safety
     /// `handle` must be mapped nowhere, and not be used again if this succeeds.
     unsafe fn release(&self, handle: &Handle) -> Result<()>;
     /// # Safety
     /// The addresses must be reserved by the caller, and unmapped.
     unsafe fn map(&self, at: u64, handle: &Handle) -> Result<()>;
-    /// Lets the device use newly mapped addresses.
-    fn grant(&self, range: Range) -> Result<()>;
+    /// Lets the device and `peers` use whole mappings. Earlier grants stand.
+    fn grant(&self, range: Range, peers: &[Peer]) -> Result<()>;
     /// # Safety
     /// `range` must be one of the caller's mappings, and all work on it must be over.
     unsafe fn unmap(&self, range: Range) -> Result<()>;
@@ -118,11 +133,12 @@ pub(crate) enum Await<'a> {
     Device,
 }
 
-/// Work on device memory.
+/// Work on device memory. The two sides of a copy must not overlap.
 pub(crate) enum Work<'a> {
     Fill { to: Range, byte: u8 },
     Write { to: u64, from: &'a [u8] },
     Read { to: &'a mut [u8], from: u64 },
+    Copy { to: u64, from: Range },
 }
 
 /// A number that no other thread has had or will have.

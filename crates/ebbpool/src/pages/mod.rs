@@ -87,13 +87,13 @@ impl Pages {
         let grown = (range.at..range.end)
             .step_by(handle_len as usize)
             .try_for_each(|at| {
-                let handle = self.meter.memory_call().create(handle_len.min(range.end - at))?;
+                let handle = self.meter.memory_call().create(handle_len.min(range.end - at), false)?;
                 self.held += handle.len();
                 let home = self.map(at, &handle);
                 handles.push((at, handle));
                 home.map(|home| mapped.push(home))
             })
-            .and_then(|()| self.meter.memory_call().grant(range));
+            .and_then(|()| self.meter.memory_call().grant(range, &[]));
         self.occupy(&mapped);
         if grown.is_ok() {
             self.handles.extend(handles);
@@ -115,7 +115,7 @@ impl Pages {
                 homes.push(Range::new(home, handle.len()));
                 Ok(())
             })
-            .and_then(|()| self.meter.memory_call().grant(view));
+            .and_then(|()| self.meter.memory_call().grant(view, &[]));
         self.occupy(&mapped);
         self.aliases.extend(mapped.iter().map(|mapping| mapping.at).zip(homes));
         if made.is_err() {

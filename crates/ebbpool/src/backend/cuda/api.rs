@@ -1,6 +1,6 @@
 //! The CUDA driver's entry points, loaded at run time so that the build needs no CUDA.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::OnceLock;
 
 use libloading::Library;
@@ -17,8 +17,12 @@ const STUB_LIBRARY: Status = 34;
 const NO_DEVICE: Status = 100;
 pub(super) const INVALID_CONTEXT: Status = 201;
 pub(super) const NOT_READY: Status = 600;
+pub(super) const PEER_ALREADY_ENABLED: Status = 704;
 
 pub(super) const ATTRIBUTE_VIRTUAL_MEMORY: c_int = 102;
+pub(super) const ATTRIBUTE_FILE_DESCRIPTORS: c_int = 103;
+pub(super) const ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY: c_int = 110;
+pub(super) const CAPTURE_RELAXED: c_int = 2;
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const GRANULARITY_MINIMUM: c_uint = 0;
@@ -44,13 +48,21 @@ pub(super) struct Properties {
     handle_types: c_int,
     location: Location,
     windows_metadata: usize,
-    flags: [u8; 8],
+    compression: u8,
+    rdma: u8,
+    reserved: [u8; 6],
 }
 
 impl Properties {
     /// Ordinary memory on `device`.
     pub fn on(device: c_int) -> Self {
-        Self { kind: 1, handle_types: 0, location: Location::device(device), windows_metadata: 0, flags: [0; 8] }
+        let location = Location::device(device);
+        Self { kind: 1, handle_types: 0, location, windows_metadata: 0, compression: 0, rdma: 0, reserved: [0; 6] }
+    }
+
+    /// The same, exportable as a file descriptor if `export`, and open to network cards if `rdma`.
+    pub fn shared(self, export: bool, rdma: bool) -> Self {
+        Self { handle_types: export.into(), rdma: rdma.into(), ..self }
     }
 }
 
@@ -94,11 +106,14 @@ entry_points! {
     cuDeviceGet(*mut c_int, c_int);
     cuDeviceGetName(*mut c_char, c_int, c_int);
     cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut Opaque, c_int);
     cuCtxGetCurrent(*mut Opaque);
     cuCtxPushCurrent_v2(Opaque);
     cuCtxPopCurrent_v2(*mut Opaque);
     cuCtxSynchronize();
+    cuCtxEnablePeerAccess(Opaque, c_uint);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemGetAllocationGranularity(*mut usize, *const Properties, c_uint);
     cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
@@ -120,8 +135,7 @@ entry_points! {
     cuEventQuery(Opaque);
     cuEventSynchronize(Opaque);
     cuMemsetD8Async(u64, u8, usize, Opaque);
-    cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Opaque);
-    cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Opaque);
+    cuMemcpyAsync(u64, u64, usize, Opaque);
 }
 
 /// Why there is no driver to use.
@@ -154,6 +168,13 @@ impl Api {
             NO_DEVICE | STUB_LIBRARY => Err(Missing::NoGpu("the NVIDIA driver finds no device".into())),
             status => api.check("cuInit", status).map(|()| api).map_err(Missing::Broken),
         }
+    }
+
+    /// Whether `device` has the feature that `attribute` names.
+    pub fn supports(&self, device: c_int, attribute: c_int) -> bool {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { (self.cuDeviceGetAttribute)(&mut value, attribute, device) == SUCCESS && value != 0 }
     }
 
     #[inline]

@@ -6,12 +6,16 @@
 mod api;
 
 use std::ffi::{CStr, c_int};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use api::{Access, Api, Missing, Opaque, Properties};
 
-use super::{Await, Driver, Event, Handle, Memory, RawStream, StreamId, Work};
+use super::{Await, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
 use crate::error::{Error, Result};
 use crate::range::Range;
+
+/// The page size of a GPU that has no virtual memory management, and so cannot be asked.
+const NOMINAL_PAGE: usize = 2 << 20;
 
 /// Calls the driver and checks its status. Expands to an unsafe call.
 macro_rules! call {
@@ -43,6 +47,10 @@ pub(crate) struct Cuda {
     device: c_int,
     /// Retained for the life of the process: at exit the driver may be gone before we are.
     context: Opaque,
+    has_pages: bool,
+    /// What a shareable handle is created with, until the driver refuses it.
+    shared: Properties,
+    sharing_refused: AtomicBool,
     pub name: String,
     pub page: u64,
 }
@@ -70,7 +78,7 @@ impl Cuda {
             Missing::NoGpu(why) => Error::Unavailable(format!("no GPU: {why}. The host backend needs none")),
             Missing::Broken(error) => error,
         })?;
-        let (mut count, mut device, mut can_map, mut context, mut page) = (0, 0, 0, 0, 0);
+        let (mut count, mut device, mut context, mut page) = (0, 0, 0, NOMINAL_PAGE);
         let mut name = [0u8; 256];
         // SAFETY: every pointer is to a local of the type that the driver writes, and `name` keeps its last 0.
         unsafe {
@@ -82,29 +90,54 @@ impl Cuda {
             }
             call!(api, cuDeviceGet(&mut device, ordinal as c_int))?;
             call!(api, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-            call!(api, cuDeviceGetAttribute(&mut can_map, api::ATTRIBUTE_VIRTUAL_MEMORY, device))?;
-            if can_map == 0 {
-                return Err(Error::Unavailable(format!("GPU {ordinal} has no virtual memory management")));
-            }
             call!(api, cuDevicePrimaryCtxRetain(&mut context, device))?;
-            call!(api, cuMemGetAllocationGranularity(&mut page, &Properties::on(device), api::GRANULARITY_MINIMUM))?;
         }
+        let supports = |attribute| api.supports(device, attribute);
+        let (has_pages, plain) = (supports(api::ATTRIBUTE_VIRTUAL_MEMORY), Properties::on(device));
+        if has_pages {
+            // SAFETY: the pointers are to locals.
+            unsafe { call!(api, cuMemGetAllocationGranularity(&mut page, &plain, api::GRANULARITY_MINIMUM)) }?;
+        }
+        let shared =
+            plain.shared(supports(api::ATTRIBUTE_FILE_DESCRIPTORS), supports(api::ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY));
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self { api, device, context, name, page: page as u64 })
+        Ok(Self {
+            api,
+            device,
+            context,
+            has_pages,
+            shared,
+            sharing_refused: AtomicBool::new(false),
+            name,
+            page: page as u64,
+        })
     }
 
     #[inline]
     fn enter(&self) -> Result<Entered> {
+        self.enter_context(self.context)
+    }
+
+    /// Makes a retained context current.
+    #[inline]
+    fn enter_context(&self, context: Opaque) -> Result<Entered> {
         let mut current = 0;
         // SAFETY: the pointer is to a local, and the context is retained.
         unsafe {
             call!(self.api, cuCtxGetCurrent(&mut current))?;
-            if current == self.context {
+            if current == context {
                 return Ok(Entered(None));
             }
-            call!(self.api, cuCtxPushCurrent_v2(self.context))?;
+            call!(self.api, cuCtxPushCurrent_v2(context))?;
         }
         Ok(Entered(Some(self.api)))
+    }
+
+    fn create_with(&self, len: u64, properties: &Properties) -> Result<Handle> {
+        let mut id = 0;
+        // SAFETY: the pointers are to a local and to a whole descriptor.
+        unsafe { call_in_context!(self, cuMemCreate(&mut id, len as usize, properties, 0)) }?;
+        Ok(Handle { id, len })
     }
 }
 
@@ -114,6 +147,42 @@ impl Driver for Cuda {
         // SAFETY: the pointers are to locals.
         unsafe { call_in_context!(self, cuMemGetInfo_v2(&mut free, &mut total)) }?;
         Ok(Memory { free_bytes: free as u64, total_bytes: total as u64 })
+    }
+
+    fn has_pages(&self) -> bool {
+        self.has_pages
+    }
+
+    fn relax_thread(&self) {
+        let mut mode = api::CAPTURE_RELAXED;
+        // SAFETY: the pointer is to a local. With a valid mode, this fails only once the driver has shut down.
+        let _ = unsafe { call_in_context!(self, cuThreadExchangeStreamCaptureMode(&mut mode)) };
+    }
+
+    fn as_peer(&self) -> Peer {
+        Peer(self.device)
+    }
+
+    fn is_reachable_from(&self, peer: Peer) -> Result<bool> {
+        let mut can = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self.api, cuDeviceCanAccessPeer(&mut can, peer.0, self.device)) }?;
+        Ok(can != 0)
+    }
+
+    fn enable_peer(&self, peer: Peer) -> Result<()> {
+        if peer == self.as_peer() {
+            return Ok(());
+        }
+        let mut context = 0;
+        // SAFETY: the pointer is to a local. The peer is open, so its context is retained for good already.
+        unsafe { call!(self.api, cuDevicePrimaryCtxRetain(&mut context, peer.0)) }?;
+        let _entered = self.enter_context(context)?;
+        // SAFETY: both contexts are retained.
+        match unsafe { (self.api.cuCtxEnablePeerAccess)(self.context, 0) } {
+            api::PEER_ALREADY_ENABLED => Ok(()),
+            status => self.api.check("cuCtxEnablePeerAccess", status),
+        }
     }
 
     fn reserve(&self, len: u64) -> Result<Range> {
@@ -128,11 +197,16 @@ impl Driver for Cuda {
         unsafe { call_in_context!(self, cuMemAddressFree(range.at, range.len() as usize)) }
     }
 
-    fn create(&self, len: u64) -> Result<Handle> {
-        let mut id = 0;
-        // SAFETY: the pointers are to locals.
-        unsafe { call_in_context!(self, cuMemCreate(&mut id, len as usize, &Properties::on(self.device), 0)) }?;
-        Ok(Handle { id, len })
+    fn create(&self, len: u64, shareable: bool) -> Result<Handle> {
+        let plain = || self.create_with(len, &Properties::on(self.device));
+        if !shareable || self.sharing_refused.load(Relaxed) {
+            return plain();
+        }
+        match self.create_with(len, &self.shared) {
+            // A container may forbid what the device supports. Only a plain success shows that this was the cause.
+            Err(error) if !error.is_device_full() => plain().inspect(|_| self.sharing_refused.store(true, Relaxed)),
+            created => created,
+        }
     }
 
     unsafe fn release(&self, handle: &Handle) -> Result<()> {
@@ -145,10 +219,13 @@ impl Driver for Cuda {
         unsafe { call_in_context!(self, cuMemMap(at, handle.len as usize, 0, handle.id, 0)) }
     }
 
-    fn grant(&self, range: Range) -> Result<()> {
-        let access = Access::read_write(self.device);
-        // SAFETY: the pointer is to one local descriptor.
-        unsafe { call_in_context!(self, cuMemSetAccess(range.at, range.len() as usize, &access, 1)) }
+    fn grant(&self, range: Range, peers: &[Peer]) -> Result<()> {
+        let mut devices: Vec<_> = peers.iter().map(|peer| peer.0).chain([self.device]).collect();
+        devices.sort_unstable();
+        devices.dedup();
+        let access: Vec<_> = devices.into_iter().map(Access::read_write).collect();
+        // SAFETY: the pointer is to that many descriptors.
+        unsafe { call_in_context!(self, cuMemSetAccess(range.at, range.len() as usize, access.as_ptr(), access.len())) }
     }
 
     unsafe fn unmap(&self, range: Range) -> Result<()> {
@@ -228,21 +305,18 @@ impl Driver for Cuda {
     }
 
     unsafe fn submit(&self, work: Work<'_>, stream: RawStream) -> Result<()> {
+        let (to, from, len, borrows) = match work {
+            Work::Fill { to, byte } => {
+                // SAFETY: the caller's promise.
+                return unsafe { call_in_context!(self, cuMemsetD8Async(to.at, byte, to.len() as usize, stream.0)) };
+            }
+            Work::Write { to, from } => (to, from.as_ptr() as u64, from.len(), true),
+            Work::Read { to, from } => (to.as_mut_ptr() as u64, from, to.len(), true),
+            Work::Copy { to, from } => (to, from.at, from.len() as usize, false),
+        };
         // SAFETY: the caller vouches for the device addresses. The host memory is borrowed until the
         // stream has finished with it.
-        unsafe {
-            match work {
-                Work::Fill { to, byte } => {
-                    return call_in_context!(self, cuMemsetD8Async(to.at, byte, to.len() as usize, stream.0));
-                }
-                Work::Write { to, from } => {
-                    call_in_context!(self, cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), stream.0))?;
-                }
-                Work::Read { to, from } => {
-                    call_in_context!(self, cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), stream.0))?;
-                }
-            }
-        }
-        self.synchronize(Await::Stream(stream))
+        unsafe { call_in_context!(self, cuMemcpyAsync(to, from, len, stream.0)) }?;
+        if borrows { self.synchronize(Await::Stream(stream)) } else { Ok(()) }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::machine::Machine;
 use super::memory::whole_pages;
 use super::{Call, Outcome};
-use crate::backend::{Await, Driver, Event, Handle, Memory, RawStream, StreamId, Work};
+use crate::backend::{Await, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
 use crate::error::{Error, Result};
 use crate::lock::locked;
 use crate::range::Range;
@@ -18,6 +18,10 @@ pub(super) type Interceptor = Arc<dyn Fn(Call) -> Outcome + Send + Sync>;
 
 pub(super) struct SimDriver {
     pub capacity: u64,
+    pub has_pages: bool,
+    pub id: Peer,
+    /// The devices that can reach each other's memory, this one among them.
+    pub family: Arc<Mutex<Vec<Peer>>>,
     pub machine: Mutex<Machine>,
     pub interceptor: Mutex<Option<Interceptor>>,
 }
@@ -31,6 +35,19 @@ impl SimDriver {
             Outcome::DeviceFull => Err(full()),
         }
     }
+
+    /// As `enter`, for a call that needs virtual memory management.
+    fn enter_paged(&self, call: Call) -> Result<MutexGuard<'_, Machine>> {
+        let mut machine = self.enter(call)?;
+        if self.has_pages { Ok(machine) } else { Err(machine.refuse("the device has no virtual memory management")) }
+    }
+
+    /// As `enter`, for a call that opens memory to `peers`.
+    fn enter_with(&self, call: Call, peers: &[Peer]) -> Result<MutexGuard<'_, Machine>> {
+        let mut machine = self.enter(call)?;
+        let related = peers.iter().all(|peer| locked(&self.family).contains(peer));
+        if related { Ok(machine) } else { Err(machine.refuse("the peer cannot reach this device")) }
+    }
 }
 
 fn full() -> Error {
@@ -42,8 +59,25 @@ impl Driver for SimDriver {
         Ok(Memory { free_bytes: self.capacity - self.enter(Call::Memory)?.memory.held, total_bytes: self.capacity })
     }
 
+    fn has_pages(&self) -> bool {
+        self.has_pages
+    }
+
+    fn as_peer(&self) -> Peer {
+        self.id
+    }
+
+    fn is_reachable_from(&self, peer: Peer) -> Result<bool> {
+        Ok(locked(&self.family).contains(&peer))
+    }
+
+    fn enable_peer(&self, peer: Peer) -> Result<()> {
+        self.enter_with(Call::EnablePeer, &[peer])?.memory.enabled_peers.push(peer);
+        Ok(())
+    }
+
     fn reserve(&self, len: u64) -> Result<Range> {
-        let mut machine = self.enter(Call::Reserve)?;
+        let mut machine = self.enter_paged(Call::Reserve)?;
         whole_pages(len).map_err(|why| machine.refuse(why))?;
         machine.memory.reserve(len).ok_or_else(full)
     }
@@ -53,10 +87,10 @@ impl Driver for SimDriver {
         machine.memory.unreserve(range).map_err(|why| machine.refuse(why))
     }
 
-    fn create(&self, len: u64) -> Result<Handle> {
-        let mut machine = self.enter(Call::Create)?;
+    fn create(&self, len: u64, shareable: bool) -> Result<Handle> {
+        let mut machine = self.enter_paged(Call::Create)?;
         whole_pages(len).map_err(|why| machine.refuse(why))?;
-        if len > self.capacity - machine.memory.held { Err(full()) } else { Ok(machine.memory.create(len)) }
+        if len > self.capacity - machine.memory.held { Err(full()) } else { Ok(machine.memory.create(len, shareable)) }
     }
 
     unsafe fn release(&self, handle: &Handle) -> Result<()> {
@@ -65,13 +99,13 @@ impl Driver for SimDriver {
     }
 
     unsafe fn map(&self, at: u64, handle: &Handle) -> Result<()> {
-        let mut machine = self.enter(Call::Map)?;
+        let mut machine = self.enter_paged(Call::Map)?;
         machine.memory.map(at, handle).map_err(|why| machine.refuse(why))
     }
 
-    fn grant(&self, range: Range) -> Result<()> {
-        let mut machine = self.enter(Call::Grant)?;
-        machine.memory.grant(range).map_err(|why| machine.refuse(why))
+    fn grant(&self, range: Range, peers: &[Peer]) -> Result<()> {
+        let mut machine = self.enter_with(Call::Grant, peers)?;
+        machine.memory.grant(range, peers).map_err(|why| machine.refuse(why))
     }
 
     unsafe fn unmap(&self, range: Range) -> Result<()> {

@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use super::Violation;
+use super::contents::{Change, Contents, copying, writing};
 use super::memory::{Refusal, SimMemory};
-use super::queues::{Queues, Record, Step};
+use super::queues::{Point, Queues, Record, Step};
 use crate::backend::{RawStream, Work, thread_number};
 use crate::error::{Error, Result};
 use crate::range::Range;
@@ -21,12 +22,9 @@ const TIMEOUT: i32 = 909;
 const LEGACY_STREAM: u64 = 0;
 const FIRST_STREAM_VALUE: usize = 0x100;
 
-/// Queued work: physical ranges, each with the byte that fills it.
-type Fills = Vec<(Range, u8)>;
-
 pub(super) struct Machine {
     pub memory: SimMemory,
-    pub queues: Queues<Fills>,
+    pub queues: Queues<Vec<Change>>,
     /// The stream behind each value. Like the real driver, we hand a destroyed stream's value out again.
     pub streams: BTreeMap<usize, u64>,
     spare_values: BTreeSet<usize>,
@@ -111,8 +109,8 @@ impl Machine {
 
     /// Runs the work that `record` waits for, up to any closed gate. The host is not told.
     pub fn run(&mut self, record: &Record) {
-        self.queues.advance(record.point, |fills| {
-            fills.iter().for_each(|&(range, byte)| self.memory.fill(range, byte));
+        self.queues.advance(record.point, |changes| {
+            changes.iter().for_each(|change| self.memory.contents.apply(change));
             true
         });
     }
@@ -125,49 +123,59 @@ impl Machine {
     pub fn submit(&mut self, work: Work<'_>, stream: u64) -> Result<()> {
         match work {
             Work::Fill { to, byte } => {
-                self.queue(stream, to, |pieces| pieces.iter().map(|&piece| (piece, byte)).collect()).map(drop)
+                let to = self.translate(to)?;
+                self.queue(stream, to.pieces.iter().map(|&to| Change::Fill { to, byte }).collect(), None, Some(&to));
             }
             Work::Write { to, from } => {
-                self.queue(stream, Range::new(to, from.len() as u64), |pieces| runs_of(from, pieces)).map(drop)
+                let to = self.translate(Range::new(to, from.len() as u64))?;
+                self.queue(stream, writing(from, &to.pieces), None, Some(&to));
+            }
+            Work::Copy { to, from } => {
+                let (to, from) = (self.translate(Range::new(to, from.len()))?, self.translate(from)?);
+                if to.pieces.iter().any(|to| from.pieces.iter().any(|&from| to.overlap(from).is_some())) {
+                    return Err(self.refuse("the two sides of a copy overlap"));
+                }
+                self.queue(stream, copying(&from.pieces, &to.pieces), Some(&from), Some(&to));
             }
             Work::Read { mut to, from } => {
-                let pieces = self.queue(stream, Range::new(from, to.len() as u64), |_| Fills::new())?;
+                let from = self.translate(Range::new(from, to.len() as u64))?;
+                self.queue(stream, Vec::new(), Some(&from), None);
                 let record = self.queues.record(stream);
                 self.synchronize(&record)?;
-                for piece in pieces {
+                for piece in from.pieces {
                     let (part, rest) = to.split_at_mut(piece.len() as usize);
-                    self.memory.read(piece, part);
+                    self.memory.contents.read(piece, part);
                     to = rest;
                 }
-                Ok(())
             }
         }
+        Ok(())
     }
 
-    /// Queues work that uses `range`, and returns the physical ranges behind it.
-    fn queue(&mut self, stream: u64, range: Range, work: impl FnOnce(&[Range]) -> Fills) -> Result<Vec<Range>> {
+    fn translate(&mut self, range: Range) -> Result<Operand> {
         let pieces = self.memory.translate(range);
         let pieces = pieces.map_err(|address| self.report(ILLEGAL_ADDRESS, Violation::UnmappedUse { address }))?;
-        let point = self.queues.push(stream, Step::Work(work(&pieces)));
-        let earlier = self.memory.note_use(range, &pieces, point);
-        if !earlier.into_iter().all(|earlier| self.queues.follows(stream, earlier)) {
+        Ok(Operand { range, pieces })
+    }
+
+    fn queue(&mut self, stream: u64, changes: Vec<Change>, reads: Option<&Operand>, writes: Option<&Operand>) {
+        let point = self.queues.push(stream, Step::Work(changes));
+        reads.into_iter().for_each(|operand| self.check_order(operand, point, Contents::note_read));
+        writes.into_iter().for_each(|operand| self.check_order(operand, point, Contents::note_write));
+    }
+
+    fn check_order(&mut self, operand: &Operand, point: Point, note: fn(&mut Contents, Range, Point, &mut Vec<Point>)) {
+        let (range, mut earlier) = (operand.range, Vec::new());
+        self.memory.note_user(range, point);
+        operand.pieces.iter().for_each(|&piece| note(&mut self.memory.contents, piece, point, &mut earlier));
+        if !earlier.into_iter().all(|earlier| self.queues.follows(point.stream, earlier)) {
             self.violations.push(Violation::UnorderedUse { address: range.at, len: range.len() });
         }
-        Ok(pieces)
     }
 }
 
-/// `bytes`, laid over `pieces`, as runs of equal bytes.
-fn runs_of(mut bytes: &[u8], pieces: &[Range]) -> Fills {
-    let mut fills = Fills::new();
-    for piece in pieces {
-        let (part, rest) = bytes.split_at(piece.len() as usize);
-        let mut at = piece.at;
-        for run in part.chunk_by(|a, b| a == b) {
-            fills.push((Range::new(at, run.len() as u64), run[0]));
-            at += run.len() as u64;
-        }
-        bytes = rest;
-    }
-    fills
+/// Addresses that work uses, and the physical ranges behind them.
+struct Operand {
+    range: Range,
+    pieces: Vec<Range>,
 }

@@ -1,23 +1,19 @@
-//! Simulated memory: reservations, handles, mappings and contents, with the real driver's refusals.
+//! Simulated memory: reservations, handles and mappings, with the real driver's refusals.
 //!
-//! A handle's id is its place in one physical address space. Contents and last uses are kept by physical
-//! address, so two mappings of one handle are the same memory.
+//! A handle's id is its place in one physical address space.
 
-use std::collections::BTreeMap;
-
-use rangemap::RangeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::PAGE;
+use super::contents::Contents;
 use super::queues::{Clock, Point};
-use crate::backend::Handle;
+use crate::backend::{Handle, Peer};
 use crate::range::{Range, RangeSet};
-
-/// What memory holds before anything is written to it.
-const UNWRITTEN: u8 = 0xCD;
 
 pub(super) struct Mapping {
     physical: Range,
     granted: bool,
+    peers: Vec<Peer>,
     /// The last work of each stream that went through these addresses.
     pub users: Clock,
 }
@@ -28,10 +24,11 @@ pub(super) struct SimMemory {
     pub mappings: BTreeMap<u64, Mapping>,
     /// How many mappings each handle has.
     pub handles: BTreeMap<u64, usize>,
+    pub shareable: BTreeSet<u64>,
+    pub enabled_peers: Vec<Peer>,
     pub held: u64,
     next_physical: u64,
-    contents: RangeMap<u64, u8>,
-    last_uses: RangeMap<u64, Point>,
+    pub contents: Contents,
 }
 
 /// Why the real driver would have refused a call.
@@ -54,10 +51,11 @@ impl SimMemory {
             reservations: BTreeMap::new(),
             mappings: BTreeMap::new(),
             handles: BTreeMap::new(),
+            shareable: BTreeSet::new(),
+            enabled_peers: Vec::new(),
             held: 0,
             next_physical: 0,
-            contents: RangeMap::new(),
-            last_uses: RangeMap::new(),
+            contents: Contents::default(),
         }
     }
 
@@ -76,10 +74,11 @@ impl SimMemory {
         Ok(())
     }
 
-    pub fn create(&mut self, len: u64) -> Handle {
+    pub fn create(&mut self, len: u64, shareable: bool) -> Handle {
         let id = self.next_physical;
         self.next_physical += len;
         self.handles.insert(id, 0);
+        self.shareable.extend(shareable.then_some(id));
         self.held += len;
         Handle { id, len }
     }
@@ -88,8 +87,8 @@ impl SimMemory {
         require(self.handles.get(&handle.id) == Some(&0), "the handle is unknown or still mapped")?;
         self.handles.remove(&handle.id);
         self.held -= handle.len;
-        self.contents.remove(handle.id..handle.id + handle.len);
-        self.last_uses.remove(handle.id..handle.id + handle.len);
+        self.shareable.remove(&handle.id);
+        self.contents.forget(Range::new(handle.id, handle.len));
         Ok(())
     }
 
@@ -100,18 +99,21 @@ impl SimMemory {
         require(self.is_unmapped(range), "the addresses are mapped already")?;
         *self.handles.get_mut(&handle.id).ok_or("the handle is unknown")? += 1;
         let physical = Range::new(handle.id, handle.len);
-        self.mappings.insert(at, Mapping { physical, granted: false, users: Clock::default() });
+        self.mappings.insert(at, Mapping { physical, granted: false, peers: Vec::new(), users: Clock::default() });
         Ok(())
     }
 
-    pub fn grant(&mut self, range: Range) -> Result<(), Refusal> {
+    pub fn grant(&mut self, range: Range, peers: &[Peer]) -> Result<(), Refusal> {
         let mut next = range.at;
         for (&at, mapping) in self.mappings.range(range.at..range.end) {
             require(at == next, "the range has unmapped addresses")?;
             next += mapping.physical.len();
         }
         require(next == range.end, "the range is not whole mappings")?;
-        self.mappings.range_mut(range.at..range.end).for_each(|(_, mapping)| mapping.granted = true);
+        for (_, mapping) in self.mappings.range_mut(range.at..range.end) {
+            mapping.granted = true;
+            mapping.peers.extend(peers);
+        }
         Ok(())
     }
 
@@ -135,28 +137,19 @@ impl SimMemory {
         Ok(pieces)
     }
 
-    /// Notes that work at `point` uses `range`, which translates to `pieces`. Returns the uses before it.
-    pub fn note_use(&mut self, range: Range, pieces: &[Range], point: Point) -> Vec<Point> {
-        for (_, mapping) in self.mappings.range_mut(..range.end).rev().take(pieces.len()) {
+    /// Whether `address` is usable by `peer`, or else by the device itself.
+    pub fn is_open_to(&self, peer: Option<Peer>, address: u64) -> bool {
+        self.mappings.range(..=address).next_back().is_some_and(|(&at, mapping)| {
+            let usable = mapping.granted && address - at < mapping.physical.len();
+            usable && peer.is_none_or(|peer| mapping.peers.contains(&peer))
+        })
+    }
+
+    /// Notes that work at `point` goes through `range`, which is all mapped.
+    pub fn note_user(&mut self, range: Range, point: Point) {
+        let mappings = self.mappings.range_mut(..range.end).rev();
+        for (_, mapping) in mappings.take_while(|(at, mapping)| **at + mapping.physical.len() > range.at) {
             mapping.users.include(point);
-        }
-        let mut earlier = Vec::new();
-        for piece in pieces {
-            earlier.extend(self.last_uses.overlapping(piece.at..piece.end).map(|(_, &point)| point));
-            self.last_uses.insert(piece.at..piece.end, point);
-        }
-        earlier
-    }
-
-    pub fn fill(&mut self, physical: Range, byte: u8) {
-        self.contents.insert(physical.at..physical.end, byte);
-    }
-
-    pub fn read(&self, physical: Range, to: &mut [u8]) {
-        to.fill(UNWRITTEN);
-        for (run, &byte) in self.contents.overlapping(physical.at..physical.end) {
-            let (from, until) = (run.start.max(physical.at), run.end.min(physical.end));
-            to[(from - physical.at) as usize..(until - physical.at) as usize].fill(byte);
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Work queued on its streams ([`Stream::fill`], [`Stream::write`]) does not run until something waits for
 //! it, as if every kernel were slow. It reports each use of unmapped memory, and each use that is not ordered
-//! after the last use of the same bytes.
+//! after the last use of the same bytes, unless both only read.
 //!
 //! ```
 //! use ebbpool::{Pool, Stream, sim::Sim};
@@ -20,12 +20,14 @@
 //! # Ok::<(), ebbpool::Error>(())
 //! ```
 
+mod contents;
 mod driver;
 mod machine;
 mod memory;
 mod queues;
 
 use std::fmt;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -33,6 +35,7 @@ use driver::SimDriver;
 use machine::Machine;
 use queues::Step;
 
+use crate::backend::Peer;
 use crate::clock::{Clock, ManualClock};
 use crate::device::{Backend, Device};
 use crate::error::Result;
@@ -52,8 +55,26 @@ pub struct Sim {
 impl Sim {
     /// A device with `capacity` bytes of memory, in pages of 2 MiB.
     pub fn new(capacity: u64) -> Self {
-        let driver =
-            Arc::new(SimDriver { capacity, machine: Mutex::new(Machine::new()), interceptor: Mutex::new(None) });
+        Self::open(capacity, true, Arc::default())
+    }
+
+    /// A device that has no virtual memory management, as some virtual GPUs do not.
+    pub fn without_pages(capacity: u64) -> Self {
+        Self::open(capacity, false, Arc::default())
+    }
+
+    /// Another device like this one, which may be given access to its memory and to that of its other peers.
+    /// Devices that were made apart may not.
+    pub fn new_peer(&self, capacity: u64) -> Self {
+        Self::open(capacity, self.driver.has_pages, self.driver.family.clone())
+    }
+
+    fn open(capacity: u64, has_pages: bool, family: Arc<Mutex<Vec<Peer>>>) -> Self {
+        static NEXT_ID: AtomicI32 = AtomicI32::new(0);
+        let id = Peer(NEXT_ID.fetch_add(1, Relaxed));
+        locked(&family).push(id);
+        let (machine, interceptor) = (Mutex::new(Machine::new()), Mutex::new(None));
+        let driver = Arc::new(SimDriver { capacity, has_pages, id, family, machine, interceptor });
         let (name, clock) = ("simulated device".into(), Arc::new(ManualClock::default()));
         let device = Device::new(driver.clone(), Backend::Sim, name, PAGE, capacity, Clock::Manual(clock.clone()));
         Self { driver, device, clock }
@@ -62,6 +83,12 @@ impl Sim {
     /// The device, to make pools and streams on.
     pub fn device(&self) -> Device {
         self.device.clone()
+    }
+
+    /// Whether `peer` has been given access to this device's memory at `address`.
+    pub fn can_access(&self, peer: &Self, address: u64) -> bool {
+        let other = Some(peer.driver.id).filter(|&id| id != self.driver.id);
+        locked(&self.driver.machine).memory.is_open_to(other, address)
     }
 
     /// Everything that would have gone wrong on a real device so far.
@@ -75,6 +102,7 @@ impl Sim {
         Usage {
             held_bytes: machine.memory.held,
             handles: machine.memory.handles.len(),
+            shareable_handles: machine.memory.shareable.len(),
             mappings: machine.memory.mappings.len(),
             reserved_bytes: machine.memory.reservations.iter().map(|(at, end)| end - at).sum(),
             events: machine.events.len(),
@@ -147,7 +175,9 @@ pub struct Usage {
     pub held_bytes: u64,
     /// Handles of physical memory.
     pub handles: usize,
-    /// Mappings of those handles.
+    /// The handles that were created for export and RDMA.
+    pub shareable_handles: usize,
+    /// Mappings of handles.
     pub mappings: usize,
     /// Bytes of address space.
     pub reserved_bytes: u64,
@@ -216,6 +246,8 @@ pub enum Call {
     Map,
     /// Grants access to mapped addresses.
     Grant,
+    /// Lets a peer use whole allocations.
+    EnablePeer,
     /// Unmaps a handle.
     Unmap,
     /// Creates a stream.
