@@ -162,6 +162,20 @@ impl Stream {
         unsafe { self.submit(bytes.len() as u64, Work::Read { to: bytes, from: address }) }
     }
 
+    /// Queues the copying of `len` bytes from the address `from` to the address `to`. May wait for the stream
+    /// if host memory is involved. Sides that overlap are an error.
+    ///
+    /// # Safety
+    /// As for [`fill`](Self::fill), on both sides, except that other work may read `from`.
+    pub unsafe fn copy(&self, to: u64, from: u64, len: u64) -> Result<()> {
+        if to.abs_diff(from) < len {
+            let why = format!("a copy of {len} bytes from {from:#x} to {to:#x} overlaps itself: use a third block");
+            return Err(Error::InvalidArgument(why));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.submit(len, Work::Copy { to, from: Range::new(from, len) }) }
+    }
+
     unsafe fn submit(&self, len: u64, work: Work<'_>) -> Result<()> {
         // SAFETY: the caller's promise. An empty block has no address, so the driver must not see it.
         if len == 0 { Ok(()) } else { unsafe { self.device.driver().submit(work, self.raw) } }

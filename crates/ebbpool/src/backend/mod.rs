@@ -6,11 +6,15 @@
 pub(crate) mod cuda;
 pub(crate) mod host;
 pub mod sim;
+mod system;
+mod whole;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::error::Result;
 use crate::range::Range;
+
+pub(crate) use whole::{DriverPool, Kind, WholeDriver};
 
 /// How much memory a device has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,7 +71,7 @@ pub(crate) struct StreamId(u64);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Peer(i32);
 
-pub(crate) trait Driver: Send + Sync {
+pub(crate) trait Driver: WholeDriver + Send + Sync {
     fn memory(&self) -> Result<Memory>;
     /// Whether addresses can be reserved, and handles created and mapped.
     fn has_pages(&self) -> bool;
@@ -77,7 +81,8 @@ pub(crate) trait Driver: Send + Sync {
     fn as_peer(&self) -> Peer;
     /// Whether another device of this backend is able to use this one's memory.
     fn is_reachable_from(&self, peer: Peer) -> Result<bool>;
-    /// Lets `peer` use all of this device's whole allocations, present and future. Mappings need `grant`.
+    /// Lets `peer` use all of this device's whole allocations, present and future. Mappings need `grant`,
+    /// and the driver's own pools stay closed.
     fn enable_peer(&self, peer: Peer) -> Result<()>;
 
     /// Reserves `len` bytes of page-aligned addresses.

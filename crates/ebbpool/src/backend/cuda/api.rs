@@ -8,7 +8,7 @@ use libloading::Library;
 use crate::error::{Error, Result};
 
 pub(super) type Status = c_int;
-/// A context, stream or event: a pointer that only the driver looks behind.
+/// A context, stream, event or pool: a pointer that only the driver looks behind.
 pub(super) type Opaque = usize;
 
 pub(super) const SUCCESS: Status = 0;
@@ -19,9 +19,18 @@ pub(super) const INVALID_CONTEXT: Status = 201;
 pub(super) const NOT_READY: Status = 600;
 pub(super) const PEER_ALREADY_ENABLED: Status = 704;
 
+pub(super) const ATTRIBUTE_MANAGED_MEMORY: c_int = 83;
+pub(super) const ATTRIBUTE_PAGEABLE_ACCESS: c_int = 88;
+pub(super) const ATTRIBUTE_CONCURRENT_MANAGED_ACCESS: c_int = 89;
 pub(super) const ATTRIBUTE_VIRTUAL_MEMORY: c_int = 102;
 pub(super) const ATTRIBUTE_FILE_DESCRIPTORS: c_int = 103;
 pub(super) const ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY: c_int = 110;
+pub(super) const ATTRIBUTE_MEMORY_POOLS: c_int = 115;
+pub(super) const POINTER_IS_MANAGED: c_int = 8;
+pub(super) const POOL_RELEASE_THRESHOLD: c_int = 4;
+pub(super) const POOL_RESERVED_NOW: c_int = 5;
+pub(super) const ATTACH_GLOBAL: c_uint = 1;
+pub(super) const HOST_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 pub(super) const CAPTURE_RELAXED: c_int = 2;
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
@@ -63,6 +72,23 @@ impl Properties {
     /// The same, exportable as a file descriptor if `export`, and open to network cards if `rdma`.
     pub fn shared(self, export: bool, rdma: bool) -> Self {
         Self { handle_types: export.into(), rdma: rdma.into(), ..self }
+    }
+}
+
+/// `CUmemPoolProps`. Later drivers have named parts of `reserved`, and take 0 there as the default.
+#[repr(C)]
+pub(super) struct PoolProperties {
+    kind: c_int,
+    handle_types: c_int,
+    location: Location,
+    windows_attributes: usize,
+    reserved: [u8; 64],
+}
+
+impl PoolProperties {
+    /// Ordinary memory on `device`.
+    pub fn on(device: c_int) -> Self {
+        Self { kind: 1, handle_types: 0, location: Location::device(device), windows_attributes: 0, reserved: [0; 64] }
     }
 }
 
@@ -123,6 +149,20 @@ entry_points! {
     cuMemMap(u64, usize, usize, u64, u64);
     cuMemSetAccess(u64, usize, *const Access, usize);
     cuMemUnmap(u64, usize);
+    cuMemAlloc_v2(*mut u64, usize);
+    cuMemAllocManaged(*mut u64, usize, c_uint);
+    cuMemFree_v2(u64);
+    cuMemHostAlloc(*mut u64, usize, c_uint);
+    cuMemFreeHost(u64);
+    cuPointerGetAttribute(*mut u64, c_int, u64);
+    cuMemPrefetchAsync(u64, usize, c_int, Opaque);
+    cuMemPoolCreate(*mut Opaque, *const PoolProperties);
+    cuMemPoolDestroy(Opaque);
+    cuMemPoolSetAttribute(Opaque, c_int, *mut u64);
+    cuMemPoolGetAttribute(Opaque, c_int, *mut u64);
+    cuMemPoolTrimTo(Opaque, usize);
+    cuMemAllocFromPoolAsync(*mut u64, usize, Opaque, Opaque);
+    cuMemFreeAsync(u64, Opaque);
     cuStreamCreate(*mut Opaque, c_uint);
     cuStreamDestroy_v2(Opaque);
     cuStreamIsCapturing(Opaque, *mut c_int);

@@ -6,13 +6,15 @@
 mod api;
 
 use std::ffi::{CStr, c_int};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use api::{Access, Api, Missing, Opaque, Properties};
 
 use super::{Await, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
 use crate::error::{Error, Result};
-use crate::range::Range;
+use crate::lock::locked;
+use crate::range::{Range, RangeSet};
 
 /// The page size of a GPU that has no virtual memory management, and so cannot be asked.
 const NOMINAL_PAGE: usize = 2 << 20;
@@ -42,6 +44,9 @@ macro_rules! call_on_stream {
     };
 }
 
+// After the macros, which it uses.
+mod whole;
+
 pub(crate) struct Cuda {
     api: &'static Api,
     device: c_int,
@@ -51,6 +56,8 @@ pub(crate) struct Cuda {
     /// What a shareable handle is created with, until the driver refuses it.
     shared: Properties,
     sharing_refused: AtomicBool,
+    /// The system memory that we have handed out, of which the driver knows nothing.
+    pageable: Mutex<RangeSet>,
     pub name: String,
     pub page: u64,
 }
@@ -108,6 +115,7 @@ impl Cuda {
             has_pages,
             shared,
             sharing_refused: AtomicBool::new(false),
+            pageable: Mutex::default(),
             name,
             page: page as u64,
         })
@@ -131,6 +139,10 @@ impl Cuda {
             call!(self.api, cuCtxPushCurrent_v2(context))?;
         }
         Ok(Entered(Some(self.api)))
+    }
+
+    fn is_pageable(&self, address: u64) -> bool {
+        locked(&self.pageable).overlaps(Range::new(address, 1))
     }
 
     fn create_with(&self, len: u64, properties: &Properties) -> Result<Handle> {
@@ -306,6 +318,12 @@ impl Driver for Cuda {
 
     unsafe fn submit(&self, work: Work<'_>, stream: RawStream) -> Result<()> {
         let (to, from, len, borrows) = match work {
+            Work::Fill { to, byte } if self.is_pageable(to.at) => {
+                self.synchronize(Await::Stream(stream))?;
+                // SAFETY: this is host memory, which the caller vouches for, and the stream has finished with it.
+                unsafe { std::ptr::write_bytes(to.at as *mut u8, byte, to.len() as usize) };
+                return Ok(());
+            }
             Work::Fill { to, byte } => {
                 // SAFETY: the caller's promise.
                 return unsafe { call_in_context!(self, cuMemsetD8Async(to.at, byte, to.len() as usize, stream.0)) };
@@ -314,9 +332,14 @@ impl Driver for Cuda {
             Work::Read { to, from } => (to.as_mut_ptr() as u64, from, to.len(), true),
             Work::Copy { to, from } => (to, from.at, from.len() as usize, false),
         };
+        // The driver may stage pageable memory during the call, ahead of the stream.
+        let pageable = self.is_pageable(to) || self.is_pageable(from);
+        if pageable {
+            self.synchronize(Await::Stream(stream))?;
+        }
         // SAFETY: the caller vouches for the device addresses. The host memory is borrowed until the
         // stream has finished with it.
         unsafe { call_in_context!(self, cuMemcpyAsync(to, from, len, stream.0)) }?;
-        if borrows { self.synchronize(Await::Stream(stream)) } else { Ok(()) }
+        if borrows || pageable { self.synchronize(Await::Stream(stream)) } else { Ok(()) }
     }
 }

@@ -27,7 +27,7 @@ pub(super) struct SimDriver {
 }
 
 impl SimDriver {
-    fn enter(&self, call: Call) -> Result<MutexGuard<'_, Machine>> {
+    pub fn enter(&self, call: Call) -> Result<MutexGuard<'_, Machine>> {
         let interceptor = locked(&self.interceptor).clone();
         match interceptor.map_or(Outcome::Proceed, |intercept| intercept(call)) {
             Outcome::Proceed => Ok(locked(&self.machine)),
@@ -50,13 +50,14 @@ impl SimDriver {
     }
 }
 
-fn full() -> Error {
+pub(super) fn full() -> Error {
     Error::device_full("a simulated call", OUT_OF_MEMORY)
 }
 
 impl Driver for SimDriver {
     fn memory(&self) -> Result<Memory> {
-        Ok(Memory { free_bytes: self.capacity - self.enter(Call::Memory)?.memory.held, total_bytes: self.capacity })
+        let held = self.enter(Call::Memory)?.memory.held;
+        Ok(Memory { free_bytes: self.capacity.saturating_sub(held), total_bytes: self.capacity })
     }
 
     fn has_pages(&self) -> bool {
@@ -90,7 +91,8 @@ impl Driver for SimDriver {
     fn create(&self, len: u64, shareable: bool) -> Result<Handle> {
         let mut machine = self.enter_paged(Call::Create)?;
         whole_pages(len).map_err(|why| machine.refuse(why))?;
-        if len > self.capacity - machine.memory.held { Err(full()) } else { Ok(machine.memory.create(len, shareable)) }
+        let room = self.capacity.saturating_sub(machine.memory.held);
+        if len > room { Err(full()) } else { Ok(machine.memory.create(len, shareable)) }
     }
 
     unsafe fn release(&self, handle: &Handle) -> Result<()> {

@@ -29,6 +29,7 @@ pub(super) struct Machine {
     pub streams: BTreeMap<usize, u64>,
     spare_values: BTreeSet<usize>,
     pub events: FxHashMap<usize, Option<Record>>,
+    pub pools: BTreeSet<usize>,
     pub violations: Vec<Violation>,
     serial: u64,
 }
@@ -41,6 +42,7 @@ impl Machine {
             streams: BTreeMap::new(),
             spare_values: BTreeSet::new(),
             events: FxHashMap::default(),
+            pools: BTreeSet::new(),
             violations: Vec::new(),
             serial: LEGACY_STREAM,
         }
@@ -98,6 +100,41 @@ impl Machine {
         Ok(())
     }
 
+    /// Frees a whole allocation at once, so the host must know that its work is over.
+    pub fn free(&mut self, at: u64) {
+        if !self.is_idle(at) {
+            self.violations.push(Violation::UnmappedInUse { address: at });
+        }
+        self.release(at);
+    }
+
+    /// Removes a whole allocation. Work that is queued on it already still finds its contents.
+    pub fn release(&mut self, at: u64) {
+        let (idle, allocation) = (self.is_idle(at), self.memory.free(at));
+        if idle {
+            self.memory.contents.forget(allocation.physical);
+        }
+    }
+
+    fn is_idle(&self, at: u64) -> bool {
+        self.memory.allocations.by_address[&at].users.0.iter().all(|&point| self.queues.is_seen(point))
+    }
+
+    /// Queues a step that changes nothing, but is ordered like a write to `range`.
+    pub fn claim(&mut self, range: Range, stream: u64) -> Result<()> {
+        self.translate(range).map(|operand| self.queue(stream, Vec::new(), None, Some(&operand)))
+    }
+
+    /// Runs all work, for a call that may wait for the device but does not promise to. The host is not told.
+    pub fn drain(&mut self) -> Result<()> {
+        let finished = self.queues.streams().into_iter().all(|stream| {
+            let record = self.queues.record(stream);
+            self.run(&record);
+            self.queues.advance(record.point, |_| false)
+        });
+        if finished { Ok(()) } else { Err(self.report(TIMEOUT, Violation::Deadlock)) }
+    }
+
     /// Whether `record` has passed, without running any work.
     pub fn poll(&mut self, record: &Record) -> bool {
         let passed = self.queues.advance(record.point, |_| false);
@@ -153,8 +190,7 @@ impl Machine {
     }
 
     fn translate(&mut self, range: Range) -> Result<Operand> {
-        let pieces = self.memory.translate(range);
-        let pieces = pieces.map_err(|address| self.report(ILLEGAL_ADDRESS, Violation::UnmappedUse { address }))?;
+        let pieces = self.memory.translate(range).map_err(|violation| self.report(ILLEGAL_ADDRESS, violation))?;
         Ok(Operand { range, pieces })
     }
 

@@ -1,13 +1,14 @@
-//! Simulated memory: reservations, handles and mappings, with the real driver's refusals.
+//! Simulated memory: reservations, handles, mappings and whole allocations, with the real driver's refusals.
 //!
 //! A handle's id is its place in one physical address space.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::PAGE;
+use super::allocations::{Allocation, Allocations, Owner};
 use super::contents::Contents;
 use super::queues::{Clock, Point};
-use crate::backend::{Handle, Peer};
+use super::{PAGE, Violation};
+use crate::backend::{Handle, Kind, Peer};
 use crate::range::{Range, RangeSet};
 
 pub(super) struct Mapping {
@@ -26,7 +27,10 @@ pub(super) struct SimMemory {
     pub handles: BTreeMap<u64, usize>,
     pub shareable: BTreeSet<u64>,
     pub enabled_peers: Vec<Peer>,
+    pub allocations: Allocations,
+    /// Bytes of the device. Managed memory can take this past its capacity.
     pub held: u64,
+    pub held_on_host: u64,
     next_physical: u64,
     pub contents: Contents,
 }
@@ -53,7 +57,9 @@ impl SimMemory {
             handles: BTreeMap::new(),
             shareable: BTreeSet::new(),
             enabled_peers: Vec::new(),
+            allocations: Allocations::new(),
             held: 0,
+            held_on_host: 0,
             next_physical: 0,
             contents: Contents::default(),
         }
@@ -92,6 +98,24 @@ impl SimMemory {
         Ok(())
     }
 
+    pub fn allocate(&mut self, owner: Owner, len: u64) -> Option<u64> {
+        let at = self.allocations.insert(Range::new(self.next_physical, len), owner)?;
+        self.next_physical += len;
+        *self.held_for(owner) += len;
+        Some(at)
+    }
+
+    /// Removes the allocation at `at`, but not its contents, which queued work may still want.
+    pub fn free(&mut self, at: u64) -> Allocation {
+        let allocation = self.allocations.remove(at).expect("the caller has found the allocation");
+        *self.held_for(allocation.owner) -= allocation.physical.len();
+        allocation
+    }
+
+    fn held_for(&mut self, owner: Owner) -> &mut u64 {
+        if owner.is_on_host() { &mut self.held_on_host } else { &mut self.held }
+    }
+
     pub fn map(&mut self, at: u64, handle: &Handle) -> Result<(), Refusal> {
         let range = Range::new(at, handle.len);
         let reserved = self.reservations.range(..=at).next_back().is_some_and(|(_, &end)| range.end <= end);
@@ -124,8 +148,16 @@ impl SimMemory {
         Ok(mapping)
     }
 
-    /// The physical ranges behind `range`, or the first address in it that the device cannot use.
-    pub fn translate(&self, range: Range) -> Result<Vec<Range>, u64> {
+    /// The physical ranges behind `range`, or why the device cannot use it.
+    pub fn translate(&self, range: Range) -> Result<Vec<Range>, Violation> {
+        if Allocations::covers(range.at) {
+            return self.allocations.translate(range).map(|piece| vec![piece]);
+        }
+        self.translate_mapped(range).map_err(|address| Violation::UnmappedUse { address })
+    }
+
+    /// The physical ranges mapped at `range`, or the first address in it that the device cannot use.
+    fn translate_mapped(&self, range: Range) -> Result<Vec<Range>, u64> {
         let (mut pieces, mut next) = (Vec::new(), range.at);
         while next < range.end {
             let (&at, mapping) = self.mappings.range(..=next).next_back().ok_or(next)?;
@@ -139,14 +171,24 @@ impl SimMemory {
 
     /// Whether `address` is usable by `peer`, or else by the device itself.
     pub fn is_open_to(&self, peer: Option<Peer>, address: u64) -> bool {
+        if let Some((_, allocation)) = self.allocations.containing(address) {
+            return peer.is_none_or(|peer| match allocation.owner {
+                Owner::Caller(Kind::Device) => self.enabled_peers.contains(&peer),
+                Owner::Caller(_) => true,
+                Owner::Pool(_) => false,
+            });
+        }
         self.mappings.range(..=address).next_back().is_some_and(|(&at, mapping)| {
             let usable = mapping.granted && address - at < mapping.physical.len();
             usable && peer.is_none_or(|peer| mapping.peers.contains(&peer))
         })
     }
 
-    /// Notes that work at `point` goes through `range`, which is all mapped.
+    /// Notes that work at `point` goes through `range`, which is usable. Whole allocations lie above all mappings.
     pub fn note_user(&mut self, range: Range, point: Point) {
+        if let Some((_, allocation)) = self.allocations.by_address.range_mut(..=range.at).next_back() {
+            return allocation.users.include(point);
+        }
         let mappings = self.mappings.range_mut(..range.end).rev();
         for (_, mapping) in mappings.take_while(|(at, mapping)| **at + mapping.physical.len() > range.at) {
             mapping.users.include(point);

@@ -4,6 +4,9 @@
 //! it, as if every kernel were slow. It reports each use of unmapped memory, and each use that is not ordered
 //! after the last use of the same bytes, unless both only read.
 //!
+//! The whole allocations of the [sources](crate::source) lie side by side, and work that spans two is reported.
+//! Pinned and system memory come from a host of 256 GiB, and all other kinds from the device.
+//!
 //! ```
 //! use ebbpool::{Pool, Stream, sim::Sim};
 //!
@@ -20,11 +23,13 @@
 //! # Ok::<(), ebbpool::Error>(())
 //! ```
 
+mod allocations;
 mod contents;
 mod driver;
 mod machine;
 mod memory;
 mod queues;
+mod whole;
 
 use std::fmt;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
@@ -101,6 +106,9 @@ impl Sim {
         let machine = locked(&self.driver.machine);
         Usage {
             held_bytes: machine.memory.held,
+            host_bytes: machine.memory.held_on_host,
+            allocations: machine.memory.allocations.by_address.len(),
+            driver_pools: machine.pools.len(),
             handles: machine.memory.handles.len(),
             shareable_handles: machine.memory.shareable.len(),
             mappings: machine.memory.mappings.len(),
@@ -171,8 +179,14 @@ impl fmt::Debug for Gate {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
-    /// Bytes of physical memory.
+    /// Bytes of the device's memory, in handles and in whole allocations.
     pub held_bytes: u64,
+    /// Bytes of pinned and system memory.
+    pub host_bytes: u64,
+    /// Whole allocations of every kind, with those that the driver's pools keep for reuse.
+    pub allocations: usize,
+    /// The driver's own stream-ordered pools.
+    pub driver_pools: usize,
     /// Handles of physical memory.
     pub handles: usize,
     /// The handles that were created for export and RDMA.
@@ -197,6 +211,12 @@ pub enum Violation {
         /// The first such address.
         address: u64,
     },
+    /// Work ran on from one whole allocation into the next.
+    #[error("work spans two allocations, which meet at {address:#x}")]
+    SpansAllocations {
+        /// Where the second starts.
+        address: u64,
+    },
     /// Work could run before, or during, another stream's earlier use of the same memory.
     #[error("work on {len} bytes at {address:#x} is not ordered after their last use")]
     UnorderedUse {
@@ -205,10 +225,10 @@ pub enum Violation {
         /// How many bytes it covers.
         len: u64,
     },
-    /// Addresses were unmapped while work on them might still be queued.
+    /// Addresses were unmapped or freed while work on them might still be queued.
     #[error("{address:#x} was unmapped before its work was known to be over")]
     UnmappedInUse {
-        /// The start of the mapping.
+        /// The start of the mapping or allocation.
         address: u64,
     },
     /// A call named a stream that was destroyed, or never existed.
@@ -232,7 +252,7 @@ pub enum Violation {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Call {
-    /// Asks how much memory is free.
+    /// Asks how much memory is free, or how much one of the driver's pools holds.
     Memory,
     /// Reserves addresses.
     Reserve,
@@ -250,6 +270,18 @@ pub enum Call {
     EnablePeer,
     /// Unmaps a handle.
     Unmap,
+    /// Makes a whole allocation, at once or from one of the driver's pools.
+    Allocate,
+    /// Frees a whole allocation.
+    Free,
+    /// Queues the move of managed memory to the device.
+    Prefetch,
+    /// Creates one of the driver's pools.
+    CreatePool,
+    /// Trims one of the driver's pools.
+    TrimPool,
+    /// Destroys one of the driver's pools.
+    DestroyPool,
     /// Creates a stream.
     CreateStream,
     /// Destroys a stream.

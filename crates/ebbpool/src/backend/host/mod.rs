@@ -3,11 +3,14 @@
 //! A handle is a stretch of the file, so it can be mapped twice and given back like the real thing.
 //! A page takes memory only once it is touched. Work runs as it is submitted, so every event has passed.
 
-use std::io;
+mod whole;
+
+use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::system::{self, last_error};
 use super::{Await, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work, thread_number};
 use crate::error::{Error, Result};
 use crate::lock::locked;
@@ -30,31 +33,21 @@ struct Usage {
     /// Offsets are never reused: at a gigabyte a second, they last for centuries.
     file_len: u64,
     held: u64,
+    /// The part of `held` that each of the driver's pools has.
+    pools: BTreeMap<usize, u64>,
 }
 
 impl Host {
     pub fn open() -> Result<Self> {
         // SAFETY: the name is a C string.
         let fd = check("memfd_create", unsafe { libc::memfd_create(c"ebbpool".as_ptr(), libc::MFD_CLOEXEC) })?;
-        // SAFETY: the descriptor is new and ours, and `sysconf` has no preconditions.
-        let (file, pages, page) = unsafe {
-            (OwnedFd::from_raw_fd(fd), libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE))
-        };
-        let ram = pages.max(0) as u64 * page.max(0) as u64;
+        // SAFETY: the descriptor is new and ours.
+        let (file, ram) = (unsafe { OwnedFd::from_raw_fd(fd) }, system::ram());
         Ok(Self { file, ram, usage: Mutex::default(), streams: AtomicUsize::new(RawStream::PER_THREAD + 1) })
     }
 
     pub fn capacity(&self) -> u64 {
         self.ram.max(LEAST_CAPACITY)
-    }
-}
-
-fn last_error(call: &'static str) -> Error {
-    let error = io::Error::last_os_error();
-    let code = error.raw_os_error().unwrap_or(0);
-    match code {
-        libc::ENOMEM => Error::driver(call, code, "no addresses or mappings left; see ulimit -v and vm.max_map_count"),
-        _ => Error::driver(call, code, error.kind().to_string()),
     }
 }
 

@@ -1,0 +1,54 @@
+//! Moves managed memory to the device ahead of its use. It changes when pages move, and nothing else.
+
+use crate::block::{Block, FreeError};
+use crate::device::Device;
+use crate::error::Result;
+use crate::range::Range;
+use crate::resource::{Resource, Trimmed, Wait};
+use crate::stream::Stream;
+
+/// Queues the move of each new block to the device, on the allocating stream, so that the first kernel to use it
+/// does not stop at every page.
+///
+/// Memory that is not [managed](crate::source::Managed) is left alone. A prefetch is only a hint: if the driver
+/// refuses it, the allocation still succeeds.
+#[derive(Debug)]
+pub struct Prefetch<R> {
+    upstream: R,
+}
+
+impl<R: Resource> Prefetch<R> {
+    /// Prefetches what `upstream` allocates.
+    pub fn new(upstream: R) -> Self {
+        Self { upstream }
+    }
+
+    /// The resource that it wraps.
+    pub fn upstream(&self) -> &R {
+        &self.upstream
+    }
+}
+
+// SAFETY: the blocks and their order are the upstream's, and a prefetch changes no contents.
+unsafe impl<R: Resource> Resource for Prefetch<R> {
+    fn device(&self) -> &Device {
+        self.upstream.device()
+    }
+
+    fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        let block = self.upstream.allocate_aligned(size, align, stream)?;
+        let driver = stream.device().driver();
+        if size > 0 && driver.can_prefetch(block.address()) {
+            let _ = driver.prefetch(Range::new(block.address(), size), stream.driver_stream());
+        }
+        Ok(block)
+    }
+
+    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+        self.upstream.free(block, stream)
+    }
+
+    fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
+        self.upstream.trim_with(keep, wait)
+    }
+}

@@ -1,0 +1,147 @@
+//! The driver's stream-ordered allocator, on a pool that nobody else uses.
+//!
+//! The driver wants a free ordered after its allocation, which a `Resource`'s caller need not see to. So each
+//! allocation leaves a fence, and a free on another stream waits for it on the device.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::frees::{Fence, Frees};
+use super::ledger::{Ledger, Request, Taken};
+use crate::backend::{Driver, DriverPool, RawStream, StreamId};
+use crate::block::{Block, FreeError};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::range::Range;
+use crate::resource::{Resource, Trimmed, Wait};
+use crate::stream::Stream;
+
+/// Device memory from the allocator behind `cudaMallocAsync`, in a driver pool of its own.
+///
+/// Neither an allocation nor a free blocks the host. Freed memory stays held until a trim.
+pub struct Async {
+    ledger: Ledger<Receipt>,
+    pool: DriverPool,
+    frees: Frees,
+}
+
+struct Receipt {
+    range: Range,
+    stream: StreamId,
+    /// Behind the allocation, on `stream`.
+    fence: Arc<Fence>,
+}
+
+impl Async {
+    /// A source with a new, empty driver pool. A GPU that has no such pools is [`Error::Unavailable`].
+    pub fn new(device: &Device) -> Result<Self> {
+        Ok(Self { ledger: Ledger::new(device, true)?, pool: device.driver().create_pool()?, frees: Frees::new(device) })
+    }
+
+    /// The memory that the driver says its pool holds, live and free.
+    pub fn held_bytes(&self) -> Result<u64> {
+        self.driver().held_by(&self.pool)
+    }
+
+    fn driver(&self) -> &dyn Driver {
+        self.ledger.device.driver()
+    }
+
+    fn take(&self, request: Request, stream: RawStream) -> Result<Taken<Receipt>> {
+        if request.padded() > self.ledger.device.capacity() {
+            return Err(self.ledger.refusal(request.size));
+        }
+        let (id, fence) = (self.driver().identify(stream)?, Fence::new(&self.ledger.device)?);
+        let range = self.driver().allocate_from(&self.pool, request.padded(), stream)?;
+        let receipt = Receipt { range, stream: id, fence };
+        if let Err(error) = self.driver().record(receipt.fence.event(), stream) {
+            // On the allocating stream, this needs no fence.
+            if self.give_back(&receipt, stream).is_err() {
+                self.ledger.keep_stray(receipt);
+            }
+            return Err(error);
+        }
+        Ok(request.within(range, receipt))
+    }
+
+    fn give_back(&self, receipt: &Receipt, stream: RawStream) -> Result<()> {
+        let id = self.driver().identify(stream)?;
+        if id != receipt.stream {
+            self.driver().wait(stream, receipt.fence.event())?;
+        }
+        // SAFETY: the range is ours and live. The stream now follows its allocation, and a free follows all its use.
+        unsafe { self.driver().free_to(&self.pool, receipt.range, stream) }?;
+        self.frees.note(id, stream, receipt.fence.clone(), receipt.range.len());
+        Ok(())
+    }
+
+    /// Trims to at most `keep` bytes if it can, and returns what is held. The driver stops at *or above* the figure
+    /// that it is given, in units that it does not tell, so the figure is lowered until that is enough.
+    fn shrink(&self, keep: u64) -> Result<u64> {
+        let (mut held, mut margin) = (self.held_bytes()?, 0);
+        while held > keep {
+            self.driver().trim_pool(&self.pool, keep.saturating_sub(margin))?;
+            held = self.held_bytes()?;
+            if margin >= keep {
+                break;
+            }
+            margin = (2 * margin).max(self.ledger.device.page_size());
+        }
+        Ok(held)
+    }
+}
+
+// SAFETY: the driver's pool keeps allocations apart, and orders each after the free that it reuses. That free
+// follows the allocation before it, and so all earlier users. The ledger turns other resources' blocks away.
+unsafe impl Resource for Async {
+    fn device(&self) -> &Device {
+        &self.ledger.device
+    }
+
+    fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        let mut result =
+            self.ledger.allocate(size, align, stream, |request| self.take(request, stream.driver_stream()));
+        if let Err(Error::OutOfMemory(lack)) = &mut result {
+            lack.held_bytes = self.held_bytes().unwrap_or(lack.held_bytes);
+        }
+        result
+    }
+
+    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+        self.ledger.free(block, stream, |receipt| self.give_back(receipt, stream.driver_stream()))
+    }
+
+    fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
+        let before = self.held_bytes()?;
+        let (mut pending, mut held) = (self.frees.settle(Wait::No)?, self.shrink(keep)?);
+        if wait == Wait::Yes && held > keep {
+            (pending, held) = (self.frees.settle(Wait::Yes)?, self.shrink(keep)?);
+        }
+        let totals = self.ledger.totals();
+        let pending_bytes = pending.min(held.saturating_sub(totals.held));
+        // Free memory is known to be pinned only if the driver was asked for it.
+        let pinned_bytes = if held > keep { held.saturating_sub(totals.live + pending_bytes) } else { 0 };
+        Ok(Trimmed { released_bytes: before.saturating_sub(held), held_bytes: held, pinned_bytes, pending_bytes })
+    }
+}
+
+impl Drop for Async {
+    fn drop(&mut self) {
+        let Ok(left) = self.ledger.close() else { return };
+        // SAFETY: the default stream always exists.
+        let stream = unsafe { RawStream::new(0) };
+        let failures = left.iter().filter(|receipt| self.give_back(receipt, stream).is_err()).count();
+        // So that the memory is back when this returns. Failing that, the driver releases it after the frees.
+        let _ = self.frees.settle(Wait::Yes);
+        if failures == 0 {
+            // SAFETY: nothing in it is live, and this is its last use. There is nobody left to tell of a failure.
+            let _ = unsafe { self.driver().destroy_pool(&self.pool) };
+        }
+    }
+}
+
+impl fmt::Debug for Async {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.ledger.describe("Async", f)
+    }
+}

@@ -1,0 +1,104 @@
+//! Memory from the user's own functions. No lock is held while they run.
+
+use std::fmt;
+
+use super::ledger::{Ledger, Request, Taken};
+use crate::block::{ADDRESS_BITS, ADDRESS_MASK, Block, FreeError};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::resource::{Resource, Trimmed, Wait};
+use crate::stream::Stream;
+
+type Callback<T> = Box<dyn Fn(u64, u64, &Stream) -> Result<T> + Send + Sync>;
+
+/// Memory from a pair of functions, such as another library's allocator.
+pub struct Callbacks {
+    /// A receipt is an address and a size.
+    ledger: Ledger<(u64, u64)>,
+    allocate: Callback<u64>,
+    free: Callback<()>,
+}
+
+impl Callbacks {
+    /// A source that calls `allocate(size, align, stream)` for an address, and `free(address, size, stream)` to
+    /// give it back. `size` is never 0, `align` is a power of two from 256 up, and `stream` is one of `device`'s.
+    ///
+    /// `allocate` reports a lack of memory as [`Error::OutOfMemory`] or as address 0, and either function reports
+    /// anything else as [`Error::Other`]. An address that is not a multiple of `align` is an error, and goes
+    /// straight to `free`. Dropping the source frees what is still live on the default stream.
+    ///
+    /// # Safety
+    /// The `size` bytes at an address from `allocate` must be valid for work queued on `stream` from then until
+    /// `free` succeeds for them, and must be given to nobody else meanwhile. After `free`, no new use of them may
+    /// run before the work queued so far on its `stream`, nor before their earlier users.
+    pub unsafe fn new(
+        device: &Device,
+        allocate: impl Fn(u64, u64, &Stream) -> Result<u64> + Send + Sync + 'static,
+        free: impl Fn(u64, u64, &Stream) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        Ok(Self { ledger: Ledger::new(device, true)?, allocate: Box::new(allocate), free: Box::new(free) })
+    }
+
+    fn take(&self, Request { size, align }: Request, stream: &Stream) -> Result<Taken<(u64, u64)>> {
+        let address = match (self.allocate)(size, align, stream) {
+            Ok(0) => return Err(self.ledger.refusal(size)),
+            Ok(address) => address,
+            Err(Error::OutOfMemory(mut lack)) => {
+                // The function may know of more memory than this source has had from it, or of none.
+                let totals = self.ledger.totals();
+                lack.live_bytes = lack.live_bytes.max(totals.live);
+                lack.held_bytes = lack.held_bytes.max(totals.held);
+                lack.requested_bytes = size;
+                return Err(Error::OutOfMemory(lack));
+            }
+            Err(error) => return Err(error),
+        };
+        if address.is_multiple_of(align) && address <= ADDRESS_MASK - size {
+            return Ok(Taken { address, held: size, receipt: (address, size) });
+        }
+        if (self.free)(address, size, stream).is_err() {
+            self.ledger.keep_stray((address, size));
+        }
+        Err(Error::InvalidArgument(format!(
+            "the allocate callback gave {address:#x} for {size} bytes: \
+             make it give a multiple of {align}, below 2^{ADDRESS_BITS}"
+        )))
+    }
+}
+
+// SAFETY: the promise made to `new` covers validity and order, `take` checks the alignment, and the ledger turns
+// other resources' blocks away.
+unsafe impl Resource for Callbacks {
+    fn device(&self) -> &Device {
+        &self.ledger.device
+    }
+
+    fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        self.ledger.allocate(size, align, stream, |request| self.take(request, stream))
+    }
+
+    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+        self.ledger.free(block, stream, |&(address, size)| (self.free)(address, size, stream))
+    }
+
+    fn trim_with(&self, _: u64, _: Wait) -> Result<Trimmed> {
+        Ok(Trimmed::default())
+    }
+}
+
+impl Drop for Callbacks {
+    fn drop(&mut self) {
+        // SAFETY: the default stream always exists.
+        let stream = unsafe { Stream::raw(&self.ledger.device, 0) };
+        for (address, size) in self.ledger.close().unwrap_or_default() {
+            // There is nobody left to tell of a failure.
+            let _ = (self.free)(address, size, &stream);
+        }
+    }
+}
+
+impl fmt::Debug for Callbacks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.ledger.describe("Callbacks", f)
+    }
+}

@@ -1,0 +1,24 @@
+//! Managed memory, one driver allocation for each block.
+
+use super::whole::{Whole, whole_source};
+use crate::backend::Kind;
+use crate::device::Device;
+use crate::error::Result;
+
+/// Memory from `cuMemAllocManaged`, which moves to whichever of the host and the device uses it.
+///
+/// The driver would grant more than the device has, and then page. This source refuses a request for more than
+/// is free on the device. A GPU counts managed memory as used only while it is there, so blocks that it has not
+/// touched can still add up to more: [`Prefetch`](crate::adaptor::Prefetch) moves them there early.
+///
+/// A free blocks until its stream has finished, and the driver then waits for the rest of the device.
+pub struct Managed(Whole);
+
+impl Managed {
+    /// A source of managed memory for `device`. On a GPU that has none, its allocations fail.
+    pub fn new(device: &Device) -> Result<Self> {
+        Whole::new(device, Kind::Managed).map(Self)
+    }
+}
+
+whole_source!(Managed);
