@@ -14,6 +14,7 @@ mod model;
 mod moves;
 mod properties;
 mod scenarios;
+mod sources;
 mod statistics;
 mod streams;
 mod threads;
