@@ -1,0 +1,50 @@
+//! Raises the alignment of requests. It never lowers one, and keeps no state.
+
+use crate::block::{Block, FreeError, check_align};
+use crate::device::Device;
+use crate::error::Result;
+use crate::resource::{Resource, Trimmed, Wait};
+use crate::stream::Stream;
+
+/// Aligns blocks more strictly than their callers ask, as direct storage and RDMA need.
+pub struct Aligned<R> {
+    upstream: R,
+    align: u64,
+    threshold: u64,
+}
+
+wraps_upstream!(Aligned, align, threshold);
+
+impl<R: Resource> Aligned<R> {
+    /// Puts every block at a multiple of `align`: a power of two, up to 1 GiB.
+    pub fn new(upstream: R, align: u64) -> Result<Self> {
+        Ok(Self { upstream, align: check_align(align)?, threshold: 0 })
+    }
+
+    /// Leaves requests of fewer than `size` bytes as they are.
+    #[must_use]
+    pub fn with_threshold(self, size: u64) -> Self {
+        Self { threshold: size, ..self }
+    }
+}
+
+// SAFETY: the blocks are the upstream's own, and a multiple of the larger power of two is one of the smaller.
+unsafe impl<R: Resource> Resource for Aligned<R> {
+    fn device(&self) -> &Device {
+        self.upstream.device()
+    }
+
+    fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        let asked = check_align(align)?;
+        let align = if size < self.threshold { asked } else { asked.max(self.align) };
+        self.upstream.allocate_aligned(size, align, stream)
+    }
+
+    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+        self.upstream.free(block, stream)
+    }
+
+    fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
+        self.upstream.trim_with(keep, wait)
+    }
+}

@@ -1,0 +1,174 @@
+//! Puts rows in order, and gets them to the writer with no lock held.
+//!
+//! Rows are written in the order of their places. A place may be reserved before its row is known to be true, and
+//! holds up the writing of those behind it, but not their threads. Whoever finds the writer idle takes it out,
+//! writes what is ready, and puts it back. After the writer's first error nothing more is written, so the log is
+//! always a prefix of the true one.
+
+use std::collections::VecDeque;
+use std::fmt::Write as _;
+use std::io::{self, Write};
+use std::mem;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use super::row::{HEADER, Row};
+use crate::backend::thread_number;
+use crate::error::{Error, Result};
+use crate::lock::locked;
+
+/// With this many rows queued behind a slow writer, threads wait for it.
+const BACKLOG: usize = 1 << 14;
+
+pub(super) struct Journal {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    places: VecDeque<Place>,
+    /// The number of the first place.
+    first: u64,
+    pen: Pen,
+    sleepers: usize,
+}
+
+enum Place {
+    Reserved,
+    Filled(Row),
+    Cancelled,
+}
+
+enum Pen {
+    Idle(Box<dyn Write + Send>),
+    Taken { thread: u64 },
+    Broken(Error),
+}
+
+impl Journal {
+    pub fn new(mut writer: Box<dyn Write + Send>) -> Result<Self> {
+        writer.write_all(HEADER.as_bytes()).map_err(broken)?;
+        let state = State { places: VecDeque::new(), first: 0, pen: Pen::Idle(writer), sleepers: 0 };
+        Ok(Self { state: Mutex::new(state), changed: Condvar::new() })
+    }
+
+    pub fn append(&self, row: Row) {
+        let mut state = locked(&self.state);
+        state.places.push_back(Place::Filled(row));
+        self.keep_up(state);
+    }
+
+    /// Takes the next place, which must be settled later.
+    pub fn reserve(&self) -> u64 {
+        let mut state = locked(&self.state);
+        state.places.push_back(Place::Reserved);
+        state.end() - 1
+    }
+
+    pub fn settle(&self, place: u64, row: Option<Row>) {
+        let mut state = locked(&self.state);
+        let index = (place - state.first) as usize;
+        state.places[index] = row.map_or(Place::Cancelled, Place::Filled);
+        self.wake(&state);
+        self.keep_up(state);
+    }
+
+    /// Waits until every place taken so far can be written, and writes and flushes them.
+    pub fn flush(&self) -> Result<()> {
+        let state = locked(&self.state);
+        if matches!(state.pen, Pen::Taken { thread } if thread == thread_number()) {
+            return Err(Error::InvalidArgument("a log's writer cannot flush that log: flush it from outside".into()));
+        }
+        let end = state.end();
+        let is_early = |state: &State| state.first + (state.ready() as u64) < end;
+        self.write(self.sleep_while(state, |state| matches!(state.pen, Pen::Taken { .. }) || is_early(state)), true);
+        match &locked(&self.state).pen {
+            Pen::Broken(error) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    fn keep_up(&self, state: MutexGuard<'_, State>) {
+        let is_behind = |state: &State| {
+            state.places.len() > BACKLOG && matches!(state.pen, Pen::Taken { thread } if thread != thread_number())
+        };
+        self.write(self.sleep_while(state, is_behind), false);
+    }
+
+    /// Writes the rows that are ready, unless the writer is taken. Those that come meanwhile are left for the
+    /// next call, so that no thread is kept writing for the others.
+    fn write(&self, mut state: MutexGuard<'_, State>, flush: bool) {
+        let ready = match state.pen {
+            Pen::Taken { .. } => return,
+            _ => state.ready(),
+        };
+        state.first += ready as u64;
+        let places: Vec<_> = state.places.drain(..ready).collect();
+        let mut writer = match mem::replace(&mut state.pen, Pen::Taken { thread: thread_number() }) {
+            Pen::Idle(writer) => writer,
+            broken => {
+                state.pen = broken;
+                return;
+            }
+        };
+        drop(state);
+
+        let mut text = String::new();
+        for place in places {
+            if let Place::Filled(row) = place {
+                let _ = write!(text, "{row}");
+            }
+        }
+        // A panic must not unwind through the caller, which may have a block to hand out.
+        let written = catch_unwind(AssertUnwindSafe(move || {
+            writer.write_all(text.as_bytes())?;
+            if flush { writer.flush().map(|()| writer) } else { Ok(writer) }
+        }));
+        let written = written.unwrap_or_else(|_| Err(io::Error::other("it panicked")));
+        let pen = written.map_err(broken).map_or_else(Pen::Broken, Pen::Idle);
+
+        let mut state = locked(&self.state);
+        state.pen = pen;
+        self.wake(&state);
+    }
+
+    fn sleep_while<'a>(
+        &self,
+        mut state: MutexGuard<'a, State>,
+        test: impl Fn(&State) -> bool,
+    ) -> MutexGuard<'a, State> {
+        state.sleepers += 1;
+        state = self.changed.wait_while(state, |state| test(state)).unwrap_or_else(PoisonError::into_inner);
+        state.sleepers -= 1;
+        state
+    }
+
+    /// A notification is a system call even when nobody waits.
+    fn wake(&self, state: &State) {
+        if state.sleepers > 0 {
+            self.changed.notify_all();
+        }
+    }
+}
+
+impl State {
+    fn end(&self) -> u64 {
+        self.first + self.places.len() as u64
+    }
+
+    /// How many places come before the first reserved one.
+    fn ready(&self) -> usize {
+        self.places.iter().take_while(|place| !matches!(place, Place::Reserved)).count()
+    }
+}
+
+impl Drop for Journal {
+    fn drop(&mut self) {
+        let _ = self.flush();
+    }
+}
+
+fn broken(error: io::Error) -> Error {
+    let why = format!("the allocation log stops short, as its writer failed: {error}. Mend that and start a new log");
+    Error::Other(Arc::new(io::Error::new(error.kind(), why)))
+}
