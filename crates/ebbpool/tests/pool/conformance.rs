@@ -1,55 +1,87 @@
-//! What every stream-ordered allocator must do. To test another, implement `Subject` and add a line below.
+//! What every resource must do. To test another resource or stack, add a line below.
 
-use std::thread;
+use std::{io, thread};
 
-use ebbpool::{Error, Pool};
+use ebbpool::adaptor::{Aligned, FailureCallback, Guarded, Limit, Logging, Recovery, Statistics, Tracking};
+use ebbpool::{Error, Pool, Resource, Result};
 
-use crate::rig::{Dice, Filled, Kind, Rig, Subject, out_of_memory, overlap, span};
+use crate::rig::{Dice, Filled, Kind, Line, Rig, Site, out_of_memory, overlap, span};
 use crate::{GIB, KIB, MIB};
 
+/// `conforms!(name on [backends]: |site| resource, traits)`. The resource is made from a [`Site`], and may use `?`.
+/// The backends default to all, and the traits are methods of [`Line`].
 macro_rules! conforms {
-    ($name:ident: $subject:ty) => {
+    ($name:ident: $($rest:tt)+) => {
+        conforms!($name on [sim, host, cuda]: $($rest)+);
+    };
+    ($name:ident on $backends:tt: |$site:ident| $resource:expr $(, $method:ident($($value:expr)?))*) => {
         mod $name {
             use super::*;
-            cases!(on [sim, host, cuda]:
-                blocks_are_aligned_to_256_bytes<$subject>,
-                a_larger_alignment_is_given_on_request<$subject>,
-                an_alignment_that_is_not_a_power_of_two_is_refused<$subject>,
-                an_empty_block_takes_nothing_and_can_be_freed<$subject>,
-                a_huge_size_is_an_error_and_never_a_small_block<$subject>,
-                live_blocks_never_overlap_and_keep_their_contents<$subject>,
-                a_stream_reuses_what_it_freed_without_waiting<$subject>,
-                another_stream_gets_a_freed_block_only_after_its_work<$subject>,
-                a_block_freed_on_another_stream_waits_for_that_stream<$subject>,
-                a_block_freed_on_another_stream_still_waits_for_its_previous_owner<$subject>,
-                a_block_outlives_the_stream_that_allocated_it<$subject>,
-                any_thread_may_allocate_and_any_other_may_free<$subject>,
-                running_out_of_memory_harms_nothing<$subject>,
+            const LINE: Line = Line::new(|$site| Ok(Box::new($resource)))$(.$method($($value)?))*;
+            cases!(on $backends:
+                blocks_are_aligned_to_256_bytes(&LINE),
+                a_larger_alignment_is_given_on_request(&LINE),
+                an_alignment_that_is_not_a_power_of_two_is_refused(&LINE),
+                an_empty_block_takes_nothing_and_can_be_freed(&LINE),
+                a_huge_size_is_an_error_and_never_a_small_block(&LINE),
+                live_blocks_never_overlap_and_keep_their_contents(&LINE),
+                a_stream_reuses_what_it_freed_without_waiting(&LINE),
+                another_stream_gets_a_freed_block_only_after_its_work(&LINE),
+                a_block_freed_on_another_stream_waits_for_that_stream(&LINE),
+                a_block_freed_on_another_stream_still_waits_for_its_previous_owner(&LINE),
+                a_block_outlives_the_stream_that_allocated_it(&LINE),
+                any_thread_may_allocate_and_any_other_may_free(&LINE),
+                running_out_of_memory_harms_nothing(&LINE),
+                a_trim_keeps_live_blocks_and_returns_all_the_rest(&LINE),
             );
         }
     };
 }
 
-conforms!(pool: Pool);
+conforms!(pool: |site| site.pool()?);
+conforms!(aligned: |site| Aligned::new(site.pool()?, 4 * KIB)?.with_threshold(KIB));
+conforms!(failure_callback: |site| retrying_once(site.pool()?));
+conforms!(guarded: |site| Guarded::new(site.pool()?)?, blocking_free(), overhead(2 * MIB));
+conforms!(limit: |site| site.limited(Pool::new(&site.device)?)?, new_addresses());
+conforms!(logging: |site| Logging::new(site.pool()?, io::sink())?);
+conforms!(statistics: |site| Statistics::new(site.pool()?));
+conforms!(tracking: |site| Tracking::new(site.pool()?)?);
+conforms!(static_stack: |site| Statistics::new(Tracking::new(retrying_once(site.limited(site.pool()?)?))?));
+conforms!(boxed_stack: |site| every_adaptor_boxed(site)?, blocking_free(), overhead(2 * MIB));
+
+fn retrying_once<R: Resource>(upstream: R) -> FailureCallback<R> {
+    FailureCallback::new(upstream, |failure| if failure.attempt == 1 { Recovery::Retry } else { Recovery::GiveUp })
+}
+
+fn every_adaptor_boxed(site: &Site) -> Result<Box<dyn Resource>> {
+    let mut stack: Box<dyn Resource> = Box::new(site.pool()?);
+    stack = Box::new(Guarded::new(stack)?);
+    stack = Box::new(Aligned::new(stack, 512)?);
+    stack = Box::new(Limit::new(stack, 8 * GIB)?);
+    stack = Box::new(retrying_once(stack));
+    stack = Box::new(Tracking::new(stack)?);
+    stack = Box::new(Statistics::new(stack));
+    Ok(Box::new(Logging::new(stack, io::sink())?))
+}
 
 /// A limit, and the size of a block that takes all of it.
 const ALL: u64 = 16 * MIB;
 
-fn blocks_are_aligned_to_256_bytes<S: Subject>(rig: &Rig) {
-    let (subject, stream) = (S::open(&rig.device, None), rig.stream());
+fn blocks_are_aligned_to_256_bytes(rig: &Rig, line: &Line) {
+    let (resource, stream) = (line.open(rig, None), rig.stream());
     for size in [1, 255, 256, 257, 1000, MIB - 1, MIB, MIB + 1, 2 * MIB + 3, 33 * MIB + 7, 1] {
-        let block = subject.allocate(size, &stream).unwrap();
+        let block = resource.allocate(size, &stream).unwrap();
         assert_eq!((block.address() % 256, block.size()), (0, size));
         assert!(rig.is_intact(&rig.fill(block, &stream), &stream));
     }
 }
 
-fn a_larger_alignment_is_given_on_request<S: Subject>(rig: &Rig) {
-    let (subject, stream) = (S::open(&rig.device, None), rig.stream());
+fn a_larger_alignment_is_given_on_request(rig: &Rig, line: &Line) {
+    let (resource, stream) = (line.open(rig, None), rig.stream());
     let mut live = Vec::new();
     for align in [1, 64, 512, 4 * KIB, MIB, 2 * MIB, 64 * MIB, GIB] {
         for size in [1, 700, 3 * MIB + 1] {
-            let block = subject.allocate_aligned(size, align, &stream).unwrap();
+            let block = resource.allocate_aligned(size, align, &stream).unwrap();
             assert_eq!(block.address() % align.max(256), 0, "{size} bytes aligned to {align}");
             live.push(rig.fill(block, &stream));
         }
@@ -57,136 +89,136 @@ fn a_larger_alignment_is_given_on_request<S: Subject>(rig: &Rig) {
     assert_apart(&live);
     for filled in live {
         assert!(rig.is_intact(&filled, &stream));
-        subject.free(filled.block, &stream).unwrap();
+        resource.free(filled.block, &stream).unwrap();
     }
 }
 
-fn an_alignment_that_is_not_a_power_of_two_is_refused<S: Subject>(rig: &Rig) {
-    let (subject, stream) = (S::open(&rig.device, None), rig.stream());
+fn an_alignment_that_is_not_a_power_of_two_is_refused(rig: &Rig, line: &Line) {
+    let (resource, stream) = (line.open(rig, None), rig.stream());
     for align in [0, 3, 257, 768, 3 * MIB, u64::MAX] {
-        let result = subject.allocate_aligned(KIB, align, &stream);
+        let result = resource.allocate_aligned(KIB, align, &stream);
         assert!(matches!(result, Err(Error::InvalidArgument(_))), "aligned to {align}: {result:?}");
     }
 }
 
-fn an_empty_block_takes_nothing_and_can_be_freed<S: Subject>(rig: &Rig) {
+fn an_empty_block_takes_nothing_and_can_be_freed(rig: &Rig, line: &Line) {
     for kind in Kind::ALL {
-        let (subject, stream) = (S::open(&rig.device, Some(ALL)), rig.stream_of(kind));
-        let before = subject.allocate(0, &stream).unwrap();
-        let everything = rig.filled(&subject, ALL, &stream);
-        let after = subject.allocate_aligned(0, 4 * KIB, &stream).unwrap();
+        let (resource, stream) = (line.open(rig, Some(ALL)), rig.stream_of(kind));
+        let before = resource.allocate(0, &stream).unwrap();
+        let everything = rig.filled(&resource, ALL, &stream);
+        let after = resource.allocate_aligned(0, 4 * KIB, &stream).unwrap();
         for empty in [before, after] {
             assert_eq!(empty.size(), 0);
-            subject.free(empty, &stream).unwrap();
+            resource.free(empty, &stream).unwrap();
         }
         assert!(rig.is_intact(&everything, &stream));
     }
 }
 
-fn a_huge_size_is_an_error_and_never_a_small_block<S: Subject>(rig: &Rig) {
-    let (subject, stream) = (S::open(&rig.device, None), rig.stream());
+fn a_huge_size_is_an_error_and_never_a_small_block(rig: &Rig, line: &Line) {
+    let (resource, stream) = (line.open(rig, None), rig.stream());
     // A size that wrapped around would fit in this.
-    subject.free(subject.allocate(KIB, &stream).unwrap(), &stream).unwrap();
+    resource.free(resource.allocate(KIB, &stream).unwrap(), &stream).unwrap();
     for size in [1 << 47, 1 << 48, 1 << 50, 1 << 63, u64::MAX - 255, u64::MAX - 3, u64::MAX] {
-        assert_eq!(out_of_memory(subject.allocate(size, &stream)).requested_bytes, size);
-        assert_eq!(out_of_memory(subject.allocate_aligned(size, GIB, &stream)).requested_bytes, size);
+        assert_eq!(out_of_memory(resource.allocate(size, &stream)).requested_bytes, size);
+        assert_eq!(out_of_memory(resource.allocate_aligned(size, GIB, &stream)).requested_bytes, size);
     }
 }
 
-fn live_blocks_never_overlap_and_keep_their_contents<S: Subject>(rig: &Rig) {
+fn live_blocks_never_overlap_and_keep_their_contents(rig: &Rig, line: &Line) {
     for kind in Kind::ALL {
-        let (subject, stream) = (S::open(&rig.device, None), rig.stream_of(kind));
+        let (resource, stream) = (line.open(rig, None), rig.stream_of(kind));
         let (mut dice, mut live) = (Dice(1), Vec::new());
         for _ in 0..5 {
-            live.extend((0..100).map(|_| rig.filled(&subject, dice.size(24), &stream)));
+            live.extend((0..100).map(|_| rig.filled(&resource, dice.size(24), &stream)));
             assert_apart(&live);
             for _ in 0..70 {
                 let filled = live.swap_remove(dice.below(live.len() as u64) as usize);
                 rig.consume(&filled, &stream);
-                subject.free(filled.block, &stream).unwrap();
+                resource.free(filled.block, &stream).unwrap();
             }
         }
         assert!(live.iter().all(|filled| rig.is_intact(filled, &stream)), "{kind:?}");
     }
 }
 
-fn a_stream_reuses_what_it_freed_without_waiting<S: Subject>(rig: &Rig) {
+fn a_stream_reuses_what_it_freed_without_waiting(rig: &Rig, line: &Line) {
     for kind in Kind::ALL {
-        let (subject, stream) = (S::open(&rig.device, Some(ALL)), rig.stream_of(kind));
-        let first = subject.allocate(ALL, &stream).unwrap();
-        let stall = rig.stall(&stream);
-        let freed = rig.free_busy(&subject, first, &stream);
-        let second = rig.filled(&subject, ALL, &stream);
+        let (resource, stream) = (line.open(rig, Some(ALL)), rig.stream_of(kind));
+        let first = resource.allocate(ALL, &stream).unwrap();
+        let stall = line.hold_up(rig, &stream);
+        let freed = rig.free_busy(&resource, first, &stream);
+        let second = rig.filled(&resource, ALL, &stream);
         drop(stall);
-        assert_eq!(span(&second.block), freed, "{kind:?}");
+        assert!(line.new_addresses || span(&second.block) == freed, "{kind:?}");
         assert!(rig.is_intact(&second, &stream), "{kind:?}");
     }
 }
 
-fn another_stream_gets_a_freed_block_only_after_its_work<S: Subject>(rig: &Rig) {
+fn another_stream_gets_a_freed_block_only_after_its_work(rig: &Rig, line: &Line) {
     for kinds in Kind::pairs() {
-        let (subject, a, b) = (S::open(&rig.device, Some(ALL)), rig.stream_of(kinds.0), rig.stream_of(kinds.1));
-        let first = subject.allocate(ALL, &a).unwrap();
-        let stall = rig.stall(&a);
-        let freed = rig.free_busy(&subject, first, &a);
-        let second = rig.filled(&subject, ALL, &b);
+        let (resource, a, b) = (line.open(rig, Some(ALL)), rig.stream_of(kinds.0), rig.stream_of(kinds.1));
+        let first = resource.allocate(ALL, &a).unwrap();
+        let stall = line.hold_up(rig, &a);
+        let freed = rig.free_busy(&resource, first, &a);
+        let second = rig.filled(&resource, ALL, &b);
         drop(stall);
-        assert_eq!(span(&second.block), freed, "{kinds:?}");
+        assert!(line.new_addresses || span(&second.block) == freed, "{kinds:?}");
         assert!(rig.is_intact(&second, &b), "{kinds:?}");
     }
 }
 
-fn a_block_freed_on_another_stream_waits_for_that_stream<S: Subject>(rig: &Rig) {
+fn a_block_freed_on_another_stream_waits_for_that_stream(rig: &Rig, line: &Line) {
     for kinds in Kind::pairs() {
-        let (subject, a, b) = (S::open(&rig.device, Some(ALL)), rig.stream_of(kinds.0), rig.stream_of(kinds.1));
-        let first = rig.filled(&subject, ALL, &a);
+        let (resource, a, b) = (line.open(rig, Some(ALL)), rig.stream_of(kinds.0), rig.stream_of(kinds.1));
+        let first = rig.filled(&resource, ALL, &a);
         b.wait_for(&a).unwrap();
-        let stall = rig.stall(&b);
+        let stall = line.hold_up(rig, &b);
         rig.consume(&first, &b);
-        let freed = rig.free_busy(&subject, first.block, &b);
-        let second = rig.filled(&subject, ALL, &a);
+        let freed = rig.free_busy(&resource, first.block, &b);
+        let second = rig.filled(&resource, ALL, &a);
         drop(stall);
-        assert_eq!(span(&second.block), freed, "{kinds:?}");
+        assert!(line.new_addresses || span(&second.block) == freed, "{kinds:?}");
         assert!(rig.is_intact(&second, &a), "{kinds:?}");
     }
 }
 
-fn a_block_freed_on_another_stream_still_waits_for_its_previous_owner<S: Subject>(rig: &Rig) {
+fn a_block_freed_on_another_stream_still_waits_for_its_previous_owner(rig: &Rig, line: &Line) {
     for kinds in Kind::pairs() {
-        let (subject, a, b) = (S::open(&rig.device, Some(ALL)), rig.stream_of(kinds.0), rig.stream_of(kinds.1));
-        let first = subject.allocate(ALL, &a).unwrap();
-        let stall = rig.stall(&a);
-        let freed = rig.free_busy(&subject, first, &a);
+        let (resource, a, b) = (line.open(rig, Some(ALL)), rig.stream_of(kinds.0), rig.stream_of(kinds.1));
+        let first = resource.allocate(ALL, &a).unwrap();
+        let stall = line.hold_up(rig, &a);
+        let freed = rig.free_busy(&resource, first, &a);
         // Nobody uses this one, so B has no reason to wait for A before it frees it.
-        subject.free(subject.allocate(ALL, &a).unwrap(), &b).unwrap();
-        let third = rig.filled(&subject, ALL, &b);
+        resource.free(resource.allocate(ALL, &a).unwrap(), &b).unwrap();
+        let third = rig.filled(&resource, ALL, &b);
         drop(stall);
-        assert_eq!(span(&third.block), freed, "{kinds:?}");
+        assert!(line.new_addresses || span(&third.block) == freed, "{kinds:?}");
         assert!(rig.is_intact(&third, &b), "{kinds:?}");
     }
 }
 
-fn a_block_outlives_the_stream_that_allocated_it<S: Subject>(rig: &Rig) {
+fn a_block_outlives_the_stream_that_allocated_it(rig: &Rig, line: &Line) {
     for kind in Kind::ALL {
-        let (subject, a, b) = (S::open(&rig.device, Some(ALL)), rig.stream_of(kind), rig.stream());
-        let first = subject.allocate(ALL, &a).unwrap();
-        let stall = rig.stall(&a);
-        let freed = rig.free_busy(&subject, first, &a);
-        let orphan = subject.allocate(ALL, &a).unwrap();
+        let (resource, a, b) = (line.open(rig, Some(ALL)), rig.stream_of(kind), rig.stream());
+        let first = resource.allocate(ALL, &a).unwrap();
+        let stall = line.hold_up(rig, &a);
+        let freed = rig.free_busy(&resource, first, &a);
+        let orphan = resource.allocate(ALL, &a).unwrap();
         drop(a);
-        subject.free(orphan, &b).unwrap();
-        let third = rig.filled(&subject, ALL, &b);
+        resource.free(orphan, &b).unwrap();
+        let third = rig.filled(&resource, ALL, &b);
         drop(stall);
-        assert_eq!(span(&third.block), freed, "{kind:?}");
+        assert!(line.new_addresses || span(&third.block) == freed, "{kind:?}");
         assert!(rig.is_intact(&third, &b), "{kind:?}");
     }
 }
 
-fn any_thread_may_allocate_and_any_other_may_free<S: Subject>(rig: &Rig) {
-    let (subject, stream) = (&S::open(&rig.device, None), &rig.stream());
+fn any_thread_may_allocate_and_any_other_may_free(rig: &Rig, line: &Line) {
+    let (resource, stream) = (&line.open(rig, None), &rig.stream());
     let allocate = |seed| {
         let mut dice = Dice(seed);
-        (0..50).map(|_| rig.filled(subject, dice.size(22), stream)).collect::<Vec<_>>()
+        (0..50).map(|_| rig.filled(resource, dice.size(22), stream)).collect::<Vec<_>>()
     };
     let live: Vec<_> = thread::scope(|scope| {
         let threads = [1, 2, 3, 4].map(|seed| scope.spawn(move || allocate(seed)));
@@ -197,23 +229,45 @@ fn any_thread_may_allocate_and_any_other_may_free<S: Subject>(rig: &Rig) {
         scope.spawn(|| {
             for filled in live {
                 assert!(rig.is_intact(&filled, stream));
-                subject.free(filled.block, stream).unwrap();
+                resource.free(filled.block, stream).unwrap();
             }
         });
     });
 }
 
-fn running_out_of_memory_harms_nothing<S: Subject>(rig: &Rig) {
-    let (subject, stream) = (S::open(&rig.device, Some(ALL)), rig.stream());
-    let first = rig.filled(&subject, ALL / 2, &stream);
-    assert_eq!(out_of_memory(subject.allocate(ALL / 2 + 1, &stream)).requested_bytes, ALL / 2 + 1);
-    let second = rig.filled(&subject, ALL / 2, &stream);
-    out_of_memory(subject.allocate(1, &stream));
+fn running_out_of_memory_harms_nothing(rig: &Rig, line: &Line) {
+    let (resource, stream) = (line.open(rig, Some(ALL)), rig.stream());
+    let first = rig.filled(&resource, ALL / 2, &stream);
+    let too_much = ALL / 2 + line.overhead + 1;
+    assert_eq!(out_of_memory(resource.allocate(too_much, &stream)).requested_bytes, too_much);
+    let second = rig.filled(&resource, ALL / 2, &stream);
+    out_of_memory(resource.allocate(line.overhead + 1, &stream));
     for filled in [first, second] {
         assert!(rig.is_intact(&filled, &stream));
-        subject.free(filled.block, &stream).unwrap();
+        resource.free(filled.block, &stream).unwrap();
     }
-    assert!(rig.is_intact(&rig.filled(&subject, ALL, &stream), &stream));
+    assert!(rig.is_intact(&rig.filled(&resource, ALL, &stream), &stream));
+}
+
+fn a_trim_keeps_live_blocks_and_returns_all_the_rest(rig: &Rig, line: &Line) {
+    let (resource, streams) = (line.open(rig, None), [rig.stream(), rig.stream()]);
+    let mut dice = Dice(2);
+    let all: Vec<_> = (0..60).map(|i| (rig.filled(&resource, dice.size(24), &streams[i % 2]), i)).collect();
+    let (kept, rest): (Vec<_>, Vec<_>) = all.into_iter().partition(|(_, i)| i % 5 == 0);
+    let free = |blocks: Vec<(Filled, usize)>| {
+        blocks.into_iter().for_each(|(filled, i)| _ = rig.free_busy(&resource, filled.block, &streams[i % 2]));
+    };
+    free(rest);
+    resource.trim(0).unwrap();
+    assert!(kept.iter().all(|(filled, i)| rig.is_intact(filled, &streams[i % 2])));
+
+    free(kept);
+    let trimmed = resource.trim(0).unwrap();
+    assert_eq!((trimmed.held_bytes, trimmed.pinned_bytes, trimmed.pending_bytes), (0, 0, 0));
+    assert_eq!(rig.simulator().map_or(0, |sim| sim.usage().held_bytes), 0);
+    for (size, stream) in [KIB, ALL].into_iter().zip(&streams) {
+        assert!(rig.is_intact(&rig.filled(&resource, size, stream), stream));
+    }
 }
 
 #[track_caller]

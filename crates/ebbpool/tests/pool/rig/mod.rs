@@ -7,32 +7,34 @@
 
 mod gpu;
 mod kinds;
-mod subject;
+mod line;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ebbpool::sim::{self, Sim, Usage};
-use ebbpool::{Block, Device, Error, OutOfMemory, Pool, Stream};
+use ebbpool::{Block, Device, Error, OutOfMemory, Pool, Resource, Stream};
 use ebbpool_kernels::marks;
 
 use crate::GIB;
 use gpu::Gpu;
 pub use kinds::{AnyStream, Kind};
-pub use subject::Subject;
+pub use line::{Line, Site};
 
-/// Makes the tests `case::backend` from functions that take a [`Rig`].
+/// Makes the tests `case::backend` from functions that take a [`Rig`], and then any argument given here.
 macro_rules! cases {
-    (on $backends:tt: $($case:ident $(<$subject:ty>)?),+ $(,)?) => {$(
+    (on $backends:tt: $($case:ident $(($argument:expr))?),+ $(,)?) => {$(
         mod $case {
             use super::*;
-            cases!(@each $backends $case $(::<$subject>)?);
+            cases!(@each $backends |rig| $case(rig $(, $argument)?));
         }
     )+};
     (@each [$($backend:ident),+] $case:expr) => {$(
         #[test]
         fn $backend() {
-            crate::rig::Rig::$backend($case);
+            // A pointer, so that the rig is compiled once for all cases.
+            let case: fn(&crate::rig::Rig) = $case;
+            crate::rig::Rig::$backend(case);
         }
     )+};
 }
@@ -115,8 +117,8 @@ impl Rig {
 
     /// Allocates a block and fills it.
     #[track_caller]
-    pub fn filled(&self, subject: &impl Subject, size: u64, stream: &Stream) -> Filled {
-        self.fill(subject.allocate(size, stream).unwrap(), stream)
+    pub fn filled(&self, resource: &dyn Resource, size: u64, stream: &Stream) -> Filled {
+        self.fill(resource.allocate(size, stream).unwrap(), stream)
     }
 
     /// Queues the writing of new contents: at both ends of `block` and in each of its pages, at least.
@@ -200,9 +202,9 @@ impl Rig {
     }
 
     /// Frees `block` with a write to it still queued, and returns where it was.
-    pub fn free_busy(&self, subject: &impl Subject, block: Block, stream: &Stream) -> Range<u64> {
+    pub fn free_busy(&self, resource: &dyn Resource, block: Block, stream: &Stream) -> Range<u64> {
         let addresses = span(&block);
-        subject.free(self.fill(block, stream).block, stream).unwrap();
+        resource.free(self.fill(block, stream).block, stream).unwrap();
         addresses
     }
 }
