@@ -5,6 +5,7 @@
 #[macro_use]
 mod rig;
 
+mod adaptors;
 mod conformance;
 mod detection;
 mod failures;
