@@ -172,3 +172,43 @@ fn broken(error: io::Error) -> Error {
     let why = format!("the allocation log stops short, as its writer failed: {error}. Mend that and start a new log");
     Error::Other(Arc::new(io::Error::new(error.kind(), why)))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::thread::{self, ScopedJoinHandle};
+
+    use super::*;
+
+    /// Whether `thread` goes to sleep in the journal, rather than finish.
+    fn sleeps<T>(journal: &Journal, thread: &ScopedJoinHandle<'_, T>) -> bool {
+        while !thread.is_finished() && locked(&journal.state).sleepers == 0 {
+            thread::yield_now();
+        }
+        !thread.is_finished()
+    }
+
+    #[test]
+    fn a_flush_waits_for_a_place_that_was_reserved_before_it() {
+        let journal = Journal::new(Box::new(io::sink())).unwrap();
+        let place = journal.reserve();
+        thread::scope(|scope| {
+            let slept = sleeps(&journal, &scope.spawn(|| journal.flush().unwrap()));
+            journal.settle(place, None);
+            assert!(slept);
+        });
+    }
+
+    #[test]
+    fn a_slow_writer_holds_threads_up_once_the_backlog_is_full() {
+        let journal = Journal::new(Box::new(io::sink())).unwrap();
+        let pen = mem::replace(&mut locked(&journal.state).pen, Pen::Taken { thread: thread_number() });
+        thread::scope(|scope| {
+            let busy = scope.spawn(|| (0..2 * BACKLOG).for_each(|_| journal.settle(journal.reserve(), None)));
+            let slept = sleeps(&journal, &busy);
+            let mut state = locked(&journal.state);
+            state.pen = pen;
+            journal.wake(&state);
+            assert_eq!((slept, state.places.len()), (true, BACKLOG + 1));
+        });
+    }
+}
