@@ -43,6 +43,14 @@ impl Error {
         Self::Driver(Box::new(DriverError { call, code, message, device_full: true }))
     }
 
+    /// The same error, for a caller who asked for `size` bytes.
+    pub(crate) fn for_request(mut self, size: u64) -> Self {
+        if let Self::OutOfMemory(lack) = &mut self {
+            lack.requested_bytes = size;
+        }
+        self
+    }
+
     pub(crate) fn is_device_full(&self) -> bool {
         matches!(self, Self::Driver(error) if error.device_full)
     }

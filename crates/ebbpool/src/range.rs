@@ -32,7 +32,7 @@ impl Range {
     }
 }
 
-/// Sorts `ranges` and joins those that touch.
+/// Sorts `ranges` and joins those that touch. Any that overlap stay apart.
 pub(crate) fn merge(ranges: &mut Vec<Range>) {
     ranges.sort_unstable();
     ranges.dedup_by(|next, run| {
@@ -42,6 +42,22 @@ pub(crate) fn merge(ranges: &mut Vec<Range>) {
         }
         touches
     });
+}
+
+/// The parts of `range` that are in `sorted`, whose ranges are disjoint.
+pub(crate) fn parts_in(range: Range, sorted: &[Range]) -> impl Iterator<Item = Range> {
+    sorted[sorted.partition_point(|other| other.end <= range.at)..].iter().map_while(move |other| other.overlap(range))
+}
+
+/// The parts of `range` that are not in `sorted`, whose ranges are disjoint.
+pub(crate) fn parts_outside(range: Range, sorted: &[Range]) -> impl Iterator<Item = Range> {
+    let mut at = range.at;
+    let cuts = parts_in(range, sorted).chain([Range::new(range.end, 0)]);
+    cuts.map(move |cut| Range { at: std::mem::replace(&mut at, cut.end), end: cut.at }).filter(|part| part.len() > 0)
+}
+
+pub(crate) fn total(ranges: &[Range]) -> u64 {
+    ranges.iter().map(|range| range.len()).sum()
 }
 
 /// Disjoint ranges, found by address or by length. No two of them touch.
@@ -84,6 +100,12 @@ impl RangeSet {
 
     pub fn overlaps(&self, range: Range) -> bool {
         self.last_overlap(range).is_some()
+    }
+
+    /// How many bytes of `range` are in the set.
+    pub fn bytes_in(&self, range: Range) -> u64 {
+        let members = self.ends.range(..range.end).rev();
+        members.map_while(|(&at, &end)| range.overlap(Range { at, end })).map(Range::len).sum()
     }
 
     pub fn starting_at(&self, at: u64) -> Option<Range> {
@@ -148,6 +170,14 @@ mod tests {
         set.remove(Range { at: 35, end: 52 }, |piece| taken.push((piece.at, piece.end)));
         assert_eq!(taken, [(50, 52), (35, 40)]);
         assert_eq!(members(&set), [(52, 60), (10, 35)]);
+    }
+
+    #[test]
+    fn a_range_divides_into_parts_inside_and_outside_a_list() {
+        let range = |(at, end)| Range { at, end };
+        let list = [(0, 12), (20, 25), (25, 30), (50, 60)].map(range);
+        assert!(parts_in(range((10, 40)), &list).eq([(10, 12), (20, 25), (25, 30)].map(range)));
+        assert!(parts_outside(range((10, 40)), &list).eq([(12, 20), (30, 40)].map(range)));
     }
 
     #[test]

@@ -113,6 +113,8 @@ pub(crate) trait Driver: WholeDriver + Send + Sync {
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
     /// Fails, and leaves the capture intact, if the stream is capturing a graph.
     fn identify(&self, stream: RawStream) -> Result<StreamId>;
+    /// Whether all its work so far is over. An event recorded on it now would take microseconds to say so.
+    fn is_idle(&self, stream: RawStream) -> Result<bool>;
 
     fn create_event(&self) -> Result<Event>;
     fn destroy_event(&self, event: Event) -> Result<()>;

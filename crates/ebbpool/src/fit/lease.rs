@@ -3,7 +3,7 @@
 use std::iter::successors;
 
 use super::{Fit, GAP, GRAIN, LIVE, NONE, Node, NodeId, bin_of};
-use crate::range::Range;
+use crate::range::{self, Range};
 
 /// A free range as it was when it was listed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,6 +21,12 @@ impl From<FreeRange> for Range {
 impl Fit {
     /// Takes over `range`, which is free and merges with its free neighbours.
     pub fn insert(&mut self, range: Range) {
+        let id = self.insert_live(range);
+        self.free(id);
+    }
+
+    /// Takes over `range` as a live node.
+    pub fn insert_live(&mut self, range: Range) -> NodeId {
         let (&gap_at, &gap) = self.gaps.range(..=range.at).next_back().expect("a gap starts at 0");
         debug_assert!(range.len() > 0 && range.end <= self.range(gap).end, "{range:x?} is owned already");
         let id = if gap_at < range.at {
@@ -34,7 +40,7 @@ impl Fit {
             self.gaps.insert(range.end, after);
         }
         self.node_mut(id).prev = LIVE;
-        self.free(id);
+        id
     }
 
     /// Gives up the addresses of a live node.
@@ -60,6 +66,23 @@ impl Fit {
             let (id, _) = self.take_front(free.id, free.range.len());
             given(self.evict(id));
         }
+    }
+
+    /// Gives up whatever is free of `ranges`, which are sorted, in the free ranges of at least `min` bytes.
+    pub fn surrender_within(&mut self, ranges: &[Range], min: u64) -> Vec<Range> {
+        let mut listing = Vec::new();
+        self.survey(min, &mut listing);
+        let parts = listing.iter().flat_map(|free| range::parts_in(free.range, ranges));
+        let nodes: Vec<_> = parts.map(|part| self.claim(&listing, part)).collect();
+        nodes.into_iter().map(|id| self.evict(id)).collect()
+    }
+
+    /// Whether freeing a live node would leave a free range that has `len` bytes, or that may go on outside this fit.
+    pub fn would_open(&self, id: NodeId, len: u64) -> bool {
+        let node = self.node(id);
+        let [first, last] =
+            [node.left, node.right].map(|id| Some(self.node(id)).filter(|n| n.is_free()).unwrap_or(node));
+        last.at + last.len - first.at >= len || [first.left, last.right].iter().any(|&id| self.node(id).prev == GAP)
     }
 
     /// Makes the free range that ends at `frontier`, now or later, the one to use last.
@@ -129,7 +152,7 @@ impl Fit {
         rest
     }
 
-    fn range(&self, id: NodeId) -> Range {
+    pub fn range(&self, id: NodeId) -> Range {
         Range::new(self.node(id).at, self.node(id).len)
     }
 

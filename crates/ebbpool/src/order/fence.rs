@@ -23,6 +23,11 @@ impl Events {
     pub fn new(meter: Arc<Meter>) -> Arc<Self> {
         Arc::new(Self { meter, spare: Mutex::default() })
     }
+
+    /// Whether `stream` is known to need no event.
+    pub(super) fn is_idle(&self, stream: RawStream) -> bool {
+        self.meter.fence_call().is_idle(stream).unwrap_or(false)
+    }
 }
 
 impl Drop for Events {
@@ -85,6 +90,11 @@ struct Point {
 impl Fence {
     pub(super) fn new(tenant: Tenant, serial: u64, loan: Loan) -> Self {
         Self(Arc::new(Point { tenant, serial, loan, passed: AtomicBool::new(false) }))
+    }
+
+    /// A fence that only a wait for the whole device passes. No stream may ever be `tenant`.
+    pub fn whole_device(tenant: Tenant, events: &Arc<Events>) -> Self {
+        Self::new(tenant, 0, Loan::none(events))
     }
 
     pub fn tenant(&self) -> Tenant {

@@ -66,15 +66,23 @@ impl Timeline {
     /// This cannot fail, as its callers have memory in hand that must go somewhere. If the driver refuses
     /// the event, the fence is one that waits for the whole device.
     pub fn fence(&mut self) -> Option<Fence> {
-        let loan = match self.lazy {
-            Some(stream) => Some(self.record(stream).unwrap_or_else(|_| Loan::none(&self.events))),
-            None => self.open.take(),
-        };
-        if let Some(loan) = loan {
-            self.serial += 1;
-            self.last = Some(Fence::new(self.tenant, self.serial, loan));
+        match (self.lazy, self.open.take()) {
+            (Some(stream), _) if self.events.is_idle(stream) => None,
+            (Some(stream), _) => Some(self.fence_now(stream)),
+            (None, Some(loan)) => Some(self.close(loan)),
+            (None, None) => self.last.clone(),
         }
-        self.last.clone()
+    }
+
+    /// As `fence`, behind everything queued on `stream` so far.
+    pub fn fence_now(&mut self, stream: RawStream) -> Fence {
+        self.open = None;
+        self.close(self.record(stream).unwrap_or_else(|_| Loan::none(&self.events)))
+    }
+
+    fn close(&mut self, loan: Loan) -> Fence {
+        self.serial += 1;
+        self.last.insert(Fence::new(self.tenant, self.serial, loan)).clone()
     }
 
     fn record(&self, stream: RawStream) -> Result<Loan> {

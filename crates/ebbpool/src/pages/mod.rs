@@ -5,17 +5,22 @@
 //! to undo stays on a list of chores, still counted as held, and is tried again later.
 
 mod addresses;
+mod chores;
+mod leave;
+mod split;
 pub(crate) mod stitch;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use addresses::Addresses;
+use chores::Chore;
+pub(crate) use leave::Leaving;
 
-use crate::backend::Handle;
+use crate::backend::{Handle, Peer};
 use crate::device::Meter;
 use crate::error::Result;
-use crate::range::Range;
+use crate::range::{self, Range};
 
 /// Parts of the address space that are kept apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,28 +33,36 @@ pub(crate) enum Zone {
 /// The first region for small blocks. Few programs need a second.
 const SMALL_REGION: u64 = 32 << 30;
 
-/// A step in giving memory back. A handle's release comes after its unmappings.
-enum Chore {
-    Unmap(Range),
-    Release(Handle),
+/// Names a view. Its addresses do not, as those of a released handle may go to another view.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct ViewId(u64);
+
+struct Home {
+    handle: Handle,
+    /// Where views show it.
+    aliases: Vec<u64>,
 }
 
 pub(crate) struct Pages {
     meter: Arc<Meter>,
+    shareable: bool,
+    peers: Vec<Peer>,
     zones: [Addresses; 3],
     /// By home address.
-    handles: BTreeMap<u64, Handle>,
-    /// The home of each mapping in a view, by the mapping's address.
-    aliases: BTreeMap<u64, Range>,
+    handles: BTreeMap<u64, Home>,
+    /// The home and the view of each mapping in a view, by the mapping's address.
+    aliases: BTreeMap<u64, (u64, ViewId)>,
+    views: u64,
     chores: VecDeque<Chore>,
     held: u64,
 }
 
 impl Pages {
     /// Pages for a pool that will never hold more than `most` bytes.
-    pub fn new(meter: Arc<Meter>, most: u64) -> Self {
+    pub fn new(meter: Arc<Meter>, most: u64, shareable: bool) -> Self {
         let zones = [most.min(SMALL_REGION), 2 * most, 2 * most].map(Addresses::new);
-        Self { meter, zones, handles: BTreeMap::new(), aliases: BTreeMap::new(), chores: VecDeque::new(), held: 0 }
+        let (peers, handles, aliases, chores) = Default::default();
+        Self { meter, shareable, peers, zones, handles, aliases, views: 0, chores, held: 0 }
     }
 
     pub fn held(&self) -> u64 {
@@ -58,8 +71,12 @@ impl Pages {
 
     /// The home ranges of the handles that overlap `range`, highest first.
     pub fn handles_over(&self, range: Range) -> impl Iterator<Item = Range> {
-        let homes = self.handles.range(..range.end).rev().map(|(&at, handle)| Range::new(at, handle.len()));
+        let homes = self.handles.range(..range.end).rev().map(|(&at, home)| Range::new(at, home.handle.len()));
         homes.take_while(move |home| home.end > range.at)
+    }
+
+    pub fn is_in(&self, zone: Zone, address: u64) -> bool {
+        self.zones[zone as usize].contains(address)
     }
 
     /// The first and last handle boundaries in `range`, which is mapped, if it has any.
@@ -87,52 +104,72 @@ impl Pages {
         let grown = (range.at..range.end)
             .step_by(handle_len as usize)
             .try_for_each(|at| {
-                let handle = self.meter.memory_call().create(handle_len.min(range.end - at), false)?;
+                let handle = self.meter.memory_call().create(handle_len.min(range.end - at), self.shareable)?;
                 self.held += handle.len();
                 let home = self.map(at, &handle);
                 handles.push((at, handle));
                 home.map(|home| mapped.push(home))
             })
-            .and_then(|()| self.meter.memory_call().grant(range, &[]));
+            .and_then(|()| self.grant(range));
         self.occupy(&mapped);
         if grown.is_ok() {
-            self.handles.extend(handles);
+            handles.into_iter().for_each(|(at, handle)| self.enrol(at, handle));
         } else {
             self.chores.extend(mapped.into_iter().map(Chore::Unmap));
             self.chores.extend(handles.into_iter().map(|(_, handle)| Chore::Release(handle)));
-            self.do_chores();
+            let _ = self.do_chores();
         }
         grown
     }
 
     /// Maps `segments`, each the home of whole handles, side by side at fresh addresses: all or none.
-    pub fn map_view(&mut self, segments: &[Range], align: u64) -> Result<Range> {
+    pub fn map_view(&mut self, segments: &[Range], align: u64) -> Result<(ViewId, Range)> {
         let view = self.find_room(Zone::Views, segments.iter().map(|segment| segment.len()).sum(), align)?;
         let (mut mapped, mut homes) = (Vec::<Range>::new(), Vec::new());
         let made = (segments.iter().flat_map(|segment| self.handles.range(segment.at..segment.end)))
-            .try_for_each(|(&home, handle)| {
-                mapped.push(self.map(mapped.last().map_or(view.at, |last| last.end), handle)?);
-                homes.push(Range::new(home, handle.len()));
+            .try_for_each(|(&at, home)| {
+                mapped.push(self.map(mapped.last().map_or(view.at, |last| last.end), &home.handle)?);
+                homes.push(at);
                 Ok(())
             })
-            .and_then(|()| self.meter.memory_call().grant(view, &[]));
+            .and_then(|()| self.grant(view));
         self.occupy(&mapped);
-        self.aliases.extend(mapped.iter().map(|mapping| mapping.at).zip(homes));
+        self.views += 1;
+        let id = ViewId(self.views);
+        mapped.iter().zip(homes).for_each(|(mapping, home)| self.add_alias(mapping.at, home, id));
         if made.is_err() {
             // SAFETY: nobody has seen these addresses.
-            unsafe { self.unmap_view(view) };
+            unsafe { self.unmap_view(id, view) };
         }
-        made.map(|()| view)
+        made.map(|()| (id, view))
     }
 
+    /// Unmaps what is left of a view.
+    ///
     /// # Safety
     /// All work on the view's addresses must be over, and there must be no more.
-    pub unsafe fn unmap_view(&mut self, view: Range) {
-        while let Some((&at, &home)) = self.aliases.range(view.at..view.end).next() {
-            self.aliases.remove(&at);
-            self.chores.push_back(Chore::Unmap(Range::new(at, home.len())));
+    pub unsafe fn unmap_view(&mut self, id: ViewId, view: Range) {
+        for (at, (home, _)) in self.aliases.extract_if(view.at..view.end, |_, &mut (_, view)| view == id) {
+            let home = self.handles.get_mut(&home).expect("an alias has a home");
+            home.aliases.retain(|&alias| alias != at);
+            self.chores.push_back(Chore::Unmap(Range::new(at, home.handle.len())));
         }
-        self.do_chores();
+        let _ = self.do_chores();
+    }
+
+    /// Lets `peer` use all that is mapped, now and later.
+    pub fn share_with(&mut self, peer: Peer) -> Result<()> {
+        if self.peers.contains(&peer) {
+            return Ok(());
+        }
+        let places = self.handles.iter().flat_map(|(&at, home)| {
+            home.aliases.iter().copied().chain([at]).map(|at| Range::new(at, home.handle.len()))
+        });
+        let mut runs = places.collect();
+        range::merge(&mut runs);
+        runs.into_iter().try_for_each(|run| self.meter.memory_call().grant(run, &[peer]))?;
+        self.peers.push(peer);
+        Ok(())
     }
 
     /// Gives back all memory and addresses.
@@ -140,43 +177,49 @@ impl Pages {
     /// # Safety
     /// All work on them must be over, and there must be no more.
     pub unsafe fn clear(&mut self) {
-        // SAFETY: the caller's promise.
-        unsafe { self.unmap_view(Range::ALL) };
-        for (at, handle) in std::mem::take(&mut self.handles) {
-            self.chores.extend([Chore::Unmap(Range::new(at, handle.len())), Chore::Release(handle)]);
+        // These come first, as they may name a handle. There is no later, so the second try is now.
+        if self.repair().or_else(|_| self.repair()).is_err() {
+            return;
         }
-        // There is no later, so the second try is now.
-        self.do_chores();
-        self.do_chores();
+        self.handles_over(Range::ALL).collect::<Vec<_>>().into_iter().for_each(|home| self.discard(home));
+        let _ = self.do_chores().or_else(|_| self.do_chores());
+        self.unreserve();
+    }
+
+    /// Gives back the regions of addresses that have nothing mapped.
+    pub fn unreserve(&mut self) {
         self.zones.iter_mut().for_each(|zone| zone.unreserve(&self.meter));
     }
 
-    /// Works through the chores, and stops at the first that fails.
-    pub fn do_chores(&mut self) {
-        while let Some(chore) = self.chores.pop_front() {
-            // SAFETY: a chore is listed only once its memory is out of use, and the order keeps a handle
-            // from being released while it is mapped.
-            let done = unsafe {
-                match &chore {
-                    Chore::Unmap(range) => self.meter.memory_call().unmap(*range),
-                    Chore::Release(handle) => self.meter.memory_call().release(handle),
-                }
-            };
-            match chore {
-                _ if done.is_err() => return self.chores.push_front(chore),
-                Chore::Unmap(range) => self.zone_of(range).vacant.insert(range),
-                Chore::Release(handle) => self.held -= handle.len(),
-            }
-        }
-    }
-
-    /// The held bytes that wait for a chore, and so back no address.
-    pub fn unreleased(&self) -> u64 {
-        self.chores.iter().map(|chore| if let Chore::Release(handle) = chore { handle.len() } else { 0 }).sum()
-    }
-
     pub fn bookkeeping_bytes(&self) -> usize {
-        2 * (self.handles.len() * size_of::<(u64, Handle)>() + self.aliases.len() * size_of::<(u64, Range)>())
+        2 * (self.handles.len() * size_of::<(u64, Home)>() + self.aliases.len() * size_of::<[u64; 4]>())
+    }
+
+    fn enrol(&mut self, at: u64, handle: Handle) {
+        self.handles.insert(at, Home { handle, aliases: Vec::new() });
+    }
+
+    fn add_alias(&mut self, at: u64, home: u64, view: ViewId) {
+        self.aliases.insert(at, (home, view));
+        self.handles.get_mut(&home).expect("an alias has a home").aliases.push(at);
+    }
+
+    /// Takes the handle at `at` off the books, with its aliases. All stay mapped.
+    fn forget(&mut self, at: u64) -> (Handle, Vec<(u64, ViewId)>) {
+        let Home { handle, aliases } = self.handles.remove(&at).expect("a handle lives here");
+        (handle, aliases.into_iter().filter_map(|at| Some((at, self.aliases.remove(&at)?.1))).collect())
+    }
+
+    /// Lists the chores that give back the handle at `home`.
+    fn discard(&mut self, home: Range) {
+        let (handle, aliases) = self.forget(home.at);
+        let places = aliases.into_iter().map(|(at, _)| at).chain([home.at]);
+        self.chores.extend(places.map(|at| Chore::Unmap(Range::new(at, home.len()))));
+        self.chores.push_back(Chore::Release(handle));
+    }
+
+    fn grant(&self, range: Range) -> Result<()> {
+        self.meter.memory_call().grant(range, &self.peers)
     }
 
     fn map(&self, at: u64, handle: &Handle) -> Result<Range> {
@@ -191,6 +234,10 @@ impl Pages {
         if let (Some(first), Some(last)) = (mapped.first(), mapped.last()) {
             self.zone_of(*first).vacant.remove(Range { at: first.at, end: last.end }, drop);
         }
+    }
+
+    fn vacate(&mut self, range: Range) {
+        self.zone_of(range).vacant.insert(range);
     }
 
     fn zone_of(&mut self, range: Range) -> &mut Addresses {

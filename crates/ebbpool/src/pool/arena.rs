@@ -45,10 +45,14 @@ pub(super) struct Deferred {
 pub(super) struct Arena {
     /// The key of the stream, if its frees need no driver call. One comparison admits it to the warm path.
     pub warm_key: u64,
+    /// The same for frees, unless the pool is shedding.
+    pub warm_free_key: u64,
     pub tenant: Tenant,
     pub issuer: Issuer,
     pub tally: Tally,
     pub heap: Heap,
+    /// The pool is above its soft limit, so a free may have to release memory.
+    pub sheds: bool,
     pub tenancy: Option<Tenancy>,
     pub deferred: Vec<Deferred>,
     /// The last fences of earlier tenants, until they pass.
@@ -59,14 +63,21 @@ impl Arena {
     pub fn new(issuer: Issuer) -> Self {
         Self {
             warm_key: Stream::NO_KEY,
+            warm_free_key: Stream::NO_KEY,
             tenant: Tenant::NONE,
             issuer,
             tally: Tally::default(),
             heap: Heap::new(),
+            sheds: false,
             tenancy: None,
             deferred: Vec::new(),
             former: Vec::new(),
         }
+    }
+
+    pub fn set_keys(&mut self, warm_key: u64, sheds: bool) {
+        (self.warm_key, self.sheds) = (warm_key, sheds);
+        self.warm_free_key = if sheds { Stream::NO_KEY } else { warm_key };
     }
 
     #[inline(always)]
@@ -76,8 +87,14 @@ impl Arena {
     }
 
     #[inline(always)]
-    pub fn issue(&mut self, (ticket, address): Placed, request: Request) -> Block {
+    pub fn issue(&mut self, placed: Placed, request: Request) -> Block {
         self.tally.allocated(request.size);
+        self.block(placed, request)
+    }
+
+    /// As `issue`, for a block that takes the place of another, and so is not counted.
+    #[inline(always)]
+    pub fn block(&self, (ticket, address): Placed, request: Request) -> Block {
         let place = address | Block::align_bits(request.align);
         Block { place, size: request.size, tenant: self.tenant, ticket, issuer: self.issuer }
     }
@@ -93,6 +110,13 @@ impl Arena {
     pub fn put_back(&mut self, block: Block) {
         self.tally.freed(block.size);
         self.heap.free(block.ticket, Class::of(block.size));
+    }
+
+    /// Whether freeing `block` on this stream could leave a whole page or chunk free.
+    pub fn may_empty(&self, block: &Block, page: u64) -> bool {
+        self.fences_every_free()
+            || !self.issued(block)
+            || self.heap.may_empty(block.ticket, Class::of(block.size), page)
     }
 
     /// Frees any of the pool's blocks, after `mark`.

@@ -1,8 +1,10 @@
 //! Looking at the whole pool at once: statistics, what live blocks pin, and the invariant.
 
+use crate::block::ADDRESS_MASK;
 use crate::error::{Error, OutOfMemory};
 use crate::lock::BiasedGuard;
 use crate::range::{self, Range};
+use crate::resource::Trimmed;
 
 use super::arena::Arena;
 use super::central::Central;
@@ -20,13 +22,16 @@ impl Central {
         let arenas = freeze(arenas);
         let mut sum = self.departed;
         arenas.iter().for_each(|arena| sum.add(&arena.tally));
-        let shared = self.pages.bookkeeping_bytes() + self.unowned.bookkeeping_bytes();
+        let shared =
+            self.pages.bookkeeping_bytes() + self.chunks.bookkeeping_bytes() + self.unowned.bookkeeping_bytes();
         let [memory_calls, fence_calls, background_calls] = self.meter.counts();
         Stats {
             live_bytes: sum.live as u64,
-            peak_live_bytes: self.peak_live.max((sum.peak as u64).min(self.pages.held())),
-            held_bytes: self.pages.held(),
-            peak_held_bytes: self.peak_held.max(self.pages.held()),
+            peak_live_bytes: self.peak_live.max((sum.highest() as u64).min(self.peak_held)),
+            held_bytes: self.held(),
+            peak_held_bytes: self.peak_held.max(self.held()),
+            released_bytes: self.released_bytes,
+            chunked: self.policy.chunked,
             allocations: sum.allocations,
             frees: sum.frees,
             failed_allocations: self.failed_allocations,
@@ -40,24 +45,42 @@ impl Central {
 
     /// The bytes of the pages that live blocks touch.
     pub fn touched(&mut self, arenas: &Arenas) -> u64 {
-        let page = self.policy.page;
         self.settle(arenas);
-        let whole_pages = |run: &Range| (run.end / page * page).saturating_sub(run.at.next_multiple_of(page));
-        self.mapped() - self.free_runs(&freeze(arenas)).iter().map(whole_pages).sum::<u64>()
+        let (page, free) = (self.policy.page, self.free_runs(&freeze(arenas)));
+        let live = self.units_over(Range::ALL).flat_map(|unit| range::parts_outside(unit, &free));
+        let mut live: Vec<_> = live.map(|run| Range::new(run.at & ADDRESS_MASK, run.len())).collect();
+        live.sort_unstable();
+        let mut counted = 0;
+        let new_pages = live.iter().map(|run| {
+            let first = std::mem::replace(&mut counted, run.end.div_ceil(page)).max(run.at / page);
+            counted - first
+        });
+        new_pages.sum::<u64>() * page
+    }
+
+    /// What is left after `released_bytes` have gone.
+    pub fn remains(&mut self, arenas: &Arenas, released_bytes: u64) -> Trimmed {
+        self.settle(arenas);
+        let (live, whole) = (self.census(arenas), self.free_units(arenas, 0));
+        let in_service: u64 = self.units_over(Range::ALL).map(Range::len).sum();
+        let pending = whole.iter().filter(|&&unit| self.unowned.age_of(unit) > 0);
+        Trimmed {
+            released_bytes,
+            held_bytes: self.held(),
+            pinned_bytes: (in_service - range::total(&whole)).saturating_sub(live),
+            pending_bytes: pending.map(|unit| unit.len()).sum(),
+        }
     }
 
     pub fn out_of_memory(&mut self, arenas: &Arenas, requested_bytes: u64) -> Error {
         self.failed_allocations += 1;
-        self.settle(arenas);
-        let live_bytes = self.census(arenas);
-        let free = self.free_runs(&freeze(arenas));
-        let movable: u64 = free.iter().filter_map(|&run| self.pages.boundaries(run)).map(Range::len).sum();
+        let Trimmed { held_bytes, pinned_bytes, .. } = self.remains(arenas, 0);
         Error::OutOfMemory(Box::new(OutOfMemory {
             requested_bytes,
-            live_bytes,
-            held_bytes: self.pages.held(),
+            live_bytes: self.census(arenas),
+            held_bytes,
             limit_bytes: self.policy.limit,
-            pinned_bytes: (self.mapped() - movable).saturating_sub(live_bytes),
+            pinned_bytes,
             device_free_bytes: self.meter.memory_call().memory().ok().map(|memory| memory.free_bytes),
         }))
     }
@@ -68,22 +91,19 @@ impl Central {
         let mut all = self.free_runs(&arenas);
         all.extend(arenas.iter().flat_map(|arena| Class::ALL.map(|class| arena.heap.fit(class).check())).flatten());
         range::merge(&mut all);
-        let mut handles = self.pages.handles_over(Range::ALL).collect();
-        range::merge(&mut handles);
-        assert_eq!(all, handles, "live, free and pending ranges do not tile the held memory");
-        assert_eq!(handles.iter().map(|range| range.len()).sum::<u64>(), self.mapped());
-        assert!(self.pages.held() <= self.policy.most, "more is held than the limit allows");
-    }
-
-    fn mapped(&self) -> u64 {
-        self.pages.held() - self.pages.unreleased()
+        let mut units = self.units_over(Range::ALL).collect();
+        range::merge(&mut units);
+        assert_eq!(all, units, "live, free and pending ranges do not tile the held memory");
+        let between = self.pages.unreleased() + self.transfers.leaving;
+        assert_eq!(range::total(&units) + between, self.held());
+        assert!(self.held() <= self.policy.most, "more is held than the limit allows");
     }
 
     /// All free memory, whoever owns it and whatever it waits for, merged and by address.
     fn free_runs(&self, arenas: &[BiasedGuard<'_, Arena>]) -> Vec<Range> {
         let fits = arenas.iter().flat_map(|arena| Class::ALL.map(|class| arena.heap.fit(class)));
         let mut runs =
-            fits.flat_map(|fit| fit.free_ranges(0)).map(Range::from).chain(self.unowned.all_ranges()).collect();
+            fits.flat_map(|fit| fit.free_ranges(0)).map(Range::from).chain(self.unowned.all_ranges(0)).collect();
         range::merge(&mut runs);
         runs
     }

@@ -1,11 +1,14 @@
 //! A pool's settings, checked before anything is taken from the device.
 
+use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use crate::block::Issuer;
+use crate::block::{Issuer, MAX_SIZE};
 use crate::device::{Device, Meter};
 use crate::error::{Error, Result};
-use crate::lock::{enable_bias, locked};
+use crate::lock::enable_bias;
+use crate::release::Release;
+use crate::resource::Resource;
 use crate::size::{Bytes, Size};
 
 use super::central::Central;
@@ -13,6 +16,7 @@ use super::policy::Policy;
 use super::request::Class;
 use super::table::Arenas;
 use super::tenancy::Owner;
+use super::upstream::Upstream;
 use super::{Pool, Shared};
 
 /// The settings of a new [`Pool`]. All are optional.
@@ -24,18 +28,37 @@ use super::{Pool, Shared};
 /// assert_eq!(pool.stats().held_bytes, 64 << 20);
 /// # Ok::<(), ebbpool::Error>(())
 /// ```
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 #[must_use]
 pub struct PoolBuilder {
     device: Device,
     limit: Option<Size>,
     slack: Option<f64>,
     initial_size: Size,
+    release: Release,
+    soft_limit: Option<Size>,
+    headroom: Size,
+    shareable: bool,
+    legacy_ipc: bool,
+    upstream: Option<Arc<dyn Resource>>,
+    fixed_chunk: Option<u64>,
 }
 
 impl PoolBuilder {
     pub(super) fn new(device: &Device) -> Self {
-        Self { device: device.clone(), limit: None, slack: None, initial_size: Size::Bytes(0) }
+        Self {
+            device: device.clone(),
+            limit: None,
+            slack: None,
+            initial_size: Size::Bytes(0),
+            release: Release::default(),
+            soft_limit: None,
+            headroom: Size::Share(0.01),
+            shareable: true,
+            legacy_ipc: false,
+            upstream: None,
+            fixed_chunk: None,
+        }
     }
 
     /// The most that the pool may hold, which it rounds down to a page. The default is the whole device.
@@ -50,59 +73,135 @@ impl PoolBuilder {
         Self { slack: Some(slack), ..self }
     }
 
-    /// Memory to take at once, which it rounds up to a page. The default is none.
+    /// Memory to take at once, which it rounds up to a page, and releases only on request. The default is none.
     pub fn initial_size(self, size: impl Into<Size>) -> Self {
         Self { initial_size: size.into(), ..self }
+    }
+
+    /// When memory is returned without being asked for. [`Release::Never`] turns that off.
+    pub fn release(self, release: Release) -> Self {
+        Self { release, ..self }
+    }
+
+    /// While the pool holds more than this, it returns memory as soon as it is free. Frees are slower there.
+    pub fn soft_limit(self, limit: impl Into<Size>) -> Self {
+        Self { soft_limit: Some(limit.into()), ..self }
+    }
+
+    /// Memory to leave free on the device for others, such as NCCL and cuBLAS. The default is 1% of it. The pool moves
+    /// pages rather than take it, and takes it rather than fail.
+    pub fn headroom(self, headroom: impl Into<Size>) -> Self {
+        Self { headroom: headroom.into(), ..self }
+    }
+
+    /// Whether pages get the flags that NCCL and GPUDirect RDMA need, where the device has them. They do by default.
+    pub fn shareable(self, shareable: bool) -> Self {
+        Self { shareable, ..self }
+    }
+
+    /// Takes chunks from `cuMemAlloc`, as `cudaIpcGetMemHandle` refuses pages. Chunks cannot move, so more is held.
+    pub fn legacy_ipc(self, legacy_ipc: bool) -> Self {
+        Self { legacy_ipc, ..self }
+    }
+
+    /// Takes chunks from `upstream` in place of pages from the device, and returns each once it is whole again.
+    pub fn upstream(self, upstream: impl Resource + 'static) -> Self {
+        Self { upstream: Some(Arc::new(upstream)), ..self }
+    }
+
+    /// Makes every chunk this long, unless there is no room for that.
+    pub(crate) fn fixed_chunk(self, len: u64) -> Self {
+        Self { fixed_chunk: Some(len), ..self }
     }
 
     /// Makes the pool.
     pub fn build(self) -> Result<Pool> {
         let policy = self.policy()?;
+        let upstream = policy.chunked.then(|| Upstream::new(&self.device, self.upstream)).transpose()?;
         enable_bias();
-        let (meter, arenas) = (Arc::new(Meter::new(self.device)), Arenas::new());
-        let central = Mutex::new(Central::new(meter.clone(), policy));
-        let shared = Arc::new(Shared { issuer: Issuer::new()?, arenas, meter, central, raw: Default::default() });
+        let (meter, arenas, issuer) = (Arc::new(Meter::new(self.device)), Arenas::new(), Issuer::new()?);
+        let central = Mutex::new(Central::new(meter.clone(), policy, self.shareable));
+        let (transferred, raw, alarm) = Default::default();
+        let shared = Arc::new(Shared { issuer, arenas, meter, central, transferred, raw, upstream, alarm });
         let owner = Arc::new(Owner(shared.clone()));
         if policy.initial > 0 {
             take_initial(&shared, policy)?;
+        }
+        if policy.release != Release::Never {
+            shared.start_releasing()?;
         }
         Ok(Pool { shared, _owner: owner })
     }
 
     fn policy(&self) -> Result<Policy> {
-        let refuse = |why: String| Err(Error::InvalidArgument(why));
         let bytes = |size: Size| size.validate().map(|size| size.bytes_on(&self.device));
-        let (limit, initial) = (self.limit.map(bytes).transpose()?, bytes(self.initial_size)?);
-        let page = self.device.page_size();
-        match (limit, self.slack) {
-            (Some(limit), _) if limit < page => {
-                refuse(format!("a limit of {} is less than one page: make it {} or more", Bytes(limit), Bytes(page)))
-            }
-            (Some(limit), _) if initial > limit => {
-                refuse(format!("the initial size, {}, is above the limit, {}", Bytes(initial), Bytes(limit)))
-            }
-            (_, Some(slack)) if !(slack.is_finite() && slack >= 0.0) => {
-                refuse(format!("slack must be a share of 0 or more, such as 0.03, not {slack}"))
-            }
-            _ => {
-                let most = limit.unwrap_or(u64::MAX).min(self.device.capacity()) / page * page;
-                // An initial size that equals the limit is meant to fit under it.
-                let initial = initial.checked_next_multiple_of(page).unwrap_or(u64::MAX);
-                let initial = limit.map_or(initial, |limit| initial.min(limit / page * page));
-                Ok(Policy { page, limit, most, slack: self.slack, initial })
-            }
+        let (limit, soft_limit) = (self.limit.map(bytes).transpose()?, self.soft_limit.map(bytes).transpose()?);
+        let (initial, page) = (bytes(self.initial_size)?, self.device.page_size());
+        if let Some(why) = self.conflict(limit, soft_limit, initial) {
+            return Err(Error::InvalidArgument(why));
         }
+        // An upstream may have more memory than the device.
+        let capacity = if self.upstream.is_some() { MAX_SIZE } else { self.device.capacity() };
+        // An initial size that equals the limit is meant to fit under it.
+        let initial = initial.checked_next_multiple_of(page).unwrap_or(u64::MAX);
+        let initial = limit.map_or(initial, |limit| initial.min(limit / page * page));
+        Ok(Policy {
+            page,
+            limit,
+            most: limit.unwrap_or(u64::MAX).min(capacity) / page * page,
+            slack: self.slack,
+            initial,
+            release: self.release,
+            soft_limit: if self.release == Release::Immediate { 0 } else { soft_limit.unwrap_or(u64::MAX) },
+            headroom: bytes(self.headroom)?,
+            chunked: self.upstream.is_some() || self.legacy_ipc || !self.device.has_pages(),
+            fixed_chunk: self.fixed_chunk,
+        })
+    }
+
+    /// What is wrong with the settings, if anything.
+    fn conflict(&self, limit: Option<u64>, soft_limit: Option<u64>, initial: u64) -> Option<String> {
+        let page = self.device.page_size();
+        Some(match (limit, soft_limit, self.slack, &self.upstream) {
+            (Some(limit), ..) if limit < page => {
+                format!("a limit of {} is less than one page: make it {} or more", Bytes(limit), Bytes(page))
+            }
+            (Some(limit), ..) if initial > limit => {
+                format!("the initial size, {}, is above the limit, {}", Bytes(initial), Bytes(limit))
+            }
+            (_, Some(soft), ..) if initial > soft => {
+                format!("the initial size, {}, is above the soft limit, {}", Bytes(initial), Bytes(soft))
+            }
+            (_, Some(_), ..) if self.release == Release::Never => {
+                "a soft limit releases memory, and release is turned off: choose one of the two".into()
+            }
+            (_, _, Some(slack), _) if !(slack.is_finite() && slack >= 0.0) => {
+                format!("slack must be a share of 0 or more, such as 0.03, not {slack}")
+            }
+            (.., Some(_)) if self.legacy_ipc => "legacy IPC chooses the upstream: set only one of the two".into(),
+            (.., Some(upstream)) if *upstream.device() != self.device => {
+                format!("the upstream is on another device ({}) than the pool", upstream.device().name())
+            }
+            _ => return None,
+        })
+    }
+}
+
+impl fmt::Debug for PoolBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolBuilder").field("device", &self.device).field("policy", &self.policy()).finish()
     }
 }
 
 fn take_initial(shared: &Shared, policy: Policy) -> Result<()> {
-    let mut central = locked(&shared.central);
-    if policy.initial <= policy.most {
-        let range = central.pages.find_room(Class::Large.zone(), policy.initial, policy.page)?;
-        match central.grow(Class::Large, range, policy.initial) {
-            Err(error) if error.is_device_full() => {}
-            grown => return grown,
+    let mut turn = shared.turn();
+    let taken = match &shared.upstream {
+        _ if policy.initial > policy.most => false,
+        Some(upstream) => turn.fetch_initial(upstream)?,
+        None => {
+            let range = turn.pages.find_room(Class::Large.zone(), policy.initial, policy.page)?;
+            turn.grow(Class::Large, range, policy.initial)?.is_some()
         }
-    }
-    Err(central.out_of_memory(&shared.arenas, policy.initial))
+    };
+    if taken { Ok(()) } else { Err(turn.out_of_memory(&shared.arenas, policy.initial)) }
 }

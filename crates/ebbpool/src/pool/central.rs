@@ -1,4 +1,4 @@
-//! What the streams share: the pages, and the free ranges that are in no arena.
+//! What the streams share: the held memory, and the free ranges that are in no arena.
 //!
 //! Locks are taken in this order: `Central`, the directory of raw streams, arenas, the supply of events.
 //! Only the holder of `Central` may lock two arenas at once.
@@ -6,33 +6,43 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use crate::chunks::Chunks;
 use crate::device::Meter;
 use crate::order::{Events, Fence, Fences, Tenant};
-use crate::pages::Pages;
+use crate::pages::{Pages, ViewId};
 use crate::range::Range;
 
 use super::arena::Arena;
+use super::ebb::Ebb;
 use super::policy::{self, Policy};
+use super::relocate::Packed;
 use super::request::Class;
 use super::stats::Tally;
 use super::table::Arenas;
+use super::turn::Transfers;
 use super::unowned::{Batch, Unowned};
+use super::views::View;
 
 pub(super) struct Central {
     pub meter: Arc<Meter>,
     pub events: Arc<Events>,
     pub policy: Policy,
+    /// One of these two stays empty.
     pub pages: Pages,
+    pub chunks: Chunks<Class>,
+    pub transfers: Transfers,
+    pub ebb: Ebb,
+    pub packed: Packed,
     pub unowned: Unowned,
     /// The slots whose arenas have a stream.
     pub occupied: BTreeSet<usize>,
     /// How many streams there have been.
     pub tenants: u64,
     /// Views that are out of use, and are unmapped once their fences pass.
-    retired_views: VecDeque<(Range, Fences)>,
+    retired_views: VecDeque<View>,
     /// The tally of the streams that are gone.
     pub departed: Tally,
-    /// The most that is known to have been live at once: never above the true peak.
+    /// The most that is known to have been live at once: never above the true peak, nor above what a release left.
     pub demand: u64,
     /// Never below the true peak, as of the last census.
     pub peak_live: u64,
@@ -41,13 +51,18 @@ pub(super) struct Central {
     pub small_bytes: u64,
     pub failed_allocations: u64,
     pub pages_moved: u64,
+    pub released_bytes: u64,
 }
 
 impl Central {
-    pub fn new(meter: Arc<Meter>, policy: Policy) -> Self {
+    pub fn new(meter: Arc<Meter>, policy: Policy, shareable: bool) -> Self {
         Self {
             events: Events::new(meter.clone()),
-            pages: Pages::new(meter.clone(), policy.most),
+            pages: Pages::new(meter.clone(), policy.most, shareable),
+            chunks: Chunks::new(),
+            transfers: Transfers::default(),
+            ebb: Ebb::default(),
+            packed: Packed::default(),
             meter,
             policy,
             unowned: Unowned::default(),
@@ -61,16 +76,8 @@ impl Central {
             small_bytes: 0,
             failed_allocations: 0,
             pages_moved: 0,
+            released_bytes: 0,
         }
-    }
-
-    /// Backs the vacant `range` with new memory, which is then ready for any stream.
-    pub fn grow(&mut self, class: Class, range: Range, demand: u64) -> crate::Result<()> {
-        self.pages.grow(range, self.policy.handle_len(class, demand))?;
-        self.unowned.ready.insert(class, range);
-        self.peak_held = self.peak_held.max(self.pages.held());
-        self.small_bytes += if class == Class::Small { range.len() } else { 0 };
-        Ok(())
     }
 
     /// Brings the peaks up to date, and returns the live bytes.
@@ -82,9 +89,10 @@ impl Central {
             active += usize::from(arena.tally.restart());
         }
         // The streams' peaks add up to the true one if only one stream did anything.
-        let peak = (sum.peak as u64).min(self.pages.held());
+        let peak = (sum.highest() as u64).min(self.peak_held);
+        self.ebb.saw_live(sum.peak as u64);
         self.peak_live = self.peak_live.max(peak);
-        self.demand = self.demand.max(if active > 1 { sum.live as u64 } else { peak });
+        self.demand = self.demand.max(if active > 1 { sum.live as u64 } else { peak.min(self.held()) });
         sum.live as u64
     }
 
@@ -97,7 +105,7 @@ impl Central {
         }
         self.unowned.poll();
         self.unmap_retired_views();
-        self.pages.do_chores();
+        let _ = self.pages.do_chores();
     }
 
     /// Takes in the blocks that were freed on `slot`'s stream and could not go straight back to its heap.
@@ -146,36 +154,59 @@ impl Central {
         batch.into_iter().for_each(|batch| self.unowned.add(batch));
     }
 
+    /// Takes in every free range of every stream.
+    pub fn collect_all(&mut self, arenas: &Arenas) {
+        self.settle(arenas);
+        for slot in self.occupied.clone() {
+            self.collect(&mut arenas.lock(slot), &Class::ALL, 0, Range::ALL);
+        }
+    }
+
+    /// A fence for memory whose last use is not known.
+    pub fn device_fence(&mut self) -> Fence {
+        self.tenants += 1;
+        Fence::whole_device(Tenant::new(0, self.tenants), &self.events)
+    }
+
     /// Retires `arena`'s idle views, oldest first, until at most `keep` are left.
     pub fn retire_views(&mut self, arena: &mut Arena, keep: usize) {
         let mut fence = None;
-        while let Some(mut view) = arena.heap.views.evict(keep, policy::IDLE_VIEW_SPAN * self.pages.held()) {
+        while let Some(mut view) = arena.heap.views.evict(keep, policy::IDLE_VIEW_SPAN * self.held()) {
             view.fences.extend(fence.get_or_insert_with(|| arena.fence()).clone());
-            self.retired_views.push_back((view.range, view.fences));
+            self.retired_views.push_back(view);
+        }
+    }
+
+    /// Keeps new blocks out of views that have lost some of their memory.
+    pub fn spoil_views(&mut self, arenas: &Arenas, mut ids: Vec<ViewId>) {
+        ids.sort_unstable();
+        for mut arena in arenas.all().take_while(|_| !ids.is_empty()).map(|arena| arena.lock()) {
+            arena.heap.views.spoil(&ids);
+            self.retire_views(&mut arena, policy::IDLE_VIEWS);
         }
     }
 
     /// Stops at the first view that must still wait, and sends it to the back so that it holds up no other.
     fn unmap_retired_views(&mut self) {
-        while let Some((range, mut fences)) = self.retired_views.pop_front() {
-            if !fences.settle(Fence::poll) {
-                return self.retired_views.push_back((range, fences));
+        while let Some(mut view) = self.retired_views.pop_front() {
+            if !view.fences.settle(Fence::poll) {
+                return self.retired_views.push_back(view);
             }
             // SAFETY: the view has no block and is in no arena, and its users' fences have passed.
-            unsafe { self.pages.unmap_view(range) };
+            unsafe { self.pages.unmap_view(view.id, view.range) };
         }
     }
 
     /// A fence for `tenant`'s thread to wait for, if its stream is so far behind that retired views pile up.
     pub fn backlog(&self, tenant: Tenant) -> Option<Fence> {
-        let fences = self.retired_views.iter().flat_map(|(_, fences)| fences.iter());
+        let fences = self.retired_views.iter().flat_map(|view| view.fences.iter());
         let mut own = fences.filter(|fence| fence.tenant() == tenant && !fence.known_passed());
         own.clone().nth(policy::RETIRED_VIEWS).and(own.next()).cloned()
     }
 
     /// Waits until no queued work uses a free range or a retired view.
     pub fn synchronize(&self) -> crate::Result<()> {
-        let views = self.retired_views.iter().map(|(_, fences)| fences);
+        let views = self.retired_views.iter().map(|view| &view.fences);
         self.unowned.batches().map(|batch| &batch.fences).chain(views).try_for_each(Fences::synchronize)
     }
 }

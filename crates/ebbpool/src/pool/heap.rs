@@ -78,6 +78,17 @@ impl Heap {
         (index | IN_VIEW, address)
     }
 
+    /// The home ranges of a live block.
+    pub fn homes(&self, ticket: u32, class: Class) -> Vec<Range> {
+        let nodes = if ticket & IN_VIEW == 0 { &[ticket] } else { self.views.nodes(ticket & !IN_VIEW) };
+        nodes.iter().map(|&node| self.fit(class).range(node)).collect()
+    }
+
+    /// Whether freeing a live block could leave a whole page or chunk free.
+    pub fn may_empty(&self, ticket: u32, class: Class, page: u64) -> bool {
+        ticket & IN_VIEW != 0 || self.fit(class).would_open(ticket, page)
+    }
+
     /// Gives up the ranges of a live block, whose last users are behind `fences`.
     pub fn evict(&mut self, ticket: u32, class: Class, fences: &Fences, mut given: impl FnMut(Range)) {
         let fit = &mut self.fits[class as usize];

@@ -72,7 +72,7 @@ impl Search<'_> {
         let unowned = self.central.unowned.ranges(all).map(Range::len);
         let idle = slots.iter().map(|&slot| self.idle_in(slot, other)).chain(unowned).sum();
         let central = &self.central;
-        let mix = central.policy.should_mix(self.request, idle, central.pages.held(), central.small_bytes);
+        let mix = central.policy.should_mix(self.request, idle, central.held(), central.small_bytes);
         if mix {
             self.collect_from(slots, &[other], SMALL, Range::ALL);
         }

@@ -7,16 +7,19 @@ use std::sync::Arc;
 use crate::block::Block;
 use crate::error::Result;
 use crate::fit::GRAIN;
-use crate::lock::locked;
-use crate::order::Fence;
+use crate::order::{Fence, Tenant};
 use crate::stream::Stream;
 
 use super::Shared;
 use super::arena::Identity;
 use super::policy;
 use super::request::{Class, Request, SMALL};
-use super::search::Search;
+use super::search::{Search, Stop};
+use super::turn::Turn;
 use super::unowned::Reach;
+
+/// How often a request tries again after other threads' transfers, which may never stop coming.
+const RETRIES: usize = 64;
 
 /// Returns from the caller if a step found a block.
 macro_rules! attempt {
@@ -30,25 +33,65 @@ macro_rules! attempt {
 impl Shared {
     #[cold]
     pub(super) fn miss(self: &Arc<Self>, request: Request, stream: &Stream, identity: Identity) -> Result<Block> {
-        let (mut central, arenas) = (locked(&self.central), &self.arenas);
-        let (tenant, demand) = (self.admit(&mut central, stream, identity)?.tenant, central.demand);
-        let stream = stream.driver_stream();
-        let block = match (Search { central: &mut central, arenas, tenant, stream, request, demand }).run() {
-            Ok(Some(block)) => block,
-            Err(error) if !error.is_device_full() => return Err(error),
-            _ => return Err(central.out_of_memory(arenas, request.size)),
-        };
-        let backlog = central.backlog(tenant);
-        drop(central);
+        let mut turn = self.turn();
+        let found = self.find_block(&mut turn, request, stream, identity);
+        turn.watch();
+        let Some(block) = found? else { return Err(turn.out_of_memory(&self.arenas, request.size)) };
+        let backlog = turn.backlog(block.tenant);
+        drop(turn);
         // Only to bound the addresses in use, so the block is good even if this fails.
         let _ = backlog.as_ref().map(Fence::synchronize);
         Ok(block)
+    }
+
+    /// Searches, and does between searches whatever needs the lock to be let go. `None` means out of memory.
+    fn find_block(
+        self: &Arc<Self>,
+        turn: &mut Turn<'_>,
+        request: Request,
+        stream: &Stream,
+        identity: Identity,
+    ) -> Result<Option<Block>> {
+        turn.pages.repair()?;
+        let (mut seen, mut refused, mut retries) = (turn.transfers.completed, false, 0);
+        loop {
+            let tenant = self.admit(turn, stream, identity)?.tenant;
+            match turn.search(request, stream, tenant, refused).run() {
+                Ok(Some(block)) => return Ok(Some(block)),
+                Err(Stop::Failed(error)) if !error.is_device_full() => return Err(error),
+                Err(Stop::Chunk(need, best)) => match self.fetch(turn, [best, need], request, stream, identity)? {
+                    Some((tenant, chunk)) => {
+                        let mut arena = self.arenas.lock(tenant.slot());
+                        return turn.search(request, stream, tenant, false).place_in(&mut arena, &[chunk]);
+                    }
+                    None => refused = true,
+                },
+                Err(Stop::Room) => {
+                    turn.make_room(request.len, stream, tenant)?;
+                    (seen, refused) = (turn.transfers.completed, false);
+                }
+                Ok(None) | Err(Stop::Failed(_)) => {
+                    turn.await_transfers();
+                    if turn.transfers.completed == seen || retries == RETRIES {
+                        return Ok(None);
+                    }
+                    (seen, refused, retries) = (turn.transfers.completed, false, retries + 1);
+                }
+            }
+        }
+    }
+}
+
+impl Turn<'_> {
+    fn search(&mut self, request: Request, stream: &Stream, tenant: Tenant, refused: bool) -> Search<'_> {
+        let (arenas, demand) = (self.arenas(), self.demand);
+        Search { central: self, arenas, tenant, stream: stream.driver_stream(), request, demand, refused }
     }
 }
 
 impl Search<'_> {
     /// `None` means out of memory.
-    fn run(&mut self) -> Result<Option<Block>> {
+    fn run(&mut self) -> Result<Option<Block>, Stop> {
         let (request, policy) = (self.request, self.central.policy);
         let near = Reach {
             tenant: self.tenant,
@@ -73,7 +116,7 @@ impl Search<'_> {
             return Ok(None);
         }
         self.demand = self.central.demand.max(wanted);
-        let held = self.central.pages.held();
+        let held = self.central.held();
         let reasonable = policy.reasonable(self.demand, self.central.occupied.len());
         // An initial size is used up before the pool grows.
         let may_grow = held == 0 || held > policy.initial;
@@ -103,16 +146,32 @@ impl Search<'_> {
         // 5. Growth, up to the limit or the slack.
         attempt!(self.grow(near, policy.ceiling(self.demand)));
 
-        // 6. Moving pages: of this class, then of both, then with every last fragment.
+        // 6. Every last fragment, and then the device's headroom.
+        if policy.chunked { self.swap_chunks(near) } else { Ok(self.move_pages(near)?) }
+    }
+
+    /// Chunks cannot move. But free ones that are too short can go upstream, and a longer one come back.
+    fn swap_chunks(&mut self, near: Reach) -> Result<Option<Block>, Stop> {
+        self.collect(&Class::ALL, GRAIN);
+        attempt!(self.by_age(Reach { class: None, min: GRAIN, ..near }, false));
+        if !self.central.free_units(self.arenas, 0).is_empty() {
+            return Err(Stop::Room);
+        }
+        self.grow(near, self.central.policy.most)
+    }
+
+    /// Moves pages: of this class, then of both, then with every fragment.
+    fn move_pages(&mut self, near: Reach) -> Result<Option<Block>> {
+        let (request, headroom) = (self.request, self.central.policy.headroom);
         self.collect(&[request.class], SMALL);
         attempt!(self.by_age(Reach { min: SMALL, ..near }, true));
         for min in [SMALL, GRAIN] {
             self.collect(&Class::ALL, min);
             let all = Reach { class: None, min, ..near };
             attempt!(self.by_age(all, true));
-            attempt!(self.grow_and_stitch(Reach { waits: usize::MAX, ..all }));
+            attempt!(self.grow_and_stitch(Reach { waits: usize::MAX, ..all }, headroom));
         }
-        Ok(None)
+        self.grow_and_stitch(Reach { class: None, min: GRAIN, waits: usize::MAX, ..near }, 0)
     }
 
     /// Serves the request behind the fewest waits, oldest batch first. An older fence passes sooner, and a

@@ -4,31 +4,41 @@
 
 mod arena;
 mod audit;
+mod backing;
 mod builder;
 mod central;
+mod compact;
+mod ebb;
 mod heap;
 mod lenders;
 mod miss;
 mod policy;
+mod relocate;
 mod request;
 mod search;
 mod stats;
 mod table;
 mod tenancy;
+mod trim;
+mod turn;
 mod unowned;
+mod upstream;
 mod views;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 
 pub use builder::PoolBuilder;
 use central::Central;
+pub use compact::Compacted;
+pub use relocate::Relocated;
 use request::Request;
 pub use stats::Stats;
 
 use crate::block::{Block, FreeError, Issuer, check_align};
+use crate::clock::Alarm;
 use crate::device::{Device, Meter};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fit::GRAIN;
 use crate::lock::locked;
 use crate::resource::{Resource, Trimmed, Wait};
@@ -49,7 +59,11 @@ struct Shared {
     arenas: table::Arenas,
     meter: Arc<Meter>,
     central: Mutex<Central>,
+    /// Signalled when a transfer ends.
+    transferred: Condvar,
     raw: tenancy::Directory,
+    upstream: Option<upstream::Upstream>,
+    alarm: OnceLock<Alarm>,
 }
 
 impl Pool {
@@ -90,7 +104,7 @@ impl Pool {
     pub fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
         if let Some(arena) = self.shared.arenas.get(stream.slot) {
             let mut arena = arena.lock();
-            if arena.warm_key == stream.key && arena.issued(&block) {
+            if arena.warm_free_key == stream.key && arena.issued(&block) {
                 arena.put_back(block);
                 return Ok(());
             }
@@ -132,7 +146,12 @@ impl Pool {
         };
         match marked_arena() {
             Ok(mut arena) => {
+                let shed = arena.sheds && arena.may_empty(&block, self.device().page_size());
                 arena.accept(block);
+                drop(arena);
+                if shed {
+                    shared.turn().watch();
+                }
                 Ok(())
             }
             Err(error) => Err(FreeError::new(error, block)),
@@ -142,6 +161,27 @@ impl Pool {
     /// The device that it is on.
     pub fn device(&self) -> &Device {
         &self.shared.meter.device
+    }
+
+    pub(crate) fn issuer(&self) -> Issuer {
+        self.shared.issuer
+    }
+
+    /// Lets `peer` use the pool's memory, present and future, at the same addresses. Streams of `peer` cannot
+    /// allocate or free here: order their work with events of your own.
+    pub fn share_with(&self, peer: &Device) -> Result<()> {
+        let id = self.device().peer_id(peer)?;
+        match &self.shared.upstream {
+            _ if peer == self.device() => Ok(()),
+            Some(upstream) if upstream.is_ours => self.shared.meter.memory_call().enable_peer(id),
+            Some(_) => Err(Error::InvalidArgument("this pool's memory is its upstream's: share that instead".into())),
+            None => {
+                let mut turn = self.shared.turn();
+                turn.await_transfers();
+                turn.pages.repair()?;
+                turn.pages.share_with(id)
+            }
+        }
     }
 
     /// Its figures now. Makes no driver call, but briefly holds up every stream's allocations.
@@ -182,8 +222,8 @@ unsafe impl Resource for Pool {
         self.free(block, stream)
     }
 
-    fn trim_with(&self, _: u64, _: Wait) -> Result<Trimmed> {
-        Err(crate::Error::Unavailable("a pool cannot trim yet".into()))
+    fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
+        self.shared.trim(keep, wait)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The numbers that trade speed for memory. Pure functions of sizes.
 
 use crate::fit::GRAIN;
+use crate::release::Release;
 
 use super::request::{Class, Request, SMALL};
 
@@ -25,7 +26,7 @@ pub(super) const IDLE_VIEW_SPAN: u64 = 16;
 /// With this many of a stream's views waiting to be unmapped, a miss on it waits for the stream to catch up.
 pub(super) const RETIRED_VIEWS: usize = 256;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Policy {
     pub page: u64,
     /// The user's limit.
@@ -33,7 +34,17 @@ pub(super) struct Policy {
     /// The limit or the device, whichever is less, in whole pages.
     pub most: u64,
     pub slack: Option<f64>,
+    /// What is held from the start, and released only on request.
     pub initial: u64,
+    pub release: Release,
+    /// Above this, memory is released as soon as it is free.
+    pub soft_limit: u64,
+    /// The free memory that growth leaves on the device, unless a request would fail otherwise.
+    pub headroom: u64,
+    /// Whether memory comes from an upstream.
+    pub chunked: bool,
+    /// The length of every chunk, where all blocks have one size.
+    pub fixed_chunk: Option<u64>,
 }
 
 impl Policy {
@@ -54,6 +65,19 @@ impl Policy {
     /// The least that the pool grows by, if there is room: one handle, for a few blocks like this one.
     pub fn step(&self, request: Request, held: u64, demand: u64) -> u64 {
         self.handle_len(request.class, demand).min(self.pages_in((held / 32).min(4 * request.len)))
+    }
+
+    /// The least chunk that serves `request`, and the best.
+    ///
+    /// Chunks never merge, so one that holds a single block is of little use to the next size. But a live block pins
+    /// the whole of its chunk, so they grow only with the pool.
+    pub fn chunk_lens(&self, request: Request, held: u64) -> (u64, u64) {
+        let need = request.len.next_multiple_of(self.page);
+        match (self.fixed_chunk, request.class) {
+            (Some(len), _) => (request.len, len),
+            (None, Class::Small) => (need, need),
+            (None, Class::Large) => (need, need.max((held / 8).min(16 * request.len) / self.page * self.page)),
+        }
     }
 
     /// Up to here, the pool grows rather than make a stream wait, or let streams take from each other often.
@@ -120,7 +144,7 @@ mod tests {
 
     #[test]
     fn handles_shrink_with_the_limit_and_the_slack() {
-        let policy = |most, slack| Policy { page: 2 * MIB, limit: None, most, slack, initial: 0 };
+        let policy = |most, slack| Policy { page: 2 * MIB, most, slack, ..Policy::default() };
         let handle = |policy: Policy| policy.handle_len(Class::Large, 10 << 30) / MIB;
         assert_eq!([80 << 30, 10 << 30, 1 << 30].map(|most| handle(policy(most, None))), [32, 8, 2]);
         assert_eq!(handle(Policy { limit: Some(40 << 30), ..policy(40 << 30, None) }), 8);

@@ -4,7 +4,7 @@
 
 use crate::backend::RawStream;
 use crate::block::Block;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fit::GRAIN;
 use crate::order::Tenant;
 use crate::pages::stitch::{self, Run};
@@ -18,6 +18,21 @@ use super::table::Arenas;
 use super::unowned::Reach;
 use super::views::Window;
 
+/// Why a search ended early.
+pub(super) enum Stop {
+    /// It wants a chunk of this length at least, and of that at best. No lock may be held meanwhile.
+    Chunk(u64, u64),
+    /// It wants free chunks to go back upstream, to make room for a larger one.
+    Room,
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
 pub(super) struct Search<'a> {
     pub central: &'a mut Central,
     pub arenas: &'a Arenas,
@@ -26,6 +41,8 @@ pub(super) struct Search<'a> {
     pub request: Request,
     /// Peak demand, with this request.
     pub demand: u64,
+    /// Whether the upstream has just refused a chunk.
+    pub refused: bool,
 }
 
 impl Search<'_> {
@@ -52,7 +69,12 @@ impl Search<'_> {
 
     /// Serves the request by extending a free range, or else from new memory alone, if held memory stays
     /// within `ceiling`.
-    pub fn grow(&mut self, reach: Reach, ceiling: u64) -> Result<Option<Block>> {
+    pub fn grow(&mut self, reach: Reach, ceiling: u64) -> Result<Option<Block>, Stop> {
+        if self.central.policy.chunked {
+            let (need, best) = self.central.policy.chunk_lens(self.request, self.central.held());
+            let allowed = self.central.room_under(ceiling) / need * need;
+            return if self.refused || allowed == 0 { Ok(None) } else { Err(Stop::Chunk(need, best.min(allowed))) };
+        }
         let mut arena = self.arenas.lock(self.tenant.slot());
         let Request { len, align, class, .. } = self.request;
         let page = self.central.policy.page;
@@ -63,9 +85,10 @@ impl Search<'_> {
         };
         let site = self.survey(&arena, reach).into_iter().filter_map(extension).min();
         let need = site.map_or(len.next_multiple_of(page), |(need, _)| need);
-        let step = self.central.policy.step(self.request, self.central.pages.held(), self.demand);
-        let Some(grown) = self.add_memory(site.map(|(_, run)| run.end), need, step, ceiling)? else { return Ok(None) };
-        self.place_in(&mut arena, &[Range { at: site.map_or(grown.at, |(_, run)| run.at), end: grown.end }])
+        let step = self.central.policy.step(self.request, self.central.held(), self.demand);
+        let room = self.central.room_for(need, ceiling, self.central.policy.headroom)?;
+        let Some(grown) = self.add_memory(site.map(|(_, run)| run.end), need, step, room)? else { return Ok(None) };
+        Ok(self.place_in(&mut arena, &[Range { at: site.map_or(grown.at, |(_, run)| run.at), end: grown.end }])?)
     }
 
     /// As `join`, or from scattered ranges, seen side by side in a view.
@@ -73,14 +96,15 @@ impl Search<'_> {
         self.try_stitch(reach).map(Result::ok)
     }
 
-    /// As `stitch`, with new memory for what is missing.
-    pub fn grow_and_stitch(&mut self, reach: Reach) -> Result<Option<Block>> {
+    /// As `stitch`, with new memory for what is missing, if that leaves `headroom` free on the device.
+    pub fn grow_and_stitch(&mut self, reach: Reach, headroom: u64) -> Result<Option<Block>> {
         loop {
             let need = match self.try_stitch(reach)? {
                 Ok(block) => return Ok(Some(block)),
                 Err(shortfall) => shortfall.next_multiple_of(self.central.policy.page),
             };
-            if self.add_memory(None, need, need, self.central.policy.most)?.is_none() {
+            let room = self.central.room_for(need, self.central.policy.most, headroom)?;
+            if self.add_memory(None, need, need, room)?.is_none() {
                 return Ok(None);
             }
         }
@@ -128,16 +152,14 @@ impl Search<'_> {
         let segments: Vec<_> = pieces.iter().map(|p| Range { at: under(p.at).at, end: under(p.end - 1).end }).collect();
         let offsets = Range::new(pieces[0].at - segments[0].at, self.request.len);
         let view = pages.map_view(&segments, self.request.align)?;
-        self.central.pages_moved += view.len() / self.central.policy.page;
+        self.central.pages_moved += view.1.len() / self.central.policy.page;
         Ok(arena.heap.views.add(view, segments, offsets))
     }
 
-    /// Grows by `need` bytes at least and `step` if there is room, at `at` or anywhere.
-    fn add_memory(&mut self, at: Option<u64>, need: u64, step: u64, ceiling: u64) -> Result<Option<Range>> {
+    /// Grows by `need` bytes at least and `step` if there is `room`, at `at` or anywhere.
+    fn add_memory(&mut self, at: Option<u64>, need: u64, step: u64, room: u64) -> Result<Option<Range>> {
         let (central, class) = (&mut *self.central, self.request.class);
         let page = central.policy.page;
-        let allowed = ceiling.saturating_sub(central.pages.held());
-        let room = if need <= allowed { allowed.min(central.meter.memory_call().memory()?.free_bytes) } else { 0 };
         if need > room || room < page {
             return Ok(None);
         }
@@ -146,11 +168,7 @@ impl Search<'_> {
             Some(at) => Range::new(at, len.min(central.pages.room_at(class.zone(), at))),
             None => central.pages.find_room(class.zone(), len, self.request.align)?,
         };
-        match central.grow(class, range, self.demand) {
-            // Another process got there first, or the driver keeps some of what it calls free.
-            Err(error) if error.is_device_full() => Ok(None),
-            grown => grown.map(|()| Some(range)),
-        }
+        central.grow(class, range, self.demand)
     }
 
     /// The arena's free ranges and the unowned ones within `reach`, merged and by address.
@@ -165,7 +183,7 @@ impl Search<'_> {
 
     /// Places the block in the lowest of the free `runs` that holds it. The arena gets more than
     /// the block, so that the next request need not come here.
-    fn place_in(&mut self, arena: &mut Arena, runs: &[Range]) -> Result<Option<Block>> {
+    pub fn place_in(&mut self, arena: &mut Arena, runs: &[Range]) -> Result<Option<Block>> {
         let Request { len, align, class, .. } = self.request;
         let fits = runs.iter().filter_map(|&run| Some((run, run.place(len, align)?)));
         let Some((run, block)) = fits.min() else { return Ok(None) };

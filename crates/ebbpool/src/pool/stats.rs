@@ -9,10 +9,15 @@ pub struct Stats {
     /// The most that has been live. Exact on one stream. Streams share no counter, so on several it is an
     /// upper bound: at least the true peak, and at most `peak_held_bytes`.
     pub peak_live_bytes: u64,
-    /// The physical memory taken from the device.
+    /// The memory taken from the device, or from upstream.
     pub held_bytes: u64,
     /// The most that has been held.
     pub peak_held_bytes: u64,
+    /// All the memory that has been given back, on request or not.
+    pub released_bytes: u64,
+    /// Whether the pool takes chunks from an upstream, and so has no pages to move. It chooses that by itself on a
+    /// device without virtual memory management.
+    pub chunked: bool,
     /// Blocks allocated, other than empty ones.
     pub allocations: u64,
     /// Blocks freed, other than empty ones.
@@ -21,7 +26,8 @@ pub struct Stats {
     pub failed_allocations: u64,
     /// Pages mapped at a fresh address so that scattered memory could serve one request.
     pub pages_moved: u64,
-    /// Calls that the pool has made to the driver on the program's threads, of every kind.
+    /// Calls that the pool has made to the driver on the program's threads, of every kind. A call to an
+    /// upstream counts as one.
     pub driver_calls: u64,
     /// Those of `driver_calls` that were about streams and events, not memory.
     pub fence_calls: u64,
@@ -36,8 +42,10 @@ pub struct Stats {
 pub(super) struct Tally {
     /// Negative on a stream that frees what others allocated.
     pub live: i64,
-    /// The most that `live` has been since the last census.
+    /// The most that `live` has been since the last census or sample.
     pub peak: i64,
+    /// The most that it was between the last census and the last sample.
+    earlier: i64,
     pub allocations: u64,
     pub frees: u64,
     /// `allocations + frees` at the last census.
@@ -62,7 +70,20 @@ impl Tally {
         self.frees += 1;
     }
 
+    /// The most that `live` has been since the last census.
+    pub fn highest(&self) -> i64 {
+        self.peak.max(self.earlier)
+    }
+
+    /// The tally so far. The next sample's peak starts here, and a census sees no difference.
+    pub fn sample(&mut self) -> Self {
+        let so_far = *self;
+        (self.earlier, self.peak) = (self.highest(), self.live);
+        so_far
+    }
+
     pub fn add(&mut self, other: &Self) {
+        self.earlier = self.highest().wrapping_add(other.highest());
         self.live = self.live.wrapping_add(other.live);
         self.peak = self.peak.wrapping_add(other.peak);
         self.allocations += other.allocations;
@@ -72,7 +93,7 @@ impl Tally {
 
     /// Starts a new interval, and says whether the last one saw any operation.
     pub fn restart(&mut self) -> bool {
-        self.peak = self.live;
+        (self.earlier, self.peak) = (self.live, self.live);
         let operations = self.allocations + self.frees;
         let busy = std::mem::replace(&mut self.counted, operations) != operations;
         self.quiet = if busy { 0 } else { self.quiet + 1 };

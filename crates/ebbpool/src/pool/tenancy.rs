@@ -75,7 +75,7 @@ impl Shared {
         central.occupied.insert(slot);
         let mut arena = self.arenas.get_or_make(slot, || Arena::new(self.issuer)).lock();
         arena.tenant = Tenant::new(slot, central.tenants);
-        arena.warm_key = lazy.map_or(Stream::NO_KEY, |_| stream.key);
+        arena.set_keys(lazy.map_or(Stream::NO_KEY, |_| stream.key), central.ebb.shedding);
         arena.tenancy = Some(Tenancy {
             identity,
             timeline: Timeline::new(arena.tenant, lazy, central.events.clone()),
@@ -124,7 +124,8 @@ impl Shared {
             arena.heap.views.wait_for(&fence);
             arena.former.push(fence);
         }
-        (arena.warm_key, arena.tenant, arena.tenancy) = (Stream::NO_KEY, Tenant::NONE, None);
+        arena.set_keys(Stream::NO_KEY, false);
+        (arena.tenant, arena.tenancy) = (Tenant::NONE, None);
         central.retire_views(&mut arena, 0);
         central.departed.add(&std::mem::take(&mut arena.tally));
         central.occupied.remove(&slot);
@@ -152,7 +153,8 @@ impl Drop for Owner {
 impl Shared {
     /// Waits for the work that may still use the pool's memory, and gives it all back.
     fn close(&self) {
-        let mut central = locked(&self.central);
+        self.alarm.get().inspect(|alarm| alarm.stop());
+        let mut central = self.turn();
         while let Some(&slot) = central.occupied.first() {
             self.evict(&mut central, slot);
         }
@@ -165,6 +167,7 @@ impl Shared {
         if idle || self.meter.fence_call().synchronize(Await::Device).is_ok() {
             // SAFETY: the work is over, and no block may be used once its pool is gone.
             unsafe { central.pages.clear() };
+            central.return_all_chunks();
         }
     }
 }

@@ -25,8 +25,23 @@ impl Batch {
         Self { fences, ranges: Default::default() }
     }
 
+    pub fn of(fences: Fences, class: Class, range: Range) -> Self {
+        let mut batch = Self::new(fences);
+        batch.insert(class, range);
+        batch
+    }
+
     pub fn insert(&mut self, class: Class, range: Range) {
         self.ranges[class as usize].insert(range);
+    }
+
+    pub fn bytes_in(&self, range: Range) -> u64 {
+        self.ranges.iter().map(|set| set.bytes_in(range)).sum()
+    }
+
+    /// Its ranges of at least `min` bytes.
+    pub fn ranges(&self, min: u64) -> impl Iterator<Item = Range> {
+        self.ranges.iter().flat_map(move |set| set.at_least(min))
     }
 
     fn absorb(&mut self, other: Self) {
@@ -113,9 +128,18 @@ impl Unowned {
         self.sets(reach).flat_map(move |set| set.at_least(reach.min))
     }
 
-    /// Every range, whatever it waits for.
-    pub fn all_ranges(&self) -> impl Iterator<Item = Range> {
-        self.ranges(Reach { tenant: Tenant::NONE, class: None, waits: usize::MAX, min: 0 })
+    /// Every range of at least `min` bytes, whatever it waits for.
+    pub fn all_ranges(&self, min: u64) -> impl Iterator<Item = Range> {
+        self.batches().flat_map(move |batch| batch.ranges(min))
+    }
+
+    /// The age of the youngest batch that has part of `range`: 0 if none is pending.
+    pub fn age_of(&self, range: Range) -> usize {
+        self.pending.iter().rposition(|batch| batch.bytes_in(range) > 0).map_or(0, |index| index + 1)
+    }
+
+    pub fn has_all_of(&self, range: Range) -> bool {
+        self.batches().map(|batch| batch.bytes_in(range)).sum::<u64>() == range.len()
     }
 
     /// What `tenant` must wait for before it uses `ranges`.

@@ -6,12 +6,13 @@
 
 use crate::fit::{Fit, FreeRange, NodeId};
 use crate::order::{Fence, Fences};
-use crate::pages::stitch;
+use crate::pages::{ViewId, stitch};
 use crate::range::Range;
 
 use super::request::Request;
 
 pub(super) struct View {
+    pub id: ViewId,
     pub range: Range,
     /// The home ranges that it shows, in order.
     segments: Vec<Range>,
@@ -19,6 +20,8 @@ pub(super) struct View {
     pub fences: Fences,
     live_bytes: u64,
     last_used: u64,
+    /// Some of its memory has been released, so it serves no new block.
+    stale: bool,
 }
 
 impl View {
@@ -60,16 +63,17 @@ impl Views {
     }
 
     /// Adds a newly mapped view, and returns the window at `offsets` in it.
-    pub fn add(&mut self, range: Range, segments: Vec<Range>, offsets: Range) -> Window {
+    pub fn add(&mut self, (id, range): (ViewId, Range), segments: Vec<Range>, offsets: Range) -> Window {
         let view = self.views.iter().position(Option::is_none).unwrap_or(self.views.len());
         self.views.resize_with(self.views.len().max(view + 1), || None);
-        self.views[view] = Some(View { range, segments, fences: Fences::default(), live_bytes: 0, last_used: 0 });
+        self.views[view] =
+            Some(View { id, range, segments, fences: Fences::default(), live_bytes: 0, last_used: 0, stale: false });
         Window { view, offsets }
     }
 
     /// The best place for `request` in any view, given the `free` home ranges by address.
     pub fn find<F: Copy + Into<Range>>(&self, free: &[F], request: Request) -> Option<Window> {
-        let roomy = self.iter().filter(|(_, view)| view.distinct_len() - view.live_bytes >= request.len);
+        let roomy = self.iter().filter(|(_, view)| !view.stale && view.distinct_len() - view.live_bytes >= request.len);
         let fits =
             roomy.filter_map(|(i, view)| Some((i, view, stitch::window(&view.segments, free, request.padded())?)));
         let (i, view, room) = fits.min_by_key(|(_, _, room)| room.len())?;
@@ -114,6 +118,16 @@ impl Views {
         view
     }
 
+    /// The nodes of block `index`.
+    pub fn nodes(&self, index: u32) -> &[NodeId] {
+        &self.blocks[index as usize].nodes
+    }
+
+    /// Marks the views among `ids`, which are sorted, as stale.
+    pub fn spoil(&mut self, ids: &[ViewId]) {
+        self.views.iter_mut().flatten().for_each(|view| view.stale |= ids.binary_search(&view.id).is_ok());
+    }
+
     /// Makes every view wait for `fence` before it is unmapped.
     pub fn wait_for(&mut self, fence: &Fence) {
         for view in self.views.iter_mut().flatten() {
@@ -122,11 +136,12 @@ impl Views {
         }
     }
 
-    /// Removes the idle view that was used longest ago, if there are more than `count` or `bytes` of them.
+    /// Removes an idle view: a stale one, or the least recently used if there are more than `count` or `bytes`.
     pub fn evict(&mut self, count: usize, bytes: u64) -> Option<View> {
         let idle = || self.iter().filter(|(_, view)| view.live_bytes == 0);
         let too_many = idle().count() > count || idle().map(|(_, view)| view.range.len()).sum::<u64>() > bytes;
-        let (oldest, _) = idle().min_by_key(|(_, view)| view.last_used).filter(|_| too_many)?;
+        let first = idle().min_by_key(|(_, view)| (!view.stale, view.last_used));
+        let (oldest, _) = first.filter(|(_, view)| too_many || view.stale)?;
         let view = self.views[oldest].take();
         while let Some(None) = self.views.last() {
             self.views.pop();

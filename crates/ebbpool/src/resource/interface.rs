@@ -84,6 +84,15 @@ impl Trimmed {
             ..lowest
         }
     }
+
+    /// The report of two stacks that share no memory.
+    pub(crate) fn beside(self, other: Self) -> Self {
+        Self {
+            released_bytes: self.released_bytes + other.released_bytes,
+            held_bytes: self.held_bytes + other.held_bytes,
+            ..self.over(other)
+        }
+    }
 }
 
 macro_rules! forward {

@@ -1,9 +1,11 @@
 //! What every resource must do. To test another resource or stack, add a line below.
 
+use std::sync::Arc;
 use std::{io, thread};
 
-use ebbpool::adaptor::{Aligned, FailureCallback, Guarded, Limit, Logging, Recovery, Statistics, Tracking};
-use ebbpool::{Error, Pool, Resource, Result};
+use ebbpool::adaptor::{Aligned, FailureCallback, Guarded, Limit, Logging, Prefetch, Recovery, Statistics, Tracking};
+use ebbpool::source::{Async, Callbacks, Cuda, Managed, Pinned, System};
+use ebbpool::{Binning, Block, Error, FixedSize, Pool, Release, Resource, Result};
 
 use crate::rig::{Dice, Filled, Kind, Line, Rig, Site, out_of_memory, overlap, span};
 use crate::{GIB, KIB, MIB};
@@ -48,6 +50,40 @@ conforms!(statistics: |site| Statistics::new(site.pool()?));
 conforms!(tracking: |site| Tracking::new(site.pool()?)?);
 conforms!(static_stack: |site| Statistics::new(Tracking::new(retrying_once(site.limited(site.pool()?)?))?));
 conforms!(boxed_stack: |site| every_adaptor_boxed(site)?, blocking_free(), overhead(2 * MIB));
+conforms!(immediate_release: |site| site.builder().release(Release::Immediate).build()?, new_addresses());
+
+conforms!(cuda_source: |site| site.limited(Cuda::new(&site.device)?)?, blocking_free(), new_addresses());
+conforms!(async_source: |site| site.limited(Async::new(&site.device)?)?, new_addresses());
+conforms!(prefetched_managed: |site| site.limited(Prefetch::new(Managed::new(&site.device)?))?, blocking_free(), new_addresses());
+conforms!(pinned_source: |site| site.limited(Pinned::new(&site.device)?)?, blocking_free(), new_addresses());
+conforms!(system_source on [sim, host]: |site| site.limited(System::new(&site.device)?)?, blocking_free(), new_addresses());
+conforms!(callbacks: |site| site.limited(called_back(Cuda::new(&site.device)?)?)?, blocking_free(), new_addresses());
+
+conforms!(legacy_ipc: |site| site.builder().legacy_ipc(true).build()?, blocking_free());
+conforms!(pool_over_async: |site| site.builder().upstream(Async::new(&site.device)?).build()?);
+conforms!(pool_over_managed: |site| site.builder().upstream(Managed::new(&site.device)?).build()?, blocking_free());
+conforms!(pool_over_pinned: |site| site.builder().upstream(Pinned::new(&site.device)?).build()?, blocking_free());
+conforms!(pool_over_system on [sim, host]: |site| site.builder().upstream(System::new(&site.device)?).build()?, blocking_free());
+conforms!(pool_over_pool: |site| Pool::builder(&site.device).upstream(site.pool()?).build()?);
+conforms!(binning: |site| site.limited(Binning::new(Pool::new(&site.device)?).fixed_bin(KIB)?.fixed_bin(MIB)?)?, new_addresses());
+// One bin takes all but the largest sizes of the cases.
+conforms!(fixed_size: |site| site.limited(fixed_up_to(ALL, Pool::new(&site.device)?)?)?, new_addresses());
+
+fn fixed_up_to(size: u64, pool: Pool) -> Result<Binning> {
+    Binning::new(pool.clone()).bin(size, FixedSize::new(pool, size)?)
+}
+
+/// Callbacks that draw on `source`.
+fn called_back(source: Cuda) -> Result<Callbacks> {
+    let device = source.device().clone();
+    let allocating = Arc::new(Tracking::new(source)?);
+    let freeing = allocating.clone();
+    let allocate = move |size, align, stream: &_| Ok(allocating.allocate_aligned(size, align, stream)?.address());
+    // SAFETY: the source keeps the order, and each address is freed once.
+    unsafe {
+        Callbacks::new(&device, allocate, move |at, size, stream| Ok(freeing.free(Block::from_raw(at, size), stream)?))
+    }
+}
 
 fn retrying_once<R: Resource>(upstream: R) -> FailureCallback<R> {
     FailureCallback::new(upstream, |failure| if failure.attempt == 1 { Recovery::Retry } else { Recovery::GiveUp })

@@ -173,6 +173,7 @@ entry_points! {
     cuEventDestroy_v2(Opaque);
     cuEventRecord(Opaque, Opaque);
     cuEventQuery(Opaque);
+    cuStreamQuery(Opaque);
     cuEventSynchronize(Opaque);
     cuMemsetD8Async(u64, u8, usize, Opaque);
     cuMemcpyAsync(u64, u64, usize, Opaque);

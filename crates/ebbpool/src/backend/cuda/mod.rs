@@ -273,6 +273,14 @@ impl Driver for Cuda {
         Ok(StreamId(id))
     }
 
+    fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: a `RawStream` is alive.
+        match unsafe { call_on_stream!(self, stream, cuStreamQuery(stream.0)) } {
+            Err(Error::Driver(error)) if error.code == api::NOT_READY => Ok(false),
+            answer => answer.map(|()| true),
+        }
+    }
+
     fn create_event(&self) -> Result<Event> {
         let mut event = 0;
         // SAFETY: the pointer is to a local.

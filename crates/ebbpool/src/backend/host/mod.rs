@@ -159,6 +159,10 @@ impl Driver for Host {
         }))
     }
 
+    fn is_idle(&self, _: RawStream) -> Result<bool> {
+        Ok(true)
+    }
+
     fn create_event(&self) -> Result<Event> {
         Ok(Event(0))
     }

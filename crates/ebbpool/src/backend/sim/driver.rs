@@ -126,6 +126,13 @@ impl Driver for SimDriver {
         self.enter(Call::Identify)?.stream(stream.0).map(StreamId)
     }
 
+    fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        let mut machine = self.enter(Call::Query)?;
+        let stream = machine.stream(stream.0)?;
+        let record = machine.queues.record(stream);
+        Ok(machine.poll(&record))
+    }
+
     fn create_event(&self) -> Result<Event> {
         let mut machine = self.enter(Call::CreateEvent)?;
         let event = machine.next_serial() as usize;

@@ -294,7 +294,7 @@ pub enum Call {
     DestroyEvent,
     /// Records an event.
     Record,
-    /// Asks whether an event has passed.
+    /// Asks whether an event has passed, or a stream is idle.
     Query,
     /// Makes a stream wait for an event.
     Wait,

@@ -12,7 +12,6 @@ use crate::stream::Stream;
 ///
 /// Memory that is not [managed](crate::source::Managed) is left alone. A prefetch is only a hint: if the driver
 /// refuses it, the allocation still succeeds.
-#[derive(Debug)]
 pub struct Prefetch<R> {
     upstream: R,
 }
@@ -22,12 +21,9 @@ impl<R: Resource> Prefetch<R> {
     pub fn new(upstream: R) -> Self {
         Self { upstream }
     }
-
-    /// The resource that it wraps.
-    pub fn upstream(&self) -> &R {
-        &self.upstream
-    }
 }
+
+wraps_upstream!(Prefetch);
 
 // SAFETY: the blocks and their order are the upstream's, and a prefetch changes no contents.
 unsafe impl<R: Resource> Resource for Prefetch<R> {

@@ -1,7 +1,7 @@
 //! One line of the conformance suite: how to make a resource, and how it may differ from a pool.
 
 use ebbpool::adaptor::Limit;
-use ebbpool::{Device, Pool, Resource, Result, Stream};
+use ebbpool::{Device, Pool, PoolBuilder, Resource, Result, Stream};
 
 use super::{Rig, Stall};
 
@@ -15,7 +15,11 @@ pub struct Site {
 impl Site {
     /// A pool that keeps to the limit.
     pub fn pool(&self) -> Result<Pool> {
-        self.limit.into_iter().fold(Pool::builder(&self.device), |builder, limit| builder.limit(limit)).build()
+        self.builder().build()
+    }
+
+    pub fn builder(&self) -> PoolBuilder {
+        self.limit.into_iter().fold(Pool::builder(&self.device), |builder, limit| builder.limit(limit))
     }
 
     /// Keeps a resource that has no limit of its own to this one.

@@ -1,0 +1,43 @@
+//! Each device's current resource, for libraries that are not handed one.
+
+use std::sync::{Arc, Mutex};
+
+use crate::device::Device;
+use crate::error::Result;
+use crate::lock::locked;
+use crate::pool::Pool;
+use crate::resource::Resource;
+
+static CURRENT: Mutex<Vec<(Device, Arc<dyn Resource>)>> = Mutex::new(Vec::new());
+
+/// The resource that the whole process shares on `device`. Until one is set, that is a [`Pool`] with the default
+/// settings, made on first use.
+///
+/// Keep it for as long as you have blocks from it, and free them to it: another may be current by then.
+pub fn current_resource(device: &Device) -> Result<Arc<dyn Resource>> {
+    let mut current = locked(&CURRENT);
+    if let Some((_, resource)) = current.iter().find(|(other, _)| other == device) {
+        return Ok(resource.clone());
+    }
+    let pool: Arc<dyn Resource> = Arc::new(Pool::new(device)?);
+    current.push((device.clone(), pool.clone()));
+    Ok(pool)
+}
+
+/// Makes `resource` current on its device, and returns the one that was.
+pub fn set_current_resource(resource: Arc<dyn Resource>) -> Option<Arc<dyn Resource>> {
+    let device = resource.device().clone();
+    replace(&device, Some(resource))
+}
+
+/// Leaves `device` with no current resource, as at the start, and returns the one that was.
+pub fn reset_current_resource(device: &Device) -> Option<Arc<dyn Resource>> {
+    replace(device, None)
+}
+
+fn replace(device: &Device, resource: Option<Arc<dyn Resource>>) -> Option<Arc<dyn Resource>> {
+    let mut current = locked(&CURRENT);
+    let old = current.iter().position(|(other, _)| other == device).map(|index| current.swap_remove(index).1);
+    current.extend(resource.map(|resource| (device.clone(), resource)));
+    old
+}

@@ -1,0 +1,156 @@
+//! Plans a relocation: which blocks move, and where to. Integers only.
+//!
+//! A unit is *anchored* if it has live bytes that cannot move. The others, joined by the blocks that span them, form
+//! *clusters*, and a cluster is worth emptying if it is longer than its blocks. The sparsest go first. Their blocks fill
+//! the holes in anchored units, and the rest spill into fresh memory, side by side.
+
+#[cfg(test)]
+mod tests;
+
+use crate::fit::GRAIN;
+use crate::range::{self, Range, RangeSet};
+
+/// A cluster is left alone unless more than one part in this many is wasted.
+pub(crate) const TOLERANCE: u64 = 128;
+
+/// A block that may move.
+#[derive(Debug, Clone)]
+pub(crate) struct Item {
+    pub homes: Vec<Range>,
+    pub align: u64,
+}
+
+impl Item {
+    pub fn len(&self) -> u64 {
+        range::total(&self.homes)
+    }
+
+    /// A length that holds it wherever it starts.
+    pub fn padded(&self) -> u64 {
+        self.len() + self.align - GRAIN
+    }
+}
+
+/// The pool's memory. Both lists are sorted.
+pub(crate) struct Layout {
+    pub units: Vec<Range>,
+    pub free: Vec<Range>,
+    /// For each unit, whether it must count as anchored, whatever is in it.
+    pub stays: Vec<bool>,
+}
+
+/// Items are named by their index.
+#[derive(Debug, Default)]
+pub(crate) struct Plan {
+    pub placed: Vec<(usize, Range)>,
+    pub spilled: Vec<usize>,
+    /// The bytes that are worth moving, but past the budget or the room.
+    pub skipped: u64,
+    /// Units that could have been emptied, but take in others' blocks as there is no room to spill.
+    pub promoted: Vec<Range>,
+    /// What is left of the holes.
+    pub holes: RangeSet,
+}
+
+#[derive(Default, Clone)]
+struct Cluster {
+    units: Vec<Range>,
+    items: Vec<usize>,
+    /// The padded length of its items.
+    cost: u64,
+}
+
+/// Plans to copy at most `budget` bytes, of which at most `room` spill.
+pub(crate) fn plan(layout: &Layout, items: &[Item], budget: u64, room: u64) -> Plan {
+    let (anchored, mut sparse) = survey(layout, items);
+    let (mut promoted, mut count) = (Vec::new(), 1);
+    loop {
+        let mut plan = place(holes(layout, &[&anchored[..], &promoted].concat()), &sparse, items, budget, room);
+        let stuck = plan.placed.is_empty() && plan.spilled.is_empty();
+        let affordable = |cluster: &Cluster| cluster.items.iter().any(|&item| items[item].len() <= budget);
+        if !stuck || sparse.len() < 2 || !sparse.iter().any(affordable) {
+            plan.promoted = promoted;
+            return plan;
+        }
+        // Twice as many each time, so that a hopeless layout is not tried once for each cluster.
+        let densest = sparse.split_off(sparse.len().saturating_sub(count).max(sparse.len() / 2));
+        promoted.extend(densest.into_iter().flat_map(|cluster| cluster.units));
+        count *= 2;
+    }
+}
+
+/// The anchored units, and the clusters worth emptying, sparsest first.
+fn survey(layout: &Layout, items: &[Item]) -> (Vec<Range>, Vec<Cluster>) {
+    let units = &layout.units;
+    let under = |item: &Item| -> Vec<usize> {
+        let span =
+            |home: &Range| units.partition_point(|u| u.end <= home.at)..units.partition_point(|u| u.at < home.end);
+        item.homes.iter().flat_map(span).collect()
+    };
+    let mut loose: Vec<_> = items.iter().flat_map(|item| &item.homes).chain(&layout.free).copied().collect();
+    range::merge(&mut loose);
+    let is_anchored = |(&unit, &stays): (&Range, &bool)| stays || range::parts_outside(unit, &loose).next().is_some();
+    let anchored: Vec<_> = units.iter().zip(&layout.stays).map(is_anchored).collect();
+
+    let mut parents: Vec<_> = (0..units.len()).collect();
+    let mut firsts = Vec::new();
+    for (index, item) in items.iter().enumerate() {
+        let mut spanned = under(item).into_iter().filter(|&unit| !anchored[unit]);
+        let Some(first) = spanned.next() else { continue };
+        for unit in spanned {
+            let (a, b) = (root(&mut parents, unit), root(&mut parents, first));
+            parents[a] = b;
+        }
+        firsts.push((item.homes[0].at, index, first));
+    }
+    let mut clusters = vec![Cluster::default(); units.len()];
+    (0..units.len()).for_each(|unit| clusters[root(&mut parents, unit)].units.push(units[unit]));
+    firsts.sort_unstable();
+    for (_, index, first) in firsts {
+        let cluster = &mut clusters[root(&mut parents, first)];
+        cluster.items.push(index);
+        cluster.cost += items[index].padded();
+    }
+    clusters
+        .retain(|cluster| cluster.cost > 0 && range::total(&cluster.units) > cluster.cost + cluster.cost / TOLERANCE);
+    clusters.sort_by_cached_key(|cluster| (u128::from(cluster.cost) << 32) / u128::from(range::total(&cluster.units)));
+    (units.iter().zip(anchored).filter_map(|(&unit, anchored)| anchored.then_some(unit)).collect(), clusters)
+}
+
+fn root(parents: &mut [usize], mut unit: usize) -> usize {
+    while parents[unit] != unit {
+        parents[unit] = parents[parents[unit]];
+        unit = parents[unit];
+    }
+    unit
+}
+
+fn holes(layout: &Layout, units: &[Range]) -> RangeSet {
+    let mut holes = RangeSet::default();
+    units.iter().flat_map(|&unit| range::parts_in(unit, &layout.free)).for_each(|hole| holes.insert(hole));
+    holes
+}
+
+fn place(holes: RangeSet, clusters: &[Cluster], items: &[Item], mut budget: u64, mut room: u64) -> Plan {
+    let mut plan = Plan { holes, ..Plan::default() };
+    for &index in clusters.iter().flat_map(|cluster| &cluster.items) {
+        let (item, len) = (&items[index], items[index].len());
+        let hole = plan.holes.at_least(item.padded()).next().and_then(|hole| hole.place(len, item.align));
+        match hole {
+            Some(target) if len <= budget => {
+                plan.holes.remove(target, drop);
+                plan.placed.push((index, target));
+            }
+            None if len <= budget && item.padded() <= room => {
+                room -= item.padded();
+                plan.spilled.push(index);
+            }
+            _ => {
+                plan.skipped += len;
+                continue;
+            }
+        }
+        budget -= len;
+    }
+    plan
+}

@@ -1,0 +1,101 @@
+//! Compacting: releasing the free pages of partly used handles, with every pointer kept.
+
+use crate::backend::Await;
+use crate::error::Result;
+use crate::range::{self, Range};
+use crate::stream::Stream;
+
+use super::Pool;
+use super::turn::Turn;
+
+/// What [`Pool::compact`] did.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Compacted {
+    /// What left the pool, or the stack under it.
+    pub released_bytes: u64,
+    /// What is still held.
+    pub held_bytes: u64,
+    /// The bytes of the pages that were copied.
+    pub copied_bytes: u64,
+    /// Free pages that are still held, as there was no room to copy the rest of their handles.
+    pub skipped_bytes: u64,
+}
+
+impl Pool {
+    /// Trims, and then splits each partly used handle, so that exactly the pages that live blocks touch are held. No
+    /// address changes. It first waits for all work on the device.
+    ///
+    /// A split copies the handle's live pages, and needs room for them under the limit and on the device. Where there
+    /// is none, the handle is skipped. Chunks cannot be split, so over an upstream this only trims.
+    ///
+    /// An error leaves every block as it was, unless it is [`Error::Damaged`](crate::Error::Damaged).
+    ///
+    /// # Safety
+    /// Until it returns, nothing may start to use the pool's memory: no new work on any stream or device, and no
+    /// thread of the host. Work on a peer must be over. No live block may be registered with NCCL or for RDMA, or be
+    /// exported to another process, as those would keep using the old pages.
+    pub unsafe fn compact(&self) -> Result<Compacted> {
+        let (shared, mut turn) = (&self.shared, self.shared.turn());
+        turn.pages.repair()?;
+        turn.collect_all(&shared.arenas);
+        drop(turn);
+        shared.meter.fence_call().synchronize(Await::Device)?;
+        let trimmed = self.trim(0)?;
+        let mut report =
+            Compacted { released_bytes: trimmed.released_bytes, held_bytes: trimmed.held_bytes, ..Default::default() };
+        if shared.upstream.is_none() {
+            let (stream, mut turn) = (Stream::new(self.device())?, shared.turn());
+            // SAFETY: the caller's promise, and the work from before is over.
+            unsafe { turn.split_all(&stream, &mut report) }?;
+            turn.follow_soft_limit();
+            report.held_bytes = turn.held();
+        }
+        Ok(report)
+    }
+}
+
+impl Turn<'_> {
+    /// Those that need least room go first, as each makes room for the next.
+    unsafe fn split_all(&mut self, stream: &Stream, report: &mut Compacted) -> Result<()> {
+        self.synchronize()?;
+        self.unowned.poll();
+        let mut splits = self.partly_used();
+        splits.sort_by_key(|(_, kept)| range::total(kept));
+        for (home, kept) in splits {
+            let (copied, before) = (range::total(&kept), self.held());
+            let freed = home.len() - copied;
+            let split = (copied <= self.room_under(self.policy.most)).then(|| {
+                // SAFETY: the caller's promise. The other pages are unowned, and their fences have passed.
+                unsafe { self.pages.split(home, &kept, stream.driver_stream()) }
+            });
+            let spoiled = match split {
+                Some(Ok(spoiled)) => spoiled,
+                Some(Err(error)) if !error.is_device_full() => return Err(error),
+                _ => {
+                    report.skipped_bytes += freed;
+                    continue;
+                }
+            };
+            let (arenas, class) = (self.arenas(), self.class_of(home));
+            self.unowned.remove(&range::parts_outside(home, &kept).collect::<Vec<_>>(), drop);
+            self.spoil_views(arenas, spoiled);
+            self.peak_held = self.peak_held.max(before + copied);
+            self.count_release(class, freed);
+            self.policy.initial = self.policy.initial.min(self.held());
+            report.released_bytes += freed;
+            report.copied_bytes += copied;
+        }
+        Ok(())
+    }
+
+    /// Each handle that has a whole page free, and the runs of its other pages.
+    fn partly_used(&self) -> Vec<(Range, Vec<Range>)> {
+        let (page, mut free) = (self.policy.page, self.unowned.ready.ranges(0).collect());
+        range::merge(&mut free);
+        let pages = free.iter().map(|run| Range { at: run.at.next_multiple_of(page), end: run.end / page * page });
+        let pages: Vec<_> = pages.filter(|run| run.at < run.end).collect();
+        let partly_free = self.pages.handles_over(Range::ALL).filter(|&home| range::parts_in(home, &pages).count() > 0);
+        partly_free.map(|home| (home, range::parts_outside(home, &pages).collect())).collect()
+    }
+}

@@ -1,0 +1,176 @@
+//! Taking chunks from an upstream and returning them. The upstream is foreign code, so no lock is held in it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use crate::block::{Block, FreeError};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::fit::GRAIN;
+use crate::order::{Fences, Tenant};
+use crate::range::Range;
+use crate::resource::{Resource, source};
+use crate::stream::Stream;
+
+use super::Shared;
+use super::arena::Identity;
+use super::request::{Class, Request};
+use super::turn::Turn;
+use super::unowned::Batch;
+
+pub(super) struct Upstream {
+    /// For chunks that no queued work uses. It never has work of its own.
+    pub stream: Stream,
+    pub resource: Arc<dyn Resource>,
+    /// Whether the pool made it, and so it is plain device memory.
+    pub is_ours: bool,
+}
+
+impl Upstream {
+    pub fn new(device: &Device, given: Option<Arc<dyn Resource>>) -> Result<Self> {
+        let is_ours = given.is_none();
+        let resource = match given {
+            Some(resource) => resource,
+            None => Arc::new(source::Cuda::new(device)?),
+        };
+        Ok(Self { stream: Stream::new(device)?, resource, is_ours })
+    }
+}
+
+/// A panic must not leave others waiting for a transfer that never ends.
+fn contain<T>(call: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(|_| Error::Unavailable("the pool's upstream panicked".into()))
+}
+
+impl Shared {
+    /// Takes a chunk of the first of `lens` that the upstream has, and lists it as free behind a fence on `stream`.
+    /// The stream may have lost its arena meanwhile, so this says which tenant it is now.
+    pub(super) fn fetch(
+        self: &Arc<Self>,
+        turn: &mut Turn<'_>,
+        lens: [u64; 2],
+        Request { align, class, .. }: Request,
+        stream: &Stream,
+        identity: Identity,
+    ) -> Result<Option<(Tenant, Range)>> {
+        let Some(chunk) = turn.take_chunk(lens, align, class, stream)? else { return Ok(None) };
+        let admitted = self.admit(turn, stream, identity).map(|mut arena| {
+            (arena.tenant, arena.tenancy.as_mut().map(|tenancy| tenancy.timeline.fence_now(stream.driver_stream())))
+        });
+        let fence = admitted.as_ref().ok().and_then(|(_, fence)| fence.clone());
+        let fences = [fence.unwrap_or_else(|| turn.device_fence())].into_iter().collect();
+        turn.unowned.add(Batch::of(fences, class, chunk));
+        admitted.map(|(tenant, _)| Some((tenant, chunk)))
+    }
+}
+
+impl<'a> Turn<'a> {
+    pub fn upstream(&self) -> &'a Upstream {
+        self.shared.upstream.as_ref().expect("chunks come from an upstream")
+    }
+
+    /// Says whether the upstream had the initial size.
+    pub fn fetch_initial(&mut self, upstream: &Upstream) -> Result<bool> {
+        let chunk = self.take_chunk([self.policy.initial; 2], GRAIN, Class::Large, &upstream.stream)?;
+        if let Some(chunk) = chunk {
+            self.unowned.ready.insert(Class::Large, chunk);
+            // Nobody else has the pool yet.
+            upstream.stream.synchronize()?;
+        }
+        Ok(chunk.is_some())
+    }
+
+    fn take_chunk(
+        &mut self,
+        [best, need]: [u64; 2],
+        align: u64,
+        class: Class,
+        stream: &Stream,
+    ) -> Result<Option<Range>> {
+        let (meter, resource) = (&self.shared.meter, &self.upstream().resource);
+        let ask = |len| {
+            meter.memory_call();
+            match contain(|| resource.allocate_aligned(len, align, stream))? {
+                Err(Error::OutOfMemory(_)) => Ok(None),
+                answer => answer.map(Some),
+            }
+        };
+        self.transfers.arriving += best;
+        let answer = self.transfer(|| match ask(best)? {
+            None if need < best => ask(need),
+            answer => Ok(answer),
+        });
+        self.transfers.arriving -= best;
+        Ok(answer?.map(|block| {
+            let chunk = self.chunks.add(block, class);
+            self.count_growth(class, chunk.len());
+            self.transfers.completed += 1;
+            chunk
+        }))
+    }
+
+    /// Returns at least `bytes` of free chunks, if there are that many, behind waits on `stream` and none on the host.
+    pub fn make_room(&mut self, bytes: u64, stream: &Stream, tenant: Tenant) -> Result<()> {
+        let arenas = self.arenas();
+        let (mut chunks, mut found) = (self.free_units(arenas, 0), 0);
+        chunks.sort_by_cached_key(|&chunk| self.unowned.age_of(chunk));
+        chunks.retain(|chunk| {
+            found += chunk.len();
+            found - chunk.len() < bytes
+        });
+        self.disown(arenas, &chunks, 0);
+        chunks.retain(|&chunk| self.unowned.has_all_of(chunk));
+        self.unowned.fences_over(&chunks, tenant).iter().try_for_each(|f| f.order_before(stream.driver_stream()))?;
+        self.return_chunks(&chunks, stream).map(drop)
+    }
+
+    /// Frees `chunks` upstream on `stream`, which is behind their fences, and returns the bytes that went. They are
+    /// wholly unowned, and any that the upstream refuses are so again.
+    pub fn return_chunks(&mut self, chunks: &[Range], stream: &Stream) -> Result<u64> {
+        let fences = self.unowned.fences_over(chunks, Tenant::NONE);
+        self.unowned.remove(chunks, drop);
+        let mut outcome = Ok(0);
+        for (class, len, freed) in self.free_upstream(chunks, stream) {
+            match freed {
+                Ok(Err(refused)) => {
+                    let (error, block) = refused.into_parts();
+                    self.take_back(block, class, fences.clone());
+                    outcome = Err(error);
+                }
+                // After a panic, the chunk is out of our hands too.
+                gone => {
+                    self.count_release(class, len);
+                    outcome = outcome.and_then(|bytes| gone.map(|_| bytes + len));
+                }
+            }
+        }
+        outcome
+    }
+
+    fn take_back(&mut self, block: Block, class: Class, fences: Fences) {
+        let chunk = self.chunks.add(block, class);
+        self.unowned.add(Batch::of(fences, class, chunk));
+        self.transfers.completed += 1;
+    }
+
+    /// For a pool that is closing, and whose work is over. There is nobody left to tell of a failure.
+    pub fn return_all_chunks(&mut self) {
+        if let Some(upstream) = &self.shared.upstream {
+            let chunks: Vec<_> = self.chunks.over(Range::ALL).collect();
+            self.free_upstream(&chunks, &upstream.stream);
+        }
+    }
+
+    fn free_upstream(&mut self, chunks: &[Range], stream: &Stream) -> Vec<(Class, u64, Freed)> {
+        let (meter, resource) = (&self.shared.meter, &self.upstream().resource);
+        let blocks: Vec<_> = chunks.iter().map(|&chunk| self.chunks.remove(chunk)).collect();
+        let free = |(block, class): (Block, Class)| {
+            meter.memory_call();
+            (class, block.size(), contain(|| resource.free(block, stream)))
+        };
+        self.send_away(crate::range::total(chunks), || blocks.into_iter().map(free).collect())
+    }
+}
+
+/// The outer error is a panic.
+type Freed = Result<Result<(), FreeError>>;
