@@ -19,25 +19,27 @@ SOURCES = ROOT / "bench" / "cpp"
 
 @dataclass(frozen=True)
 class RustPrograms:
-    """The `ebbpool` command, and the example that writes out its operations for the peers."""
+    """The `ebbpool` command, and the examples that export its operations and time releases."""
 
     ebbpool: Path
     export: Path
+    giving_back: Path
 
 
 def rust_programs(bin_dir: Path | None) -> RustPrograms:
     """Take the programs from `bin_dir`, or build them if it is None."""
     if bin_dir is not None:
-        programs = RustPrograms(bin_dir.resolve() / "ebbpool", bin_dir.resolve() / "export")
-        for path in (programs.ebbpool, programs.export):
+        paths = [bin_dir.resolve() / name for name in ("ebbpool", "export", "giving_back")]
+        for path in paths:
             if not (path.is_file() and os.access(path, os.X_OK)):
                 raise SetupError(f"--bin-dir: {path} is missing or not executable")
-        return programs
+        return RustPrograms(*paths)
     if shutil.which("cargo") is None:
         raise SetupError("found no cargo. Install Rust, or pass --bin-dir with built programs.")
     return RustPrograms(
         _cargo_build("--workspace", "--bin", "ebbpool"),
         _cargo_build("-p", "ebbpool-trace", "--example", "export"),
+        _cargo_build("-p", "ebbpool-cli", "--example", "giving_back"),
     )
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 EBBPOOL = "ebbpool"
+IMMEDIATE = "ebbpool immediate"
 LIMIT = "1.03x"
 RELEASE_STEPS = ("trim", "compact", "relocate")
-DEFAULT_SECTIONS = ("traces", "grid", "limit", "scaling")
-SECTIONS = (*DEFAULT_SECTIONS, "release")
+SECTIONS = ("traces", "grid", "limit", "scaling", "release", "switches", "burst")
 
 
 @dataclass(frozen=True)
@@ -64,4 +64,8 @@ GRID = tuple(
     for count in (1000, 10000, 100000)
     for max_mib in (1, 4, 64, 256, 1024, 4096)
 )
-SURVIVORS = tuple(Row("release", f"survivors:{max_mib}") for max_mib in (1, 16, 256))
+# The last frees everything.
+RELEASE = tuple(
+    Row("release", name)
+    for name in ("survivors:1", "survivors:16", "survivors:256", "random:5000:64")
+)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import docs, run, summary
-from .catalog import DEFAULT_SECTIONS, PEERS, ROOT, SECTIONS
+from .catalog import PEERS, ROOT, SECTIONS
 from .commands import SetupError
 from .results import Results, load
 
@@ -69,9 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--sections",
         type=_names_from(SECTIONS),
-        default=DEFAULT_SECTIONS,
+        default=SECTIONS,
         metavar="A,B",
-        help=f"any of {', '.join(SECTIONS)} (default: {', '.join(DEFAULT_SECTIONS)})",
+        help=f"any of {', '.join(SECTIONS)} (default: all)",
     )
     add(
         "--peers",
@@ -95,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="give up on one run of ebbpool after this long (default: %(default)s)",
     )
-    add("--bin-dir", type=Path, metavar="DIR", help="take ebbpool and export from DIR, not cargo")
+    add("--bin-dir", type=Path, metavar="DIR", help="take the Rust programs from DIR, not cargo")
     add("--wheels", type=Path, metavar="DIR", help="take RMM's wheels from DIR, not pip")
     add(
         "--out",

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from .commands import SetupError
+from .release_tables import RELEASE_TABLES
 from .results import Results
 from .summary import headline
 from .tables import TABLES
@@ -13,7 +14,8 @@ _OPENING = re.compile(r"<!-- peers:([\w-]+) -->")
 
 def render(results: Results) -> dict[str, str]:
     """Return every table by name. One whose section was not run is empty."""
-    return {name: draw(results) for name, draw in {"headline": headline, **TABLES}.items()}
+    tables = {"headline": headline, **TABLES, **RELEASE_TABLES}
+    return {name: draw(results) for name, draw in tables.items()}
 
 
 def page(tables: Mapping[str, str]) -> str:

@@ -14,9 +14,10 @@ _OUT_OF_MEMORY = 1
 
 @dataclass(frozen=True)
 class Ebbpool:
-    """The command, and how long one run of it may take."""
+    """The command, its companion example, and how long one run of either may take."""
 
     program: Path
+    giving_back: Path
     timeout_s: float
 
     def replay(self, row: Row, *flags: str) -> Outcome:
@@ -28,8 +29,18 @@ class Ebbpool:
         """Run the grid and the scaling benchmarks."""
         return self._run("bench")
 
+    def switches(self, row: Row) -> Outcome:
+        """Time one row with automatic release and tracking on and off."""
+        return self._outcome_of([str(self.giving_back), "switches", str(row.log or row.name)])
+
+    def burst(self) -> Outcome:
+        """Time the return of a burst."""
+        return self._outcome_of([str(self.giving_back), "burst"])
+
     def _run(self, *arguments: str) -> Outcome:
-        command = [str(self.program), *arguments, "--backend", "cuda", "--json"]
+        return self._outcome_of([str(self.program), *arguments, "--backend", "cuda", "--json"])
+
+    def _outcome_of(self, command: list[str]) -> Outcome:
         try:
             done = subprocess.run(
                 command,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import build, machine
-from .catalog import EBBPOOL, GRID, LIMIT, RELEASE_STEPS, SURVIVORS, TRACES, Peer, Row
+from .catalog import EBBPOOL, GRID, IMMEDIATE, LIMIT, RELEASE, RELEASE_STEPS, TRACES, Peer, Row
 from .commands import SetupError, output_of
 from .ebbpool_runs import Ebbpool, grid_cell
 from .libraries import find_libraries
@@ -32,7 +32,7 @@ class Plan:
 
     def peer_rows(self) -> list[Row]:
         """Return the rows that the peers run."""
-        rows = (*TRACES, *GRID, *SURVIVORS) if self.peers else ()
+        rows = (*TRACES, *GRID, *RELEASE) if self.peers else ()
         return [row for row in rows if row.section in self.sections]
 
 
@@ -68,7 +68,8 @@ def measure(plan: Plan, programs: Programs, path: Path) -> Results:
     recorder = _Recorder(path, machine.describe(programs.versions), plan.cap_s)
     with tempfile.TemporaryDirectory() as folder:
         files = _export(programs.rust.export, plan.peer_rows(), Path(folder))
-        _measure_ebbpool(plan, Ebbpool(programs.rust.ebbpool, plan.timeout_s), recorder)
+        ebbpool = Ebbpool(programs.rust.ebbpool, programs.rust.giving_back, plan.timeout_s)
+        _measure_ebbpool(plan, ebbpool, recorder)
         for peer in plan.peers if files else ():
             _measure_peer(plan, peer, programs.peers[peer.program], files, recorder)
     return recorder.results
@@ -113,10 +114,18 @@ def _measure_ebbpool(plan: Plan, ebbpool: Ebbpool, recorder: _Recorder) -> None:
         progress("ebbpool bench")
         _record_bench(plan, ebbpool.bench(), recorder)
     if "release" in plan.sections:
-        for row in SURVIVORS:
+        for row in RELEASE:
             for step in RELEASE_STEPS:
                 outcome = ebbpool.replay(row, "--passes", "1", "--verify", "--then", step)
                 recorder.record("release", row.name, f"{EBBPOOL} {step}", outcome)
+    if "switches" in plan.sections:
+        for row in (*TRACES, *GRID):
+            recorder.record("switches", row.name, EBBPOOL, ebbpool.switches(row))
+        for row in TRACES:
+            outcome = ebbpool.replay(row, "--release", "immediate", "--passes", "2")
+            recorder.record("switches", row.name, IMMEDIATE, outcome)
+    if "burst" in plan.sections:
+        recorder.record("burst", "burst", EBBPOOL, ebbpool.burst())
 
 
 def _record_bench(plan: Plan, bench: Outcome, recorder: _Recorder) -> None:

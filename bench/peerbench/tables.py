@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from . import figures
-from .catalog import EBBPOOL, PEERS, RELEASE_STEPS, Peer
+from .catalog import EBBPOOL, PEERS, Peer
 from .figures import clean, geometric_mean, held_over_live, was_cut
 from .markdown import ABSENT, mean, mebibytes, number, table
 from .results import Outcome, Results
@@ -35,7 +35,7 @@ def machine(results: Results) -> str:
 
 def warm(results: Results) -> str:
     """Tabulate warm ns per operation, and the speed-up over each row's fastest peer."""
-    peers = _peers_in(results, *SPEED_SECTIONS)
+    peers = peers_in(results, *SPEED_SECTIONS)
     blank = [""] * (len(peers) + 1)
     body, speedups = [], {}
     for section in SPEED_SECTIONS:
@@ -51,14 +51,14 @@ def warm(results: Results) -> str:
     if known := [(value, name) for name, value in speedups.items() if value is not None]:
         value, name = min(known)
         body.append([f"**lowest row, {name}**", *blank, f"**{value:.1f}x**"])
-    header = ["warm ns per operation", EBBPOOL, *_titles(peers), "speed-up over the fastest"]
+    header = ["warm ns per operation", EBBPOOL, *titles(peers), "speed-up over the fastest"]
     meaning = "the figure is for the share of the operations in brackets, from the start"
     return table(header, body, _cut_note(results, "warm_ops", meaning))
 
 
 def first_pass(results: Results) -> str:
     """Tabulate the first pass, growth included."""
-    peers = _peers_in(results, *SPEED_SECTIONS)
+    peers = peers_in(results, *SPEED_SECTIONS)
     body = [
         [
             name,
@@ -69,12 +69,12 @@ def first_pass(results: Results) -> str:
     ]
     meaning = "the time is for the share of the operations in brackets"
     notes = [*_cut_note(results, "first_pass_ops", meaning), *_setup_notes(results, peers)]
-    return table(["first pass, ms", EBBPOOL, *_titles(peers)], body, notes)
+    return table(["first pass, ms", EBBPOOL, *titles(peers)], body, notes)
 
 
 def held(results: Results) -> str:
     """Tabulate peak held over peak live bytes. A peer's is the driver's figure."""
-    peers = _peers_in(results, *SPEED_SECTIONS)
+    peers = peers_in(results, *SPEED_SECTIONS)
     columns = [(EBBPOOL, "peak_held_bytes"), (EBBPOOL, "driver_held_bytes")]
     columns += [(peer.name, "driver_held_bytes") for peer in peers]
     body = []
@@ -95,7 +95,7 @@ def held(results: Results) -> str:
             body.append([f"**{section}, geometric mean**", "", *cells])
     header = ["held / peak live", "peak live, MiB", "ebbpool, own figure", "ebbpool, driver's"]
     notes = _cut_note(results, "first_pass_ops", "the peer may hold more by the end of a pass")
-    return table([*header, *_titles(peers)], body, [*notes, *_setup_notes(results, peers)])
+    return table([*header, *titles(peers)], body, [*notes, *_setup_notes(results, peers)])
 
 
 def driver_calls(results: Results) -> str:
@@ -163,21 +163,6 @@ def live_blocks(results: Results) -> str:
     return table(header, body)
 
 
-def release(results: Results) -> str:
-    """Tabulate the MiB still held after each allocator's own release call."""
-    peers = _peers_in(results, "release")
-    steps = [f"{EBBPOOL} {step}" for step in RELEASE_STEPS]
-    body = []
-    for name, row in rows_of(results, "release").items():
-        trimmed = row.get(steps[0], {})
-        sizes = [mebibytes(trimmed.get(key)) for key in ("end_live_bytes", "end_touched_bytes")]
-        columns = (*steps, *(peer.name for peer in peers))
-        body.append([name, *sizes, *(_release_cell(row.get(who, {})) for who in columns)])
-    header = ["MiB held", "live", "pages that live blocks touch", *steps, *_titles(peers)]
-    has_rmm = any(peer.program == "rmm" for peer in peers)
-    return table(header, body, ["RMM has no release call."] if has_rmm else [])
-
-
 TABLES: Mapping[str, Callable[[Results], str]] = {
     "machine": machine,
     "warm": warm,
@@ -188,16 +173,17 @@ TABLES: Mapping[str, Callable[[Results], str]] = {
     "threads": threads,
     "multi-stream": multi_stream,
     "live-blocks": live_blocks,
-    "release": release,
 }
 
 
-def _peers_in(results: Results, *sections: str) -> list[Peer]:
+def peers_in(results: Results, *sections: str) -> list[Peer]:
+    """Return the peers that ran any of `sections`."""
     rows = rows_of(results, *sections).values()
     return [peer for peer in PEERS if any(peer.name in row for row in rows)]
 
 
-def _titles(peers: list[Peer]) -> list[str]:
+def titles(peers: list[Peer]) -> list[str]:
+    """Return the peers' column headings."""
     return [peer.title for peer in peers]
 
 
@@ -228,12 +214,6 @@ def _first_pass_cell(outcome: Outcome) -> str:
 def _held_cell(outcome: Outcome, key: str) -> str:
     mark = f" {_CUT}" if was_cut(outcome, "first_pass_ops") else ""
     return str(outcome.get("failure") or number(held_over_live(outcome, key), 3) + mark)
-
-
-def _release_cell(outcome: Outcome) -> str:
-    if was_cut(outcome, "first_pass_ops"):
-        return "hit the time cap"
-    return str(outcome.get("failure") or mebibytes(outcome.get("end_held_bytes")))
 
 
 def _over_first(run: Outcome, first: Outcome, key: str) -> str:

@@ -35,7 +35,7 @@ class CommandTest(unittest.TestCase):
             bench*) echo '{json.dumps(BENCH)}';;
             *) echo '{json.dumps(REPLAY)}';;
             esac"""
-        for name in ("ebbpool", "export"):
+        for name in ("ebbpool", "export", "giving_back"):
             (self.folder / name).write_text(script)
             (self.folder / name).chmod(0o755)
         flags = ["--peers", "none", "--timeout", "2", "--bin-dir", str(self.folder)]

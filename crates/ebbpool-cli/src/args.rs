@@ -7,6 +7,7 @@ use ebbpool_trace::Workload;
 
 use crate::limit::{Limit, parse_slack};
 use crate::measure::DEFAULT_PASSES;
+use crate::settings::{ReleaseChoice, Then, Upstream};
 
 /// A stream-ordered GPU memory pool that gives memory back
 #[derive(Parser)]
@@ -50,6 +51,22 @@ pub struct ReplayArgs {
     /// Move pages rather than hold more than this above peak live, such as 3%
     #[arg(long, value_name = "PERCENT", value_parser = parse_slack)]
     pub slack: Option<f64>,
+
+    /// When the pool returns memory by itself
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub release: ReleaseChoice,
+
+    /// What the pool draws on
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub upstream: Upstream,
+
+    /// Track every allocation
+    #[arg(long)]
+    pub track: bool,
+
+    /// Give memory back after the last pass. Each ends with a trim to 0
+    #[arg(long, value_enum, value_name = "STEP", ignore_case = true)]
+    pub then: Option<Then>,
 
     /// How often to replay the input. Blocks left live are freed between passes
     #[arg(long, value_name = "N", default_value_t = DEFAULT_PASSES, value_parser = value_parser!(u32).range(1..=1_000_000))]

@@ -12,6 +12,7 @@ mod output;
 mod progress;
 mod replay;
 mod replayer;
+mod settings;
 mod target;
 mod verify;
 

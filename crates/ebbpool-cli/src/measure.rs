@@ -2,15 +2,17 @@
 //!
 //! A pass is the input's own operations. Freeing what it leaves live is neither timed nor counted.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use ebbpool::{Error, Pool, Stream};
+use ebbpool::adaptor::Tracking;
+use ebbpool::{Error, Stream};
 use ebbpool_trace::Trace;
 use serde::Serialize;
 
 use crate::failure::Result;
 use crate::progress::Progress;
 use crate::replayer::{Replayer, Watcher};
+use crate::settings::{Settings, Stack};
 use crate::target::Target;
 
 pub const DEFAULT_PASSES: u32 = 5;
@@ -21,8 +23,7 @@ pub struct Plan<'a> {
     pub streams: &'a [Stream],
     pub trace: &'a Trace,
     pub passes: u32,
-    pub limit_bytes: Option<u64>,
-    pub slack: Option<f64>,
+    pub settings: Settings,
 }
 
 /// The field names are JSON keys that scripts rely on. The warm ones need a second pass.
@@ -43,6 +44,9 @@ pub struct Measurement {
     pub driver_calls_warm: Option<u64>,
     pub fence_calls_warm: Option<u64>,
     pub pages_moved: u64,
+    pub released_bytes: u64,
+    pub then_ms: Option<f64>,
+    pub chunked: bool,
     #[serde(skip)]
     pub first_failure: Option<Error>,
 }
@@ -57,8 +61,23 @@ impl Plan<'_> {
     /// Runs it on a pool of its own.
     pub fn measure(&self, watcher: impl Watcher, progress: &Progress) -> Result<Measurement> {
         let free_before = self.target.driver_free_bytes()?;
-        let pool = self.pool()?;
-        let mut replayer = Replayer::new(&pool, self.streams, self.trace, watcher);
+        let pool = self.settings.pool(&self.target.device)?;
+        if self.settings.track {
+            self.measure_on(&Tracking::new(pool)?, free_before, watcher, progress)
+        } else {
+            self.measure_on(&pool, free_before, watcher, progress)
+        }
+    }
+
+    fn measure_on(
+        &self,
+        stack: &impl Stack,
+        free_before: Option<u64>,
+        watcher: impl Watcher,
+        progress: &Progress,
+    ) -> Result<Measurement> {
+        let pool = stack.pool();
+        let mut replayer = Replayer::new(stack, self.streams, self.trace, watcher);
         let mut passes = Vec::new();
         loop {
             let before = pool.stats();
@@ -74,6 +93,10 @@ impl Plan<'_> {
             }
             replayer.free_leftovers()?;
         }
+
+        let start = Instant::now();
+        let then = self.settings.then.map(|then| then.run(stack, &mut replayer.blocks, self.streams)).transpose()?;
+        let then_ms = then.map(|()| milliseconds(start.elapsed()));
 
         let (stats, tally) = (pool.stats(), replayer.tally.clone());
         let (first, warm) = (&passes[0], &passes[1..]);
@@ -94,21 +117,13 @@ impl Plan<'_> {
             driver_calls_warm: warm.last().map(|pass| pass.driver_calls),
             fence_calls_warm: warm.last().map(|pass| pass.fence_calls),
             pages_moved: stats.pages_moved,
+            released_bytes: stats.released_bytes,
+            then_ms,
+            chunked: stats.chunked,
             first_failure: tally.first_failure,
         };
         replayer.finish()?;
         Ok(measurement)
-    }
-
-    fn pool(&self) -> Result<Pool> {
-        let mut builder = Pool::builder(&self.target.device);
-        if let Some(bytes) = self.limit_bytes {
-            builder = builder.limit(bytes);
-        }
-        if let Some(slack) = self.slack {
-            builder = builder.slack(slack);
-        }
-        Ok(builder.build()?)
     }
 }
 

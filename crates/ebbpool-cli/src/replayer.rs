@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use ebbpool::{Block, Error, Pool, Stream};
+use ebbpool::{Block, Error, Resource, Stream};
 use ebbpool_trace::{Action, Op, Trace};
 
 use crate::failure::Result;
@@ -44,19 +44,20 @@ pub struct Tally {
     pub first_failure: Option<Error>,
 }
 
-pub struct Replayer<'a, W> {
-    pool: &'a Pool,
+pub struct Replayer<'a, R, W> {
+    pool: &'a R,
     streams: &'a [Stream],
     watcher: W,
-    blocks: Vec<Option<Block>>,
+    /// By slot.
+    pub blocks: Vec<Option<Block>>,
     /// A free, on its own stream, for each block that the trace leaves live.
     leftovers: Vec<Op>,
     pub tally: Tally,
 }
 
-impl<'a, W: Watcher> Replayer<'a, W> {
+impl<'a, R: Resource, W: Watcher> Replayer<'a, R, W> {
     /// `streams` has one for each of the trace's.
-    pub fn new(pool: &'a Pool, streams: &'a [Stream], trace: &Trace, watcher: W) -> Self {
+    pub fn new(pool: &'a R, streams: &'a [Stream], trace: &Trace, watcher: W) -> Self {
         let blocks = (0..trace.slots()).map(|_| None).collect();
         Self { pool, streams, watcher, blocks, leftovers: leftovers(trace), tally: Tally::default() }
     }

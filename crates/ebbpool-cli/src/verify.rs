@@ -15,6 +15,8 @@ use crate::replayer::Watcher;
 struct Marked {
     tag: u64,
     stream: u16,
+    /// Where the block was. Its marks go with it if it is relocated.
+    origin: u64,
 }
 
 pub struct Verifier<'a> {
@@ -35,7 +37,7 @@ impl Watcher for Verifier<'_> {
     fn after_allocate(&mut self, op: &Op, block: &Block) -> Result<()> {
         self.latest_tag += 1;
         let (tag, stream) = (self.latest_tag, &self.streams[usize::from(op.stream)]);
-        self.by_slot[op.slot as usize] = Marked { tag, stream: op.stream };
+        self.by_slot[op.slot as usize] = Marked { tag, stream: op.stream, origin: block.address() };
         match self.kernels {
             // SAFETY: the stream is live, and the block was just allocated on it.
             Some(kernels) => unsafe { kernels.mark(stream.as_raw(), block.address(), block.size(), tag, 0) }?,
@@ -50,15 +52,17 @@ impl Watcher for Verifier<'_> {
     }
 
     fn before_free(&mut self, op: &Op, block: &Block) -> Result<()> {
-        let Marked { tag, stream: marked_on } = self.by_slot[op.slot as usize];
+        let Marked { tag, stream: marked_on, origin } = self.by_slot[op.slot as usize];
         let stream = &self.streams[usize::from(op.stream)];
         if marked_on != op.stream {
             stream.wait_for(&self.streams[usize::from(marked_on)])?;
         }
         match self.kernels {
             // SAFETY: the stream is live, and the block's free is ordered after this on it.
-            Some(kernels) => Ok(unsafe { kernels.check(stream.as_raw(), block.address(), block.size(), tag) }?),
-            None => read_back(stream, block, tag),
+            Some(kernels) => {
+                Ok(unsafe { kernels.check_moved(stream.as_raw(), origin, block.address(), block.size(), tag) }?)
+            }
+            None => read_back(stream, block, origin, tag),
         }
     }
 
@@ -70,17 +74,17 @@ impl Watcher for Verifier<'_> {
     }
 }
 
-fn read_back(stream: &Stream, block: &Block, tag: u64) -> Result<()> {
-    for mark in marks(block.address(), block.size(), tag) {
+fn read_back(stream: &Stream, block: &Block, origin: u64, tag: u64) -> Result<()> {
+    for mark in marks(origin, block.size(), tag) {
+        let offset = mark.address() - origin;
         let found = &mut [0; Mark::MAX_BYTES][..mark.bytes().len()];
         // SAFETY: the mark lies in the block, which is live, and the stream is ordered after its writer.
-        unsafe { stream.read(mark.address(), found) }?;
+        unsafe { stream.read(block.address() + offset, found) }?;
         if found != mark.bytes() {
             return Err(Failure::Verify(format!(
-                "allocation {tag}, of {} bytes at {:#x}, holds {found:02x?} at offset {} where {:02x?} was written",
+                "allocation {tag}, of {} bytes at {:#x}, holds {found:02x?} at offset {offset} where {:02x?} was written",
                 block.size(),
                 block.address(),
-                mark.address() - block.address(),
                 mark.bytes(),
             )));
         }

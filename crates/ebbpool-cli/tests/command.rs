@@ -269,3 +269,39 @@ fn bench_reports_every_row() {
         }
     }
 }
+
+#[test]
+fn each_step_after_the_last_pass_gives_back_more_and_keeps_every_mark() {
+    for flags in ["--backend sim", "--backend sim --track", "--backend host"] {
+        let after =
+            |step| run(&format!("replay --workload survivors:16 --passes 1 --verify --json {flags} --then {step}"));
+        let [trim, compact, relocate] = ["trim", "compact", "relocate"].map(|step| after(step).json(0));
+        let (held, live) = (|report| number(report, "end_held_bytes"), number(&trim, "end_live_bytes"));
+        assert!(held(&trim) < number(&trim, "peak_held_bytes") / 3, "{trim:#}");
+        assert_eq!(held(&compact), number(&trim, "end_touched_bytes"));
+        assert!(held(&relocate) <= live + live / 50 + 2 * PAGE, "{relocate:#}");
+        assert_eq!(number(&relocate, "end_live_bytes"), live);
+    }
+}
+
+#[test]
+fn every_upstream_runs_a_trace_and_gets_it_all_back() {
+    for upstream in ["pages", "cuda", "async", "managed", "pinned", "system"] {
+        let args =
+            format!("replay --workload random:500:8 --backend sim --verify --json --then trim --upstream {upstream}");
+        assert_has(&run(&args).json(0), json!({"failed": 0, "end_held_bytes": 0, "chunked": upstream != "pages"}));
+    }
+}
+
+#[test]
+fn only_immediate_release_thrashes() {
+    let with =
+        |release| run(&format!("replay --workload random:500:8 --backend sim --json --release {release}")).json(0);
+    for release in ["auto", "never"] {
+        assert_has(&with(release), json!({"driver_calls_warm": 0, "released_bytes": 0}));
+    }
+    let immediate = with("immediate");
+    assert!(number(&immediate, "driver_calls_warm") > 1000, "{immediate:#}");
+    assert_eq!(number(&immediate, "end_held_bytes"), 0);
+    run("replay --workload random:5:1 --release sometimes").refused(2, "immediate");
+}

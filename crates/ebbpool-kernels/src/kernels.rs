@@ -103,7 +103,7 @@ impl Kernels {
         tag: u64,
         delay_clocks: u64,
     ) -> Result<(), Error> {
-        let arguments = [address, size, tag, marks::count(address, size), 1, delay_clocks];
+        let arguments = [address, size, tag, marks::count(address, size), 1, delay_clocks, 0];
         // SAFETY: the caller vouches for the stream and the block.
         unsafe { self.launch(self.marks, MARK_THREADS, stream, arguments) }
     }
@@ -113,7 +113,23 @@ impl Kernels {
     /// # Safety
     /// As for [`Self::spin`], and the block is mapped when the kernel runs.
     pub unsafe fn check(&self, stream: usize, address: u64, size: u64, tag: u64) -> Result<(), Error> {
-        let arguments = [address, size, tag, marks::count(address, size), 0, 0];
+        // SAFETY: the caller's promise.
+        unsafe { self.check_moved(stream, address, address, size, tag) }
+    }
+
+    /// As [`Self::check`], for a block that was marked at `origin` and has since been copied.
+    ///
+    /// # Safety
+    /// As for [`Self::check`].
+    pub unsafe fn check_moved(
+        &self,
+        stream: usize,
+        origin: u64,
+        address: u64,
+        size: u64,
+        tag: u64,
+    ) -> Result<(), Error> {
+        let arguments = [origin, size, tag, marks::count(origin, size), 0, 0, address.wrapping_sub(origin)];
         // SAFETY: the caller vouches for the stream and the block.
         unsafe { self.launch(self.marks, MARK_THREADS, stream, arguments) }
     }

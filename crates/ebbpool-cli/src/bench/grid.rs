@@ -10,6 +10,7 @@ use crate::failure::Result;
 use crate::measure::{DEFAULT_PASSES, Measurement, Plan};
 use crate::progress::Progress;
 use crate::replayer::Unwatched;
+use crate::settings::Settings;
 use crate::target::Target;
 
 #[derive(Serialize)]
@@ -24,7 +25,7 @@ pub fn run(target: &Target, progress: &Progress) -> Result<Vec<Row>> {
         progress.label(workload.to_string());
         let (trace, streams) = (workload.generate(), target.streams(1)?);
         let plan =
-            Plan { target, streams: &streams, trace: &trace, passes: DEFAULT_PASSES, limit_bytes: None, slack: None };
+            Plan { target, streams: &streams, trace: &trace, passes: DEFAULT_PASSES, settings: Settings::default() };
         let measurement = plan.measure(Unwatched, &Progress::hidden())?;
         progress.advance(1);
         Ok(Row { workload: workload.to_string(), measurement })

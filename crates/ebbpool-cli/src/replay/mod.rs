@@ -8,6 +8,7 @@ use crate::failure::Result;
 use crate::measure::Plan;
 use crate::progress::Progress;
 use crate::replayer::Unwatched;
+use crate::settings::{Settings, Upstream};
 use crate::target::Target;
 use crate::verify::Verifier;
 use crate::{input, output};
@@ -26,13 +27,20 @@ pub fn run(args: &ReplayArgs) -> Result<()> {
         streams: &streams,
         trace: &trace,
         passes: args.passes,
-        limit_bytes: args.limit.map(|limit| limit.bytes(&target.device, figures.peak_live_bytes)),
-        slack: args.slack,
+        settings: Settings {
+            limit_bytes: args.limit.map(|limit| limit.bytes(&target.device, figures.peak_live_bytes)),
+            slack: args.slack,
+            release: args.release,
+            upstream: args.upstream,
+            track: args.track,
+            then: args.then,
+        },
     };
 
     let progress = Progress::new("replaying", trace.ops().len() as u64 * u64::from(args.passes));
     let measured = if args.verify {
-        let kernels = target.kernels()?;
+        // Not every GPU's kernels can reach system memory.
+        let kernels = target.kernels()?.filter(|_| args.upstream != Upstream::System);
         plan.measure(Verifier::new(&streams, kernels.as_ref(), trace.slots()), &progress)
     } else {
         plan.measure(Unwatched, &progress)

@@ -40,7 +40,7 @@ impl Report {
             unmatched_frees: figures.unmatched_frees,
             missing_frees: figures.missing_frees,
             cut_off_line: figures.cut_off_line,
-            limit_bytes: plan.limit_bytes,
+            limit_bytes: plan.settings.limit_bytes,
             verified,
             measurement,
         }
@@ -84,7 +84,11 @@ impl fmt::Display for Report {
             let fences = if all > 0 { format!(" ({} for fences)", count(fences)) } else { String::new() };
             row("warm", format!("{time:.1} ns an operation, {}{fences} in pass {}", calls(all), m.passes))?;
         }
-        row("pages moved", count(m.pages_moved))?;
+        row("pages moved", if m.chunked { "none: the pool is on chunks".into() } else { count(m.pages_moved) })?;
+        if m.released_bytes > 0 || m.then_ms.is_some() {
+            let then = m.then_ms.map(|ms| format!(" (the last step took {ms:.1} ms)"));
+            row("released", format!("{}{}", Bytes(m.released_bytes), then.unwrap_or_default()))?;
+        }
         if self.verified {
             row("verify", "every mark intact (the times include the marking)".into())?;
         }
