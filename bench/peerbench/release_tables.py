@@ -32,9 +32,13 @@ def switches(results: Results) -> str:
     for name, row in rows.items():
         ours = row.get(EBBPOOL, {})
         sizes = (clean(ours, key) for key in ("released_bytes", "grown_bytes"))
-        body.append([name, *(number(clean(ours, key), 3) for key in ratios), *map(mebibytes, sizes)])
+        body.append(
+            [name, *(number(clean(ours, key), 3) for key in ratios), *map(mebibytes, sizes)]
+        )
     if rows:
-        means = (geometric_mean(clean(r.get(EBBPOOL, {}), key) for r in rows.values()) for key in ratios)
+        means = (
+            geometric_mean(clean(r.get(EBBPOOL, {}), key) for r in rows.values()) for key in ratios
+        )
         body.append(["**geometric mean**", *(f"**{mean(value, 3)}**" for value in means), "", ""])
     header = ["time on / off", "release, median", "release, total", "tracking"]
     return table([*header, "MiB released", "MiB grown"], body)
