@@ -113,6 +113,10 @@ def _measure_ebbpool(plan: Plan, ebbpool: Ebbpool, recorder: _Recorder) -> None:
     if "grid" in plan.sections or "scaling" in plan.sections:
         progress("ebbpool bench")
         _record_bench(plan, ebbpool.bench(), recorder)
+    _measure_giving_back(plan, ebbpool, recorder)
+
+
+def _measure_giving_back(plan: Plan, ebbpool: Ebbpool, recorder: _Recorder) -> None:
     if "release" in plan.sections:
         for row in RELEASE:
             for step in RELEASE_STEPS:
