@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, LazyLock, Mutex, Once, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -21,6 +21,15 @@ pub(crate) enum Clock {
 }
 
 impl Clock {
+    /// The time since some fixed moment.
+    pub fn now(&self) -> Duration {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        match self {
+            Self::Real => START.elapsed(),
+            Self::Manual(clock) => locked(&clock.0).0,
+        }
+    }
+
     /// Runs `task` whenever it is due. A new thread first calls `prepare`.
     pub fn start(&self, task: Weak<dyn Task>, prepare: impl FnOnce() + Send + 'static) -> Result<Alarm> {
         let bell = Arc::new(Bell::default());
@@ -85,14 +94,14 @@ fn spawn(task: Weak<dyn Task>, bell: Arc<Bell>, prepare: impl FnOnce() + Send + 
     AT_EXIT.call_once(|| _ = unsafe { libc::atexit(stop_at_exit) });
     THREADS_OF.store(std::process::id(), SeqCst);
     let body = move || {
-        let (start, mut sleep) = (Instant::now(), None);
+        let mut sleep = None;
         unless_exiting(prepare);
         loop {
             sleep.map_or_else(thread::park, thread::park_timeout);
             if bell.stopped.load(SeqCst) {
                 return;
             }
-            sleep = unless_exiting(|| run(&task, start.elapsed())).flatten();
+            sleep = unless_exiting(|| run(&task, Clock::Real.now())).flatten();
         }
     };
     thread::Builder::new().name("ebbpool-release".into()).spawn(body).map_err(|error| {

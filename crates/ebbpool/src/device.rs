@@ -11,6 +11,7 @@ use crate::backend::host::{self, Host};
 use crate::backend::{Driver, Memory, Peer};
 use crate::clock::{self, Clock};
 use crate::error::{Error, Result};
+use crate::fork::Process;
 use crate::lock::locked;
 use crate::size::Size;
 
@@ -48,6 +49,7 @@ struct Opened {
     capacity: u64,
     total: u64,
     clock: Clock,
+    process: Process,
 }
 
 impl Device {
@@ -67,7 +69,16 @@ impl Device {
             let host = Host::open()?;
             let (capacity, total) = (host.capacity(), host.memory()?.total_bytes);
             let (driver, name, page, clock) = (Arc::new(host), "host memory".into(), host::PAGE, Clock::Real);
-            Ok(Self(Arc::new(Opened { driver, backend: Backend::Host, name, page, capacity, total, clock })))
+            Ok(Self(Arc::new(Opened {
+                driver,
+                backend: Backend::Host,
+                name,
+                page,
+                capacity,
+                total,
+                clock,
+                process: Process::current(),
+            })))
         })
     }
 
@@ -85,7 +96,16 @@ impl Device {
         total: u64,
         clock: Clock,
     ) -> Self {
-        Self(Arc::new(Opened { driver, backend, name, page, capacity: total, total, clock }))
+        Self(Arc::new(Opened {
+            driver,
+            backend,
+            name,
+            page,
+            capacity: total,
+            total,
+            clock,
+            process: Process::current(),
+        }))
     }
 
     /// Which backend this is.
@@ -105,7 +125,25 @@ impl Device {
 
     /// The driver's own figures, which count every user of the device.
     pub fn memory(&self) -> Result<Memory> {
+        self.process().check()?;
         self.driver().memory()
+    }
+
+    /// Whether it was opened before a `fork`, and this is the child. Its pools and buffers then ignore frees, and
+    /// refuse all else. A child can open the host backend afresh, but not a GPU that its parent has used.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        !self.process().is_current()
+    }
+
+    /// The number of the GPU whose context is current on this thread, or 0 if none is.
+    pub fn current_ordinal() -> u32 {
+        cuda::current_ordinal().unwrap_or(0)
+    }
+
+    #[inline]
+    pub(crate) fn process(&self) -> Process {
+        self.0.process
     }
 
     /// The most that a pool could ever hold here.
@@ -145,7 +183,13 @@ impl Device {
 fn open_once(backend: Backend, ordinal: u32, open: impl FnOnce() -> Result<Device>) -> Result<Device> {
     static OPENED: Mutex<BTreeMap<(Backend, u32), Device>> = Mutex::new(BTreeMap::new());
     match locked(&OPENED).entry((backend, ordinal)) {
-        Entry::Occupied(entry) => Ok(entry.get().clone()),
+        Entry::Occupied(mut entry) => {
+            if entry.get().is_inherited() && backend == Backend::Host {
+                // The old one is the parent's to close.
+                std::mem::forget(entry.insert(open()?));
+            }
+            entry.get().process().check().map(|()| entry.get().clone())
+        }
         Entry::Vacant(entry) => Ok(entry.insert(open()?).clone()),
     }
 }

@@ -15,21 +15,24 @@
 //! # Ok::<(), ebbpool::Error>(())
 //! ```
 //!
-//! Start at [`Pool`]. [`Stream`] says how to use streams that you already have.
+//! Start at [`Pool`], or at [`Buffer`] for memory that safe code can use. [`Stream`] says how to use streams that you already have.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("ebbpool supports 64-bit Linux only");
 
 mod backend;
 mod block;
+mod buffer;
 mod chunks;
 mod clock;
 mod compose;
 mod device;
 mod error;
 mod fit;
+mod fork;
 mod lock;
 mod order;
+mod pacing;
 mod packing;
 mod pages;
 mod pool;
@@ -41,11 +44,12 @@ mod stream;
 
 pub use backend::{Memory, sim};
 pub use block::{Block, FreeError};
+pub use buffer::{Buffer, Scope, SharedBuffer, Slice, SliceMut};
 pub use compose::{Binning, FixedSize, current_resource, reset_current_resource, set_current_resource};
 pub use device::{Backend, Device};
 pub use error::{DriverError, Error, OutOfMemory, Result};
-pub use pool::{Compacted, Pool, PoolBuilder, Relocated, Stats};
+pub use pool::{Collection, Compacted, HookId, Pool, PoolBuilder, Relocated, Stats};
 pub use release::Release;
-pub use resource::{Resource, Trimmed, Wait, adaptor, source};
+pub use resource::{After, Resource, Trimmed, Wait, adaptor, source};
 pub use size::{Bytes, Size};
 pub use stream::{Fencing, Stream};

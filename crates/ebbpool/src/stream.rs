@@ -1,12 +1,14 @@
 //! Streams, and what a pool may assume about each kind.
 
 use std::fmt;
+use std::iter::successors;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::backend::{Await, RawStream, Work};
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::fork::Process;
 use crate::lock::locked;
 use crate::order::{Slot, Tenant};
 use crate::range::Range;
@@ -52,6 +54,7 @@ pub(crate) struct Known {
     owner: Option<Device>,
     pub fencing: Fencing,
     slot: Slot,
+    process: Process,
     landlords: Mutex<Vec<Weak<dyn Landlord>>>,
 }
 
@@ -72,6 +75,7 @@ impl Stream {
 
     /// A new stream that is fenced as `fencing` says.
     pub fn with_fencing(device: &Device, fencing: Fencing) -> Result<Self> {
+        device.process().check()?;
         Self::known(device, device.driver().create_stream()?, fencing, Some(device.clone()))
     }
 
@@ -88,6 +92,7 @@ impl Stream {
         }
         // SAFETY: the caller keeps it alive for as long as we hold it.
         let raw = unsafe { RawStream::new(raw) };
+        device.process().check()?;
         device.driver().identify(raw)?;
         Self::known(device, raw, fencing, None)
     }
@@ -104,9 +109,30 @@ impl Stream {
         Self { key: Self::RAW_KEY, slot: usize::MAX, raw, device: device.clone(), known: None }
     }
 
+    /// The legacy default stream, as a raw one.
+    pub(crate) fn legacy(device: &Device) -> Self {
+        // SAFETY: it always exists.
+        unsafe { Self::raw(device, 0) }
+    }
+
+    /// Ends our use of the stream now, unless another clone or a [`Buffer`](crate::Buffer) still has it.
+    pub fn try_detach(mut self) -> Result<(), Self> {
+        match self.known.take().map(Arc::try_unwrap) {
+            Some(Err(known)) => Err(Self { known: Some(known), ..self }),
+            _ => Ok(()),
+        }
+    }
+
     fn known(device: &Device, raw: RawStream, fencing: Fencing, owner: Option<Device>) -> Result<Self> {
         static NEXT_KEY: AtomicU64 = AtomicU64::new(Stream::RAW_KEY + 1);
-        let known = Arc::new(Known { raw, owner, fencing, slot: Slot::new(), landlords: Mutex::default() });
+        let known = Arc::new(Known {
+            raw,
+            owner,
+            fencing,
+            slot: Slot::new(),
+            process: device.process(),
+            landlords: Mutex::default(),
+        });
         let slot = check_slot(&known.slot)?;
         Ok(Self { key: NEXT_KEY.fetch_add(1, Relaxed), slot, raw, device: device.clone(), known: Some(known) })
     }
@@ -123,6 +149,7 @@ impl Stream {
 
     /// Blocks until all the work queued so far has run.
     pub fn synchronize(&self) -> Result<()> {
+        self.device.process().check()?;
         self.device.driver().synchronize(Await::Stream(self.raw))
     }
 
@@ -133,6 +160,42 @@ impl Stream {
         let event = driver.create_event()?;
         let waited = driver.record(&event, other.raw).and_then(|()| driver.wait(self.raw, &event));
         waited.and(driver.destroy_event(event))
+    }
+
+    /// Makes later work on this stream run after all that is queued on the device so far. With an older driver, it
+    /// blocks until then.
+    pub(crate) fn wait_for_device(&self) -> Result<()> {
+        self.device.process().check()?;
+        let driver = self.device.driver();
+        let event = driver.create_event()?;
+        let waited = match driver.record_device(&event) {
+            Err(Error::Unavailable(_)) => driver.synchronize(Await::Device),
+            recorded => recorded.and_then(|()| driver.wait(self.raw, &event)),
+        };
+        waited.and(driver.destroy_event(event))
+    }
+
+    /// Queues the setting of `len` bytes to `pattern`, repeated. May wait for the stream, unless its bytes are all alike.
+    ///
+    /// # Safety
+    /// As for [`fill`](Self::fill).
+    pub unsafe fn fill_with(&self, address: u64, len: u64, pattern: &[u8]) -> Result<()> {
+        /// What is sent from the host. The rest is copied from that, twice as much each time.
+        const SEED: usize = 16 << 10;
+        if !len.is_multiple_of(pattern.len() as u64) {
+            let why = format!("{len} bytes are not a whole number of patterns of {}", pattern.len());
+            return Err(Error::InvalidArgument(why));
+        }
+        // SAFETY: the caller's promise. Each copy is from the part that is done to the part after it.
+        unsafe {
+            if len == 0 || pattern.iter().all(|&byte| byte == pattern[0]) {
+                return self.fill(address, len, pattern.first().copied().unwrap_or(0));
+            }
+            let seed = pattern.repeat(SEED.min(len as usize).div_ceil(pattern.len()));
+            self.write(address, &seed)?;
+            let mut done = successors(Some(seed.len() as u64), |done| Some(2 * done)).take_while(|&done| done < len);
+            done.try_for_each(|done| self.copy(address + done, address, done.min(len - done)))
+        }
     }
 
     /// Queues the setting of `len` bytes to `byte`.
@@ -177,6 +240,7 @@ impl Stream {
     }
 
     unsafe fn submit(&self, len: u64, work: Work<'_>) -> Result<()> {
+        self.device.process().check()?;
         // SAFETY: the caller's promise. An empty block has no address, so the driver must not see it.
         if len == 0 { Ok(()) } else { unsafe { self.device.driver().submit(work, self.raw) } }
     }
@@ -185,13 +249,23 @@ impl Stream {
         self.raw
     }
 
+    /// Whether its value names the same stream for as long as this clone lives.
+    pub(crate) fn is_lasting(&self) -> bool {
+        self.known.is_some() || self.as_raw() < RawStream::PER_THREAD
+    }
+
+    /// 0 and 1 are one stream.
+    pub(crate) fn has_value_of(&self, other: &Self) -> bool {
+        self.as_raw().max(1) == other.as_raw().max(1)
+    }
+
     pub(crate) fn lifetime(&self) -> Option<&Known> {
         self.known.as_deref()
     }
 
     pub(crate) fn check_device(&self, device: &Device) -> Result<()> {
         if self.device == *device {
-            return Ok(());
+            return device.process().check();
         }
         let (mine, wanted) = (self.device.name(), device.name());
         Err(Error::InvalidArgument(format!("the stream belongs to another device ({mine}) than this one ({wanted})")))
@@ -214,6 +288,9 @@ impl Known {
 
 impl Drop for Known {
     fn drop(&mut self) {
+        if !self.process.is_current() {
+            return;
+        }
         let landlords = std::mem::take(&mut *locked(&self.landlords));
         landlords.iter().filter_map(Weak::upgrade).for_each(|landlord| landlord.vacate(self.slot.index()));
         if let Some(device) = &self.owner {

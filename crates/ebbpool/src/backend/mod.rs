@@ -119,6 +119,8 @@ pub(crate) trait Driver: WholeDriver + Send + Sync {
     fn create_event(&self) -> Result<Event>;
     fn destroy_event(&self, event: Event) -> Result<()>;
     fn record(&self, event: &Event, stream: RawStream) -> Result<()>;
+    /// Records it behind the work of every stream, destroyed ones too. Older drivers cannot.
+    fn record_device(&self, event: &Event) -> Result<()>;
     fn has_passed(&self, event: &Event) -> Result<bool>;
     /// Makes later work on `stream` wait for the event as it is recorded now.
     fn wait(&self, stream: RawStream, event: &Event) -> Result<()>;

@@ -57,6 +57,10 @@ impl Loan {
         Self { event: None, events: events.clone() }
     }
 
+    pub fn record_device(&self) -> Result<()> {
+        self.event.as_ref().map_or(Ok(()), |event| self.events.meter.fence_call().record_device(event))
+    }
+
     pub fn record(&self, stream: RawStream) -> Result<()> {
         self.event.as_ref().map_or(Ok(()), |event| self.events.meter.fence_call().record(event, stream))
     }
@@ -90,11 +94,6 @@ struct Point {
 impl Fence {
     pub(super) fn new(tenant: Tenant, serial: u64, loan: Loan) -> Self {
         Self(Arc::new(Point { tenant, serial, loan, passed: AtomicBool::new(false) }))
-    }
-
-    /// A fence that only a wait for the whole device passes. No stream may ever be `tenant`.
-    pub fn whole_device(tenant: Tenant, events: &Arc<Events>) -> Self {
-        Self::new(tenant, 0, Loan::none(events))
     }
 
     pub fn tenant(&self) -> Tenant {

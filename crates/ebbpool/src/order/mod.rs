@@ -24,6 +24,8 @@ impl Tenant {
     pub const SLOTS: usize = 1 << Self::SLOT_BITS;
     /// No stream. Serial numbers start at 1.
     pub const NONE: Self = Self(0);
+    /// All streams at once.
+    pub const DEVICE: Self = Self(u64::MAX);
 
     pub fn new(slot: usize, serial: u64) -> Self {
         Self(serial << Self::SLOT_BITS | slot as u64)
@@ -78,6 +80,12 @@ impl Timeline {
     pub fn fence_now(&mut self, stream: RawStream) -> Fence {
         self.open = None;
         self.close(self.record(stream).unwrap_or_else(|_| Loan::none(&self.events)))
+    }
+
+    /// As `fence`, behind everything queued on the device so far.
+    pub fn fence_device(&mut self) -> Fence {
+        let recorded = Loan::new(&self.events).and_then(|loan| loan.record_device().map(|()| loan));
+        self.close(recorded.unwrap_or_else(|_| Loan::none(&self.events)))
     }
 
     fn close(&mut self, loan: Loan) -> Fence {

@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Mutex;
 
+use crate::fork::Process;
 use crate::lock::locked;
 
 /// A number that no other `Slot` in the process has. The lowest spare one is handed out first.
 #[derive(Debug)]
-pub(crate) struct Slot(usize);
+pub(crate) struct Slot(usize, Process);
 
 /// How many numbers there have been, and those now spare.
 static SLOTS: Mutex<(usize, BinaryHeap<Reverse<usize>>)> = Mutex::new((0, BinaryHeap::new()));
@@ -16,7 +17,7 @@ static SLOTS: Mutex<(usize, BinaryHeap<Reverse<usize>>)> = Mutex::new((0, Binary
 impl Slot {
     pub fn new() -> Self {
         let (made, spare) = &mut *locked(&SLOTS);
-        Self(spare.pop().map_or_else(|| std::mem::replace(made, *made + 1), |Reverse(index)| index))
+        Self(spare.pop().map_or_else(|| std::mem::replace(made, *made + 1), |Reverse(index)| index), Process::current())
     }
 
     pub fn index(&self) -> usize {
@@ -26,6 +27,8 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        locked(&SLOTS).1.push(Reverse(self.0));
+        if self.1.is_current() {
+            locked(&SLOTS).1.push(Reverse(self.0));
+        }
     }
 }

@@ -75,6 +75,15 @@ impl Pages {
         homes.take_while(move |home| home.end > range.at)
     }
 
+    /// Where the bytes at `range` are at home, if those are addresses in a view, and else `range` itself.
+    pub fn homes_of(&self, range: Range) -> Vec<Range> {
+        let shown = self.aliases.range(..range.end).rev().map_while(|(&at, (home, _))| {
+            let part = Range::new(at, self.handles[home].handle.len()).overlap(range)?;
+            Some(Range::new(home + (part.at - at), part.len()))
+        });
+        if self.is_in(Zone::Views, range.at) { shown.collect() } else { vec![range] }
+    }
+
     pub fn is_in(&self, zone: Zone, address: u64) -> bool {
         self.zones[zone as usize].contains(address)
     }

@@ -25,6 +25,8 @@ pub(super) enum Identity {
 /// The stream that an arena now serves.
 pub(super) struct Tenancy {
     pub identity: Identity,
+    /// The stream, if we may touch it outside the calls that pass it.
+    pub stream: Option<RawStream>,
     pub timeline: Timeline,
     /// Each free gets a fence of its own, so freed ranges must not merge in the heap.
     pub fences_every_free: bool,
@@ -49,6 +51,8 @@ pub(super) struct Arena {
     pub warm_free_key: u64,
     pub tenant: Tenant,
     pub issuer: Issuer,
+    /// A request that would take the tally's live bytes past this must look at the pressure first.
+    pub pressure_mark: i64,
     pub tally: Tally,
     pub heap: Heap,
     /// The pool is above its soft limit, so a free may have to release memory.
@@ -66,6 +70,7 @@ impl Arena {
             warm_free_key: Stream::NO_KEY,
             tenant: Tenant::NONE,
             issuer,
+            pressure_mark: i64::MAX,
             tally: Tally::default(),
             heap: Heap::new(),
             sheds: false,
@@ -78,6 +83,11 @@ impl Arena {
     pub fn set_keys(&mut self, warm_key: u64, sheds: bool) {
         (self.warm_key, self.sheds) = (warm_key, sheds);
         self.warm_free_key = if sheds { Stream::NO_KEY } else { warm_key };
+    }
+
+    #[inline(always)]
+    pub fn is_pressed(&self, request: Request) -> bool {
+        self.tally.live.wrapping_add(request.size as i64) > self.pressure_mark
     }
 
     #[inline(always)]

@@ -36,6 +36,10 @@ impl Central {
             frees: sum.frees,
             failed_allocations: self.failed_allocations,
             pages_moved: self.pages_moved,
+            collections: self.reclaim.collections,
+            early_collections: self.reclaim.early_collections,
+            collection_time: self.reclaim.time,
+            early_collection_time: self.reclaim.early_time,
             driver_calls: memory_calls + fence_calls,
             fence_calls,
             background_calls,
@@ -73,7 +77,6 @@ impl Central {
     }
 
     pub fn out_of_memory(&mut self, arenas: &Arenas, requested_bytes: u64) -> Error {
-        self.failed_allocations += 1;
         let Trimmed { held_bytes, pinned_bytes, .. } = self.remains(arenas, 0);
         Error::OutOfMemory(Box::new(OutOfMemory {
             requested_bytes,

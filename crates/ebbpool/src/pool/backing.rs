@@ -1,8 +1,10 @@
 //! The held memory as *units*: handles or chunks, whichever the pool has. A unit comes and goes only whole.
 
+use crate::backend::Memory;
 use crate::error::Result;
 use crate::pages::Zone;
 use crate::range::{self, Range};
+use crate::size::Size;
 
 use super::central::Central;
 use super::request::Class;
@@ -20,12 +22,23 @@ impl Central {
     }
 
     /// As `room_under`, with `headroom` left on the device. The device is asked only if there could be `need` bytes.
-    pub fn room_for(&self, need: u64, ceiling: u64, headroom: u64) -> Result<u64> {
+    pub fn room_for(&mut self, need: u64, ceiling: u64, headroom: u64) -> Result<u64> {
         let allowed = self.room_under(ceiling);
         if allowed < need || self.policy.chunked {
             return Ok(allowed);
         }
-        Ok(allowed.min(self.meter.memory_call().memory()?.free_bytes.saturating_sub(headroom)))
+        Ok(allowed.min(self.device_memory()?.free_bytes.saturating_sub(headroom)))
+    }
+
+    pub fn device_memory(&mut self) -> Result<Memory> {
+        let memory = self.meter.memory_call().memory()?;
+        self.reachable = memory.free_bytes.saturating_add(self.held());
+        Ok(memory)
+    }
+
+    /// The most that could be live, as far as is known with no driver call.
+    pub fn capacity(&self) -> u64 {
+        self.policy.limit.unwrap_or_else(|| Size::Share(1.0).bytes_on(&self.meter.device)).min(self.reachable)
     }
 
     /// Backs the vacant `range` with new pages, which are then ready for any stream. `None` if the device is full:

@@ -38,6 +38,7 @@ pub struct PoolBuilder {
     release: Release,
     soft_limit: Option<Size>,
     headroom: Size,
+    pressure: f64,
     shareable: bool,
     legacy_ipc: bool,
     upstream: Option<Arc<dyn Resource>>,
@@ -54,6 +55,7 @@ impl PoolBuilder {
             release: Release::default(),
             soft_limit: None,
             headroom: Size::Share(0.01),
+            pressure: 0.75,
             shareable: true,
             legacy_ipc: false,
             upstream: None,
@@ -94,6 +96,12 @@ impl PoolBuilder {
         Self { headroom: headroom.into(), ..self }
     }
 
+    /// The share of the limit, or of the device, that must be live for [collectors](Pool::on_collect) to be asked
+    /// early. The default is 0.75. At 1 they are asked only when a request is about to fail.
+    pub fn pressure(self, pressure: f64) -> Self {
+        Self { pressure, ..self }
+    }
+
     /// Whether pages get the flags that NCCL and GPUDirect RDMA need, where the device has them. They do by default.
     pub fn shareable(self, shareable: bool) -> Self {
         Self { shareable, ..self }
@@ -116,13 +124,15 @@ impl PoolBuilder {
 
     /// Makes the pool.
     pub fn build(self) -> Result<Pool> {
-        let policy = self.policy()?;
+        let (process, policy) = (self.device.process(), self.policy()?);
+        process.check()?;
         let upstream = policy.chunked.then(|| Upstream::new(&self.device, self.upstream)).transpose()?;
         enable_bias();
         let (meter, arenas, issuer) = (Arc::new(Meter::new(self.device)), Arenas::new(), Issuer::new()?);
         let central = Mutex::new(Central::new(meter.clone(), policy, self.shareable));
-        let (transferred, raw, alarm) = Default::default();
-        let shared = Arc::new(Shared { issuer, arenas, meter, central, transferred, raw, upstream, alarm });
+        let (transferred, raw, alarm, hooks) = Default::default();
+        let shared =
+            Arc::new(Shared { process, hooks, issuer, arenas, meter, central, transferred, raw, upstream, alarm });
         let owner = Arc::new(Owner(shared.clone()));
         if policy.initial > 0 {
             take_initial(&shared, policy)?;
@@ -154,6 +164,7 @@ impl PoolBuilder {
             release: self.release,
             soft_limit: if self.release == Release::Immediate { 0 } else { soft_limit.unwrap_or(u64::MAX) },
             headroom: bytes(self.headroom)?,
+            pressure: self.pressure,
             chunked: self.upstream.is_some() || self.legacy_ipc || !self.device.has_pages(),
             fixed_chunk: self.fixed_chunk,
         })
@@ -177,6 +188,9 @@ impl PoolBuilder {
             }
             (_, _, Some(slack), _) if !(slack.is_finite() && slack >= 0.0) => {
                 format!("slack must be a share of 0 or more, such as 0.03, not {slack}")
+            }
+            _ if !(0.0..=1.0).contains(&self.pressure) => {
+                format!("pressure must be a share from 0 to 1, such as 0.75, not {}", self.pressure)
             }
             (.., Some(_)) if self.legacy_ipc => "legacy IPC chooses the upstream: set only one of the two".into(),
             (.., Some(upstream)) if *upstream.device() != self.device => {

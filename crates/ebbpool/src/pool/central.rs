@@ -8,13 +8,14 @@ use std::sync::Arc;
 
 use crate::chunks::Chunks;
 use crate::device::Meter;
-use crate::order::{Events, Fence, Fences, Tenant};
+use crate::order::{Events, Fence, Fences, Tenant, Timeline};
 use crate::pages::{Pages, ViewId};
 use crate::range::Range;
 
 use super::arena::Arena;
 use super::ebb::Ebb;
 use super::policy::{self, Policy};
+use super::reclaim::Reclaim;
 use super::relocate::Packed;
 use super::request::Class;
 use super::stats::Tally;
@@ -33,6 +34,11 @@ pub(super) struct Central {
     pub transfers: Transfers,
     pub ebb: Ebb,
     pub packed: Packed,
+    pub reclaim: Reclaim,
+    /// Fences on all streams at once.
+    device_timeline: Timeline,
+    /// What was held and what the device had free, together, when it was last asked.
+    pub reachable: u64,
     pub unowned: Unowned,
     /// The slots whose arenas have a stream.
     pub occupied: BTreeSet<usize>,
@@ -56,8 +62,12 @@ pub(super) struct Central {
 
 impl Central {
     pub fn new(meter: Arc<Meter>, policy: Policy, shareable: bool) -> Self {
+        let events = Events::new(meter.clone());
         Self {
-            events: Events::new(meter.clone()),
+            device_timeline: Timeline::new(Tenant::DEVICE, None, events.clone()),
+            events,
+            reclaim: Reclaim::default(),
+            reachable: u64::MAX,
             pages: Pages::new(meter.clone(), policy.most, shareable),
             chunks: Chunks::new(),
             transfers: Transfers::default(),
@@ -164,8 +174,7 @@ impl Central {
 
     /// A fence for memory whose last use is not known.
     pub fn device_fence(&mut self) -> Fence {
-        self.tenants += 1;
-        Fence::whole_device(Tenant::new(0, self.tenants), &self.events)
+        self.device_timeline.fence_device()
     }
 
     /// Retires `arena`'s idle views, oldest first, until at most `keep` are left.

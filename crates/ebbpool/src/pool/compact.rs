@@ -2,6 +2,7 @@
 
 use crate::backend::Await;
 use crate::error::Result;
+use crate::fit::GRAIN;
 use crate::range::{self, Range};
 use crate::stream::Stream;
 
@@ -18,7 +19,7 @@ pub struct Compacted {
     pub held_bytes: u64,
     /// The bytes of the pages that were copied.
     pub copied_bytes: u64,
-    /// Free pages that are still held, as there was no room to copy the rest of their handles.
+    /// Free pages that are still held, as the rest of their handles could not be copied, or had no room to.
     pub skipped_bytes: u64,
 }
 
@@ -36,6 +37,22 @@ impl Pool {
     /// thread of the host. Work on a peer must be over. No live block may be registered with NCCL or for RDMA, or be
     /// exported to another process, as those would keep using the old pages.
     pub unsafe fn compact(&self) -> Result<Compacted> {
+        // SAFETY: the caller's promise.
+        unsafe { self.compact_within(None) }
+    }
+
+    /// As [`compact`](Self::compact), but it skips each handle that has live bytes outside `blocks`: the address and the
+    /// size of each block that may be copied.
+    ///
+    /// # Safety
+    /// As for `compact`, for those blocks alone, which must stay live meanwhile.
+    pub unsafe fn compact_only(&self, blocks: &[(u64, u64)]) -> Result<Compacted> {
+        // SAFETY: the caller's promise.
+        unsafe { self.compact_within(Some(blocks)) }
+    }
+
+    unsafe fn compact_within(&self, blocks: Option<&[(u64, u64)]>) -> Result<Compacted> {
+        self.shared.process.check()?;
         let (shared, mut turn) = (&self.shared, self.shared.turn());
         turn.pages.repair()?;
         turn.collect_all(&shared.arenas);
@@ -47,7 +64,7 @@ impl Pool {
         if shared.upstream.is_none() {
             let (stream, mut turn) = (Stream::new(self.device())?, shared.turn());
             // SAFETY: the caller's promise, and the work from before is over.
-            unsafe { turn.split_all(&stream, &mut report) }?;
+            unsafe { turn.split_all(blocks, &stream, &mut report) }?;
             turn.follow_soft_limit();
             report.held_bytes = turn.held();
         }
@@ -57,15 +74,22 @@ impl Pool {
 
 impl Turn<'_> {
     /// Those that need least room go first, as each makes room for the next.
-    unsafe fn split_all(&mut self, stream: &Stream, report: &mut Compacted) -> Result<()> {
+    unsafe fn split_all(
+        &mut self,
+        blocks: Option<&[(u64, u64)]>,
+        stream: &Stream,
+        report: &mut Compacted,
+    ) -> Result<()> {
         self.synchronize()?;
         self.unowned.poll();
         let mut splits = self.partly_used();
         splits.sort_by_key(|(_, kept)| range::total(kept));
+        let loose = blocks.map(|blocks| self.free_or_in(blocks));
         for (home, kept) in splits {
             let (copied, before) = (range::total(&kept), self.held());
             let freed = home.len() - copied;
-            let split = (copied <= self.room_under(self.policy.most)).then(|| {
+            let allowed = loose.as_ref().is_none_or(|loose| range::parts_outside(home, loose).next().is_none());
+            let split = (allowed && copied <= self.room_under(self.policy.most)).then(|| {
                 // SAFETY: the caller's promise. The other pages are unowned, and their fences have passed.
                 unsafe { self.pages.split(home, &kept, stream.driver_stream()) }
             });
@@ -87,6 +111,17 @@ impl Turn<'_> {
             report.copied_bytes += copied;
         }
         Ok(())
+    }
+
+    /// The home ranges of `blocks`, and all that is free for anyone, sorted.
+    fn free_or_in(&self, blocks: &[(u64, u64)]) -> Vec<Range> {
+        let blocks = blocks.iter().map(|&(at, size)| Range::new(at, size.next_multiple_of(GRAIN)));
+        let mut ranges: Vec<_> = blocks.flat_map(|block| self.pages.homes_of(block)).collect();
+        ranges.sort_unstable();
+        ranges.dedup();
+        ranges.extend(self.unowned.ready.ranges(0));
+        range::merge(&mut ranges);
+        ranges
     }
 
     /// Each handle that has a whole page free, and the runs of its other pages.

@@ -112,13 +112,16 @@ impl Turn<'_> {
 
     fn tick(&mut self, now: Duration) -> Result<()> {
         let (mut sample, still) = self.sample();
+        if !still {
+            self.lower_marks();
+        }
         let min = if still { 0 } else { SMALL };
         if still && self.ebb.whole != Some(0) {
             self.shed(min);
         }
         let unused = sample.held - sample.live;
         if self.policy.release == Release::Auto && unused > 0 {
-            let memory = self.meter.memory_call().memory()?;
+            let memory = self.device_memory()?;
             sample.short = memory.free_bytes < self.policy.headroom.max(memory.total_bytes / SHORT);
         }
         let allowance = self.ebb.policy.observe(now, sample);

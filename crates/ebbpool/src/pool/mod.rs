@@ -10,9 +10,12 @@ mod central;
 mod compact;
 mod ebb;
 mod heap;
+mod hooks;
+mod late_free;
 mod lenders;
 mod miss;
 mod policy;
+mod reclaim;
 mod relocate;
 mod request;
 mod search;
@@ -31,6 +34,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock};
 pub use builder::PoolBuilder;
 use central::Central;
 pub use compact::Compacted;
+pub use hooks::{Collection, HookId};
 pub use relocate::Relocated;
 use request::Request;
 pub use stats::Stats;
@@ -40,8 +44,9 @@ use crate::clock::Alarm;
 use crate::device::{Device, Meter};
 use crate::error::{Error, Result};
 use crate::fit::GRAIN;
+use crate::fork::Process;
 use crate::lock::locked;
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::resource::{After, Resource, Trimmed, Wait};
 use crate::stream::Stream;
 
 /// A stream-ordered memory pool on one device. Clones share the pool, and any thread may use it.
@@ -55,6 +60,7 @@ pub struct Pool {
 }
 
 struct Shared {
+    process: Process,
     issuer: Issuer,
     arenas: table::Arenas,
     meter: Arc<Meter>,
@@ -64,6 +70,7 @@ struct Shared {
     raw: tenancy::Directory,
     upstream: Option<upstream::Upstream>,
     alarm: OnceLock<Alarm>,
+    hooks: hooks::Hooks,
 }
 
 impl Pool {
@@ -84,10 +91,12 @@ impl Pool {
     #[inline(always)]
     pub fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
         if let Some(request) = Request::new(size, GRAIN)
+            && self.shared.process.is_current()
             && let Some(arena) = self.shared.arenas.get(stream.slot)
         {
             let mut arena = arena.lock();
             if arena.warm_key == stream.key
+                && !arena.is_pressed(request)
                 && let Some(block) = arena.take(request)
             {
                 return Ok(block);
@@ -102,7 +111,9 @@ impl Pool {
     /// one included, must already be ordered before this point on `stream`.
     #[inline(always)]
     pub fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        if let Some(arena) = self.shared.arenas.get(stream.slot) {
+        if self.shared.process.is_current()
+            && let Some(arena) = self.shared.arenas.get(stream.slot)
+        {
             let mut arena = arena.lock();
             if arena.warm_free_key == stream.key && arena.issued(&block) {
                 arena.put_back(block);
@@ -116,25 +127,28 @@ impl Pool {
     #[inline(never)]
     pub fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
         let shared = &self.shared;
+        shared.process.check()?;
         let Some(request) = Request::new(size, check_align(align)?) else {
-            return match size {
-                0 => Ok(Block::empty()),
-                _ => Err(locked(&shared.central).out_of_memory(&shared.arenas, size)),
-            };
+            return if size == 0 { Ok(Block::empty()) } else { Err(shared.refuse(size)) };
         };
         let identity = shared.identify(stream)?;
-        if let Some(mut arena) = shared.find(stream, identity)
+        let mut found = shared.find(stream, identity);
+        if found.take_if(|arena| arena.is_pressed(request)).is_some() {
+            shared.relieve(size, stream, identity);
+            found = shared.find(stream, identity);
+        }
+        if let Some(mut arena) = found
             && let Some(placed) = arena.heap.take(request).or_else(|| arena.heap.take_in_view(request))
         {
             return Ok(arena.issue(placed, request));
         }
-        shared.miss(request, stream, identity)
+        shared.miss_or_reclaim(request, stream, identity)
     }
 
     #[inline(never)]
     fn free_in_general(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
         let shared = &self.shared;
-        if block.size == 0 {
+        if block.size == 0 || !shared.process.is_current() {
             return Ok(());
         }
         let marked_arena = || {
@@ -170,6 +184,7 @@ impl Pool {
     /// Lets `peer` use the pool's memory, present and future, at the same addresses. Streams of `peer` cannot
     /// allocate or free here: order their work with events of your own.
     pub fn share_with(&self, peer: &Device) -> Result<()> {
+        self.shared.process.check()?;
         let id = self.device().peer_id(peer)?;
         match &self.shared.upstream {
             _ if peer == self.device() => Ok(()),
@@ -184,15 +199,16 @@ impl Pool {
         }
     }
 
-    /// Its figures now. Makes no driver call, but briefly holds up every stream's allocations.
+    /// Its figures now. Makes no driver call, but briefly holds up every stream's allocations. An
+    /// [inherited](Device::is_inherited) pool has none.
     pub fn stats(&self) -> Stats {
-        locked(&self.shared.central).stats(&self.shared.arenas)
+        if self.device().is_inherited() { Stats::default() } else { self.shared.turn().stats(&self.shared.arenas) }
     }
 
     /// The bytes of the pages that live blocks touch: the least that could be held without moving a block.
     /// It looks at every free range.
     pub fn touched_bytes(&self) -> u64 {
-        locked(&self.shared.central).touched(&self.shared.arenas)
+        if self.device().is_inherited() { 0 } else { self.shared.turn().touched(&self.shared.arenas) }
     }
 
     /// Panics unless the pool's invariants hold. For this crate's tests, and not part of its interface.
@@ -220,6 +236,10 @@ unsafe impl Resource for Pool {
     #[inline(always)]
     fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
         self.free(block, stream)
+    }
+
+    fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
+        self.free_after(block, stream, others)
     }
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {

@@ -41,6 +41,8 @@ pub(super) struct Policy {
     pub soft_limit: u64,
     /// The free memory that growth leaves on the device, unless a request would fail otherwise.
     pub headroom: u64,
+    /// The share of the capacity at which collectors are first asked.
+    pub pressure: f64,
     /// Whether memory comes from an upstream.
     pub chunked: bool,
     /// The length of every chunk, where all blocks have one size.

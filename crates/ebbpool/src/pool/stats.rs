@@ -1,5 +1,7 @@
 //! Statistics. Each arena counts for itself under its own lock, and the sums are made when asked for.
 
+use std::time::Duration;
+
 /// A pool's figures at one moment.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -26,6 +28,14 @@ pub struct Stats {
     pub failed_allocations: u64,
     /// Pages mapped at a fresh address so that scattered memory could serve one request.
     pub pages_moved: u64,
+    /// How often the pool has run its [collectors](crate::Pool::on_collect).
+    pub collections: u64,
+    /// Those of `collections` that were early: no request was about to fail.
+    pub early_collections: u64,
+    /// The time that `collections` took.
+    pub collection_time: Duration,
+    /// The time that `early_collections` took.
+    pub early_collection_time: Duration,
     /// Calls that the pool has made to the driver on the program's threads, of every kind. A call to an
     /// upstream counts as one.
     pub driver_calls: u64,

@@ -76,8 +76,10 @@ impl Shared {
         let mut arena = self.arenas.get_or_make(slot, || Arena::new(self.issuer)).lock();
         arena.tenant = Tenant::new(slot, central.tenants);
         arena.set_keys(lazy.map_or(Stream::NO_KEY, |_| stream.key), central.ebb.shedding);
+        arena.pressure_mark = if central.reclaim.watching { i64::MIN } else { i64::MAX };
         arena.tenancy = Some(Tenancy {
             identity,
+            stream: stream.is_lasting().then(|| stream.driver_stream()),
             timeline: Timeline::new(arena.tenant, lazy, central.events.clone()),
             fences_every_free: fencing == Some(Fencing::EveryFree),
             ration: Ration::default(),
@@ -146,7 +148,11 @@ pub(super) struct Owner(pub Arc<Shared>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.close();
+        if self.0.process.is_current() {
+            self.0.close();
+        } else {
+            std::mem::forget(self.0.clone());
+        }
     }
 }
 

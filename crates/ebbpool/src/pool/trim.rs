@@ -68,6 +68,7 @@ impl Pool {
 
 impl Shared {
     pub(super) fn trim(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
+        self.process.check()?;
         let mut turn = self.turn();
         let released = turn.release_on_request(keep, wait)?;
         let own = turn.remains(&self.arenas, released);

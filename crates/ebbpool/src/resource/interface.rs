@@ -33,6 +33,19 @@ pub unsafe trait Resource: Send + Sync {
     /// A source that keeps no free memory returns the default report.
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed>;
 
+    /// Frees `block` after the work now queued on `stream` and on `others`. Unless the resource has a better way, as
+    /// a pool does, `stream` is made to wait for them.
+    fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
+        let waited = match others {
+            After::Streams(others) => others.iter().try_for_each(|other| stream.wait_for(other)),
+            After::Device => stream.wait_for_device(),
+        };
+        match waited {
+            Ok(()) => self.free(block, stream),
+            Err(error) => Err(FreeError::new(error, block)),
+        }
+    }
+
     /// Allocates `size` bytes, aligned to 256.
     #[inline]
     fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
@@ -48,6 +61,16 @@ pub unsafe trait Resource: Send + Sync {
     fn try_trim(&self, keep: u64) -> Result<Trimmed> {
         self.trim_with(keep, Wait::No)
     }
+}
+
+/// The other work that may still use a block.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum After<'a> {
+    /// What is now queued on these streams.
+    Streams(&'a [Stream]),
+    /// All that is now queued on the device. This ends a graph capture that is under way.
+    Device,
 }
 
 /// Whether a trim waits for memory that is free, but that queued work may still use.
@@ -116,6 +139,10 @@ macro_rules! forward {
             #[inline(always)]
             fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
                 (**self).free(block, stream)
+            }
+
+            fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
+                (**self).free_after(block, stream, others)
             }
 
             fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {

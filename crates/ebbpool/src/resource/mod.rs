@@ -5,4 +5,4 @@ pub mod adaptor;
 mod interface;
 pub mod source;
 
-pub use interface::{Resource, Trimmed, Wait};
+pub use interface::{After, Resource, Trimmed, Wait};

@@ -110,6 +110,8 @@ macro_rules! entry_points {
         #[allow(non_snake_case)]
         pub(super) struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
+            /// From CUDA 12.5 on.
+            pub cuCtxRecordEvent: Option<unsafe extern "C" fn(Opaque, Opaque) -> Status>,
             _library: Library,
         }
 
@@ -118,6 +120,8 @@ macro_rules! entry_points {
                 Ok(Self {
                     // SAFETY: each signature is the one in cuda.h, and `Api` keeps the library loaded.
                     $($name: *unsafe { library.get(stringify!($name).as_bytes()) }.map_err(|_| stringify!($name))?,)*
+                    // SAFETY: as above.
+                    cuCtxRecordEvent: unsafe { library.get(b"cuCtxRecordEvent") }.ok().map(|symbol| *symbol),
                     _library: library,
                 })
             }
@@ -134,6 +138,7 @@ entry_points! {
     cuDeviceGetAttribute(*mut c_int, c_int, c_int);
     cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut Opaque, c_int);
+    cuCtxGetDevice(*mut c_int);
     cuCtxGetCurrent(*mut Opaque);
     cuCtxPushCurrent_v2(Opaque);
     cuCtxPopCurrent_v2(*mut Opaque);

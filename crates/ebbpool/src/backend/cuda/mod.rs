@@ -79,6 +79,13 @@ pub(crate) fn is_absent() -> bool {
     matches!(Api::get(), Err(Missing::NoGpu(_)))
 }
 
+/// The device of the thread's context. A `CUdevice` is its ordinal.
+pub(crate) fn current_ordinal() -> Option<u32> {
+    let (api, mut device) = (Api::get().ok()?, 0);
+    // SAFETY: the pointer is to a local.
+    (unsafe { (api.cuCtxGetDevice)(&mut device) } == api::SUCCESS).then_some(device as u32)
+}
+
 impl Cuda {
     pub fn open(ordinal: u32) -> Result<Self> {
         let api = Api::get().map_err(|missing| match missing {
@@ -296,6 +303,13 @@ impl Driver for Cuda {
     fn record(&self, event: &Event, stream: RawStream) -> Result<()> {
         // SAFETY: an `Event` and a `RawStream` are alive.
         unsafe { call_on_stream!(self, stream, cuEventRecord(event.0, stream.0)) }
+    }
+
+    fn record_device(&self, event: &Event) -> Result<()> {
+        let too_old = || Error::Unavailable("the driver is older than CUDA 12.5".into());
+        let (record, _entered) = (self.api.cuCtxRecordEvent.ok_or_else(too_old)?, self.enter()?);
+        // SAFETY: an `Event` is alive, and the context is retained.
+        self.api.check("cuCtxRecordEvent", unsafe { record(self.context, event.0) })
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {

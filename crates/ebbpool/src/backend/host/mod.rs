@@ -175,6 +175,10 @@ impl Driver for Host {
         Ok(())
     }
 
+    fn record_device(&self, _: &Event) -> Result<()> {
+        Ok(())
+    }
+
     fn has_passed(&self, _: &Event) -> Result<bool> {
         Ok(true)
     }

@@ -154,6 +154,20 @@ impl Driver for SimDriver {
         Ok(())
     }
 
+    fn record_device(&self, event: &Event) -> Result<()> {
+        /// A queue that no stream has, which waits for all the others.
+        const ALL: u64 = u64::MAX / 2;
+        let mut machine = self.enter(Call::Record)?;
+        machine.event(event.0)?;
+        for stream in machine.queues.streams().into_iter().filter(|&stream| stream != ALL) {
+            let record = machine.queues.record(stream);
+            machine.queues.wait(ALL, &record);
+        }
+        let record = machine.queues.record(ALL);
+        machine.events.insert(event.0, Some(record));
+        Ok(())
+    }
+
     fn has_passed(&self, event: &Event) -> Result<bool> {
         let mut machine = self.enter(Call::Query)?;
         Ok(machine.event(event.0)?.is_none_or(|record| machine.poll(&record)))

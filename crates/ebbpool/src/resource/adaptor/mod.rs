@@ -54,7 +54,7 @@ pub use guarded::Guarded;
 pub use limit::Limit;
 pub use logging::Logging;
 pub use prefetch::Prefetch;
-pub use statistics::{Scope, Statistics, Tally};
+pub use statistics::{Statistics, StatisticsScope, Tally};
 pub use tracking::{LiveBlock, Tracking};
 
 /// Runs its closure when dropped, so also when foreign code unwinds past it.

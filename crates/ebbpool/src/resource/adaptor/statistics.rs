@@ -33,7 +33,7 @@ pub struct Statistics<R> {
 
 wraps_upstream!(Statistics);
 
-/// What happened since a [`Statistics`] or a [`Scope`] began. Sizes are as requested, and empty blocks do not count.
+/// What happened since a [`Statistics`] or a [`StatisticsScope`] began. Sizes are as requested, and empty blocks do not count.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tally {
@@ -105,24 +105,24 @@ impl<R: Resource> Statistics<R> {
     }
 
     /// Starts another count from zero, which lasts until the result is dropped.
-    pub fn scope(&self) -> Scope<'_> {
+    pub fn scope(&self) -> StatisticsScope<'_> {
         let mut tallies = locked(&self.tallies);
         tallies.newest += 1;
         let number = tallies.newest;
         tallies.scopes.push((number, Tally::default()));
-        Scope { tallies: &self.tallies, number }
+        StatisticsScope { tallies: &self.tallies, number }
     }
 }
 
 /// A count of every thread's calls while it exists. Scopes may nest or overlap, and each sees all the calls.
 #[derive(Debug)]
 #[must_use = "a scope ends when it is dropped"]
-pub struct Scope<'a> {
+pub struct StatisticsScope<'a> {
     tallies: &'a Mutex<Tallies>,
     number: u64,
 }
 
-impl Scope<'_> {
+impl StatisticsScope<'_> {
     /// The figures since it began.
     pub fn tally(&self) -> Tally {
         let tallies = locked(self.tallies);
@@ -130,7 +130,7 @@ impl Scope<'_> {
     }
 }
 
-impl Drop for Scope<'_> {
+impl Drop for StatisticsScope<'_> {
     fn drop(&mut self) {
         let mut tallies = locked(self.tallies);
         let position = tallies.position(self.number);

@@ -1,0 +1,3 @@
+//! Links the functions of `ebbpool-capi` into `libebbpool.so` and `libebbpool.a`.
+
+pub use ebbpool_capi::*;

@@ -1,0 +1,58 @@
+//! What the whole process shares. The child of a fork starts afresh, as its parent's threads may have held any lock.
+
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+
+use ebbpool::Device;
+
+use crate::pools::ebbpool_pool;
+use crate::references::References;
+use crate::status::Result;
+use crate::streams::Streams;
+
+#[derive(Default)]
+pub struct Globals {
+    streams: Mutex<Vec<&'static Streams>>,
+    pub default_pools: Mutex<Vec<Arc<ebbpool_pool>>>,
+    pub references: References,
+}
+
+static GLOBALS: AtomicPtr<Globals> = AtomicPtr::new(std::ptr::null_mut());
+
+pub fn globals() -> &'static Globals {
+    // SAFETY: what is published is never freed.
+    unsafe { GLOBALS.load(Acquire).as_ref() }.unwrap_or_else(make)
+}
+
+#[cold]
+fn make() -> &'static Globals {
+    extern "C" fn in_child() {
+        GLOBALS.store(std::ptr::null_mut(), Release);
+    }
+    static WATCH: Once = Once::new();
+    // SAFETY: the handler only stores.
+    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    // The loser of a race leaks a few empty tables.
+    let _ = GLOBALS.compare_exchange(std::ptr::null_mut(), Box::into_raw(Box::default()), AcqRel, Acquire);
+    globals()
+}
+
+impl Globals {
+    /// The streams of `device`, which all its pools share.
+    pub(crate) fn streams_of(&self, device: &Device) -> Result<&'static Streams> {
+        let mut all = locked(&self.streams);
+        if let Some(streams) = all.iter().find(|streams| streams.device() == device) {
+            return Ok(streams);
+        }
+        let streams = Box::leak(Box::new(Streams::new(device)?));
+        all.push(streams);
+        Ok(streams)
+    }
+}
+
+/// Locks `mutex`. Foreign code never runs under our locks, so poison tells us nothing that we can act on.
+#[inline]
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

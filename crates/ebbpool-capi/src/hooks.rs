@@ -1,0 +1,128 @@
+//! Collectors and out-of-memory callbacks.
+
+use std::ffi::c_void;
+
+use ebbpool::{Collection, HookId};
+
+use crate::entry::{Out, given, offer};
+use crate::globals::locked;
+use crate::pools::ebbpool_pool;
+use crate::reports::ebbpool_out_of_memory;
+use crate::status::{Failure, ebbpool_status};
+
+/// What a pool asks of a collector.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ebbpool_collection {
+    /// Pressure is high, but no request has failed. Do the cheapest collection that there is.
+    EBBPOOL_COLLECT_EARLY = 0,
+    /// A request is about to fail. Collect what is young.
+    EBBPOOL_COLLECT_QUICK = 1,
+    /// That was not enough. Collect everything.
+    EBBPOOL_COLLECT_FULL = 2,
+}
+
+/// Names a hook of one pool.
+pub type ebbpool_hook = u64;
+
+/// A garbage collector. It should have freed what it can when it returns.
+pub type ebbpool_collector = Option<unsafe extern "C" fn(collection: ebbpool_collection, user: *mut c_void)>;
+
+/// A last resort, such as emptying a cache.
+pub type ebbpool_callback = Option<unsafe extern "C" fn(lack: *const ebbpool_out_of_memory, user: *mut c_void)>;
+
+/// Is told, once and on any thread, that `user` is no longer needed.
+pub type ebbpool_destructor = Option<unsafe extern "C" fn(user: *mut c_void)>;
+
+/// The caller's pointer, which it has promised that any thread may have.
+pub(crate) struct UserData(usize, ebbpool_destructor);
+
+impl UserData {
+    pub fn new(user: *mut c_void, done: ebbpool_destructor) -> Self {
+        Self(user as usize, done)
+    }
+
+    fn get(&self) -> *mut c_void {
+        self.0 as *mut c_void
+    }
+}
+
+impl Drop for UserData {
+    fn drop(&mut self) {
+        // SAFETY: the promise of whoever gave it.
+        self.1.inspect(|done| unsafe { done(self.get()) });
+    }
+}
+
+fn name(pool: &ebbpool_pool, id: HookId) -> ebbpool_hook {
+    let mut hooks = locked(&pool.hooks);
+    hooks.0 += 1;
+    let name = hooks.0;
+    hooks.1.push((name, id));
+    name
+}
+
+/// Registers a garbage collector that may free the pool's memory.
+///
+/// The pool asks for an early collection when pressure is high, within 5% of the time, and less often while they yield
+/// little. Before a request fails, it takes in pending frees, moves pages, asks for a quick collection, then for a full
+/// one, and last runs the callbacks.
+///
+/// A hook runs on the allocating thread with no lock held. It may free and allocate, but must not throw or longjmp out.
+/// `done` gets `user` when the hook can no longer run, or when this call fails. `done` and `out` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_on_collect(
+    pool: Option<&ebbpool_pool>,
+    collector: ebbpool_collector,
+    done: ebbpool_destructor,
+    user: *mut c_void,
+    out: Out<'_, ebbpool_hook>,
+) -> ebbpool_status {
+    entry!(ebbpool_on_collect(pool, collector, done, user, out) {
+        let user = UserData::new(user, done);
+        let (pool, collector) = (ebbpool_pool::usable(pool)?, given(collector, "collector")?);
+        let id = pool.pool.on_collect(move |collection| {
+            let collection = match collection {
+                Collection::Early => ebbpool_collection::EBBPOOL_COLLECT_EARLY,
+                Collection::Quick => ebbpool_collection::EBBPOOL_COLLECT_QUICK,
+                _ => ebbpool_collection::EBBPOOL_COLLECT_FULL,
+            };
+            // SAFETY: the caller's promise.
+            unsafe { collector(collection, user.get()) };
+        })?;
+        offer(out, name(pool, id));
+        Ok(())
+    })
+}
+
+/// Registers a callback, under the rules of `ebbpool_on_collect`. Callbacks run in the order in which they were added, and
+/// the request is tried again after each.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_on_out_of_memory(
+    pool: Option<&ebbpool_pool>,
+    callback: ebbpool_callback,
+    done: ebbpool_destructor,
+    user: *mut c_void,
+    out: Out<'_, ebbpool_hook>,
+) -> ebbpool_status {
+    entry!(ebbpool_on_out_of_memory(pool, callback, done, user, out) {
+        let user = UserData::new(user, done);
+        let (pool, callback) = (ebbpool_pool::usable(pool)?, given(callback, "callback")?);
+        // SAFETY: the caller's promise.
+        let id = pool.pool.on_out_of_memory(move |lack| unsafe { callback(&lack.into(), user.get()) })?;
+        offer(out, name(pool, id));
+        Ok(())
+    })
+}
+
+/// Removes a hook. A run that another thread has begun may still finish.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_remove_hook(pool: Option<&ebbpool_pool>, hook: ebbpool_hook) -> ebbpool_status {
+    entry!(ebbpool_remove_hook(pool, hook) {
+        let pool = ebbpool_pool::usable(pool)?;
+        let found = locked(&pool.hooks).1.extract_if(.., |&mut (name, _)| name == hook).next();
+        let (_, id) = found.ok_or_else(|| Failure::invalid(format!("this pool has no hook {hook}")))?;
+        pool.pool.remove_hook(id);
+        Ok(())
+    })
+}

@@ -1,0 +1,32 @@
+//! The C interface. The doc comments here become `ebbpool.h`, and the Python and Julia packages use nothing else.
+//!
+//! Every function's safety contract is the same: a pointer is null or valid for what the header says of it, and a stream
+//! is a live stream of the pool's device. No panic leaves one.
+
+#![allow(non_camel_case_types, clippy::missing_safety_doc)]
+
+#[macro_use]
+mod entry;
+
+mod buffers;
+mod contents;
+mod first_copy;
+mod globals;
+mod hooks;
+mod memory;
+mod pointers;
+mod pools;
+mod references;
+mod reports;
+mod settings;
+mod status;
+mod streams;
+
+pub use buffers::*;
+pub use contents::*;
+pub use hooks::*;
+pub use memory::*;
+pub use pools::*;
+pub use reports::*;
+pub use status::*;
+pub use streams::*;

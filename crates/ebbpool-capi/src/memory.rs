@@ -1,0 +1,111 @@
+//! Allocating and freeing bare pointers.
+
+use std::ffi::c_void;
+
+use ebbpool::{Block, FreeError};
+
+use crate::entry::{Out, given};
+use crate::pools::ebbpool_pool;
+use crate::status::{Failure, Result, ebbpool_status};
+use crate::streams::ebbpool_stream;
+
+/// Allocates `size` bytes, aligned to 256, for work on `stream`. Size 0 gives NULL, and takes nothing.
+///
+/// The memory's last owner may still have work queued on `stream`, so another stream must wait for this one before it
+/// first uses the memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_allocate(
+    pool: Option<&ebbpool_pool>,
+    size: usize,
+    stream: ebbpool_stream,
+    out: Out<'_, *mut c_void>,
+) -> ebbpool_status {
+    entry!(ebbpool_allocate(pool, size, stream, out) {
+        let (pool, out) = (ebbpool_pool::usable(pool)?, given(out, "out")?);
+        // SAFETY: the caller's promise.
+        let stream = unsafe { pool.streams.get(stream) };
+        out.write(list(pool, pool.pool.allocate(size as u64, &stream)?));
+        Ok(())
+    })
+}
+
+/// As `ebbpool_allocate`, at a multiple of `align`: a power of two, up to 1 GiB.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_allocate_aligned(
+    pool: Option<&ebbpool_pool>,
+    size: usize,
+    align: usize,
+    stream: ebbpool_stream,
+    out: Out<'_, *mut c_void>,
+) -> ebbpool_status {
+    entry!(ebbpool_allocate_aligned(pool, size, align, stream, out) {
+        let (pool, out) = (ebbpool_pool::usable(pool)?, given(out, "out")?);
+        // SAFETY: the caller's promise.
+        let stream = unsafe { pool.streams.get(stream) };
+        out.write(list(pool, pool.pool.allocate_aligned(size as u64, align as u64, &stream)?));
+        Ok(())
+    })
+}
+
+/// Frees `pointer` after the work now queued on the stream that allocated it. If that stream is not attached, it is
+/// after all the work now queued on the device, which is slower than `ebbpool_free_on`. It does not wait, and ignores
+/// NULL.
+///
+/// A foreign pointer is an error. So is a second free, until the address is handed out again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_free(pool: Option<&ebbpool_pool>, pointer: *mut c_void) -> ebbpool_status {
+    entry!(ebbpool_free(pool, pointer) {
+        let pool = given(pool, "pool")?;
+        free_with(pool, pointer, |block| pool.pool.free_where_allocated(block))
+    })
+}
+
+/// As `ebbpool_free`, after the work now queued on `stream`. Work on the memory on any other stream must already be
+/// ordered before this point.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_free_on(
+    pool: Option<&ebbpool_pool>,
+    pointer: *mut c_void,
+    stream: ebbpool_stream,
+) -> ebbpool_status {
+    entry!(ebbpool_free_on(pool, pointer, stream) {
+        let pool = given(pool, "pool")?;
+        // SAFETY: the caller's promise.
+        free_with(pool, pointer, |block| pool.pool.free(block, &*unsafe { pool.streams.get(stream) }))
+    })
+}
+
+#[inline(always)]
+fn list(pool: &ebbpool_pool, block: Block) -> *mut c_void {
+    let pointer = block.address() as *mut c_void;
+    if block.size() > 0 {
+        pool.pointers.insert(block);
+    }
+    pointer
+}
+
+/// The block leaves the table before it is freed, as another thread may then get its address.
+#[inline(always)]
+fn free_with(
+    pool: &ebbpool_pool,
+    pointer: *mut c_void,
+    free: impl FnOnce(Block) -> std::result::Result<(), FreeError>,
+) -> Result<()> {
+    if pointer.is_null() || pool.is_inherited() {
+        return Ok(());
+    }
+    let block = pool.pointers.remove(pointer as u64).ok_or_else(|| not_live(pointer))?;
+    free(block).map_err(|failed| {
+        let failure = failed.error().clone().into();
+        pool.pointers.insert(failed.into_block());
+        failure
+    })
+}
+
+#[cold]
+fn not_live(pointer: *mut c_void) -> Failure {
+    Failure::invalid(format!(
+        "{pointer:p} is not a live pointer of this pool: it was freed already, came from elsewhere, points inside an \
+         allocation, or belongs to a buffer"
+    ))
+}

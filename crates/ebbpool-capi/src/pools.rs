@@ -1,0 +1,239 @@
+//! Making pools, sharing them, and giving their memory back.
+
+use std::ffi::{CStr, c_char};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+
+use ebbpool::{Backend, Device, HookId, Pool, Size};
+
+use crate::entry::{Out, given, report, strings};
+use crate::globals::{globals, locked};
+use crate::pointers::Pointers;
+use crate::reports::*;
+use crate::settings::Settings;
+use crate::status::{Failure, Result, ebbpool_status};
+use crate::streams::Streams;
+
+/// A memory pool on one device. Any thread may use it. It is counted, and each buffer holds a count.
+pub struct ebbpool_pool {
+    pub(crate) pool: Pool,
+    pub(crate) pointers: Pointers,
+    pub(crate) streams: &'static Streams,
+    /// Shared by each use of a buffer, and taken whole to compact.
+    pub(crate) uses: RwLock<()>,
+    /// How many hooks there have been, and those that are left.
+    pub(crate) hooks: Mutex<(u64, Vec<(u64, HookId)>)>,
+    pub(crate) info: ebbpool_pool_info,
+}
+
+/// For a `device`: the one that `EBBPOOL_DEVICE` names, or else the calling thread's current one.
+pub const EBBPOOL_CURRENT_DEVICE: i32 = -1;
+
+impl ebbpool_pool {
+    fn new(settings: &Settings, (device, ordinal): (Device, u32)) -> Result<Arc<Self>> {
+        let on_gpu = device.backend() == Backend::Cuda;
+        let info = ebbpool_pool_info {
+            on_gpu: on_gpu.into(),
+            device: if on_gpu { ordinal.into() } else { 0 },
+            tracking: settings.tracking()?.into(),
+            limit_bytes: settings.limit()?.map_or(EBBPOOL_NONE, |limit| limit.bytes_on(&device)),
+            device_total_bytes: Size::Share(1.0).bytes_on(&device),
+        };
+        let (pool, streams) = (settings.pool(&device)?, globals().streams_of(&device)?);
+        Ok(Arc::new(Self {
+            pool,
+            pointers: Pointers::new(),
+            streams,
+            uses: RwLock::default(),
+            hooks: Mutex::default(),
+            info,
+        }))
+    }
+
+    /// The argument, unless it is null or inherited.
+    #[inline(always)]
+    pub(crate) fn usable(pool: Option<&Self>) -> Result<&Self> {
+        Some(given(pool, "pool")?).filter(|pool| !pool.is_inherited()).ok_or_else(Failure::inherited)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.streams.device().is_inherited()
+    }
+
+    /// Another count.
+    pub(crate) fn share(&self) -> Arc<Self> {
+        // SAFETY: every pool is in an `Arc`, and the caller holds a count.
+        unsafe {
+            Arc::increment_strong_count(self);
+            Arc::from_raw(self)
+        }
+    }
+}
+
+/// Makes a pool, with one count.
+///
+/// `settings` is NULL, or strings such as "limit=4GiB" followed by NULL. The names are backend, device, limit,
+/// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable and track. One that is
+/// not given is read from its variable, such as EBBPOOL_LIMIT.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_pool_create(
+    settings: *const *const c_char,
+    out: Out<'_, *mut ebbpool_pool>,
+) -> ebbpool_status {
+    entry!(ebbpool_pool_create(settings, out) {
+        // SAFETY: the caller's promise.
+        let (out, settings) = (given(out, "out")?, Settings::new(&unsafe { strings(settings) })?);
+        out.write(Arc::into_raw(ebbpool_pool::new(&settings, settings.device(None)?)?).cast_mut());
+        Ok(())
+    })
+}
+
+/// Gives a count of the pool that the whole process shares on `device`, Python included. Until one is set, it is made on
+/// first use, from the EBBPOOL_* variables.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_default_pool(device: i32, out: Out<'_, *mut ebbpool_pool>) -> ebbpool_status {
+    entry!(ebbpool_default_pool(device, out) {
+        let (out, settings) = (given(out, "out")?, Settings::new(&[])?);
+        if device < EBBPOOL_CURRENT_DEVICE {
+            return Err(Failure::invalid(format!("{device} is not the number of a GPU")));
+        }
+        let ordinal = settings.ordinal(u32::try_from(device).ok())?;
+        let mut pools = locked(&globals().default_pools);
+        let pool = match pools.iter().find(|pool| pool.info.device == u64::from(ordinal)) {
+            Some(pool) => pool.clone(),
+            None => {
+                // The host stands in for every GPU.
+                let device = settings.device(Some(ordinal))?;
+                let same = pools.iter().find(|pool| *pool.pool.device() == device.0).cloned();
+                same.map_or_else(|| ebbpool_pool::new(&settings, device).inspect(|new| pools.push(new.clone())), Ok)?
+            }
+        };
+        out.write(Arc::into_raw(pool).cast_mut());
+        Ok(())
+    })
+}
+
+/// Makes `pool` the default one of its device. What came from the one before must still be freed there.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_set_default_pool(pool: Option<&ebbpool_pool>) -> ebbpool_status {
+    entry!(ebbpool_set_default_pool(pool) {
+        let (pool, mut pools) = (ebbpool_pool::usable(pool)?, locked(&globals().default_pools));
+        let before = pools.iter().position(|other| other.info.device == pool.info.device).map(|at| pools.swap_remove(at));
+        pools.push(pool.share());
+        // Closing it runs foreign code.
+        drop(pools);
+        drop(before);
+        Ok(())
+    })
+}
+
+/// Adds a count.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_pool_retain(pool: Option<&ebbpool_pool>) -> ebbpool_status {
+    entry!(ebbpool_pool_retain(pool) {
+        given(pool, "pool").map(|pool| std::mem::forget(pool.share()))
+    })
+}
+
+/// Gives up a count, and ignores NULL. The last one waits for the work that may still use the pool's memory, and gives it
+/// all back, pointers that were never freed too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_pool_release(pool: *mut ebbpool_pool) -> ebbpool_status {
+    entry!(ebbpool_pool_release(pool) {
+        // SAFETY: the caller gives up its count of a pool that is in an `Arc`.
+        unsafe {
+            if pool.as_ref().is_some_and(|pool| !pool.is_inherited()) {
+                Arc::decrement_strong_count(pool);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Says what the pool is. `size` is `sizeof *out`, here and in every call that fills in a structure.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_pool_describe(
+    pool: Option<&ebbpool_pool>,
+    out: *mut ebbpool_pool_info,
+    size: usize,
+) -> ebbpool_status {
+    entry!(ebbpool_pool_describe(pool, out, size) {
+        // SAFETY: the caller's promise.
+        given(pool, "pool").map(|pool| unsafe { report(out, size, pool.info) })
+    })
+}
+
+/// The bytes that `text` means on the pool's device: "512MiB", "1.5 GB" or "80%".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_parse_size(
+    pool: Option<&ebbpool_pool>,
+    text: *const c_char,
+    out: Out<'_, u64>,
+) -> ebbpool_status {
+    entry!(ebbpool_parse_size(pool, text, out) {
+        // SAFETY: the caller's promise.
+        let text = given((!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }), "text")?;
+        given(out, "out")?.write(text.to_string_lossy().parse::<Size>()?.bytes_on(given(pool, "pool")?.pool.device()));
+        Ok(())
+    })
+}
+
+/// The pool's figures now. It briefly holds up every stream's allocations.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_get_stats(
+    pool: Option<&ebbpool_pool>,
+    out: *mut ebbpool_stats,
+    size: usize,
+) -> ebbpool_status {
+    entry!(ebbpool_get_stats(pool, out, size) {
+        // SAFETY: the caller's promise.
+        ebbpool_pool::usable(pool).map(|pool| unsafe { report(out, size, pool.pool.stats().into()) })
+    })
+}
+
+/// Returns wholly free memory until at most `keep` bytes are held. With `wait`, it waits for the streams that freed that
+/// memory, and without, it leaves what queued work may still use. `out` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_trim(
+    pool: Option<&ebbpool_pool>,
+    keep: u64,
+    wait: bool,
+    out: *mut ebbpool_trimmed,
+    size: usize,
+) -> ebbpool_status {
+    entry!(ebbpool_trim(pool, keep, wait, out, size) {
+        let pool = &ebbpool_pool::usable(pool)?.pool;
+        let trimmed = if wait { pool.trim(keep) } else { pool.try_trim(keep) }?;
+        // SAFETY: the caller's promise.
+        unsafe { report(out, size, trimmed.into()) };
+        Ok(())
+    })
+}
+
+/// Waits for the device, trims, and splits partly used physical memory so that less is held. No address changes, but live
+/// pages are copied and briefly unmapped. `out` may be NULL.
+///
+/// Without `force`, it copies only buffers that were never exported, and other threads' calls on them wait. With it, it
+/// copies any live memory: nothing may start to use the pool's memory until it returns, and none may be registered with
+/// NCCL or for RDMA. Either way, work on an address from `ebbpool_buffer_use` must be queued before it begins.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_compact(
+    pool: Option<&ebbpool_pool>,
+    force: bool,
+    out: *mut ebbpool_compacted,
+    size: usize,
+) -> ebbpool_status {
+    entry!(ebbpool_compact(pool, force, out, size) {
+        let pool = ebbpool_pool::usable(pool)?;
+        let alone = pool.uses.write().unwrap_or_else(PoisonError::into_inner);
+        let mut buffers = globals().references.of(pool);
+        buffers.retain(|buffer| !buffer.is_exported());
+        let blocks: Vec<_> = buffers.iter().map(|buffer| (buffer.address(), buffer.len() as u64)).collect();
+        // SAFETY: the caller's promise with `force`. Without, these buffers are kept live and out of use.
+        let compacted = unsafe { if force { pool.pool.compact() } else { pool.pool.compact_only(&blocks) } };
+        drop(alone);
+        // SAFETY: the caller's promise.
+        unsafe { report(out, size, compacted?.into()) };
+        Ok(())
+    })
+}

@@ -1,0 +1,124 @@
+//! The live references to counted buffers. A handle is a serial number that is never used again, in a forked child
+//! either, so a dead one is always known for what it is.
+
+use std::backtrace::Backtrace;
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use ebbpool::{After, Block, Device, FreeError, Resource, SharedBuffer, Stream, Trimmed, Wait};
+use rustc_hash::FxHashMap;
+
+use crate::globals::locked;
+use crate::hooks::UserData;
+use crate::pools::ebbpool_pool;
+use crate::status::{Failure, Result, ebbpool_status};
+
+pub type Reference = SharedBuffer<u8, Origin>;
+
+/// With tracking on, where this many of the latest references were freed is remembered.
+const REMEMBERED: usize = 1024;
+
+static NEXT: AtomicU64 = AtomicU64::new(1);
+
+pub struct References {
+    /// Lower handles are a parent process's.
+    first: u64,
+    live: Mutex<FxHashMap<u64, Reference>>,
+    freed: Mutex<VecDeque<(u64, Arc<Backtrace>)>>,
+}
+
+impl Default for References {
+    fn default() -> Self {
+        Self { first: NEXT.load(Relaxed), live: Mutex::default(), freed: Mutex::default() }
+    }
+}
+
+impl References {
+    pub fn add(&self, reference: Reference) -> u64 {
+        let handle = NEXT.fetch_add(1, Relaxed);
+        locked(&self.live).insert(handle, reference);
+        handle
+    }
+
+    /// A count of its own, so that the memory outlasts the call even if another thread frees the handle.
+    pub(crate) fn get(&self, handle: u64) -> Result<Reference> {
+        let found = locked(&self.live).get(&handle).cloned();
+        found.ok_or_else(|| self.explain(handle))
+    }
+
+    /// Kills the handle, and returns its reference if it was alive.
+    pub(crate) fn remove(&self, handle: u64) -> Result<Option<Reference>> {
+        let found = locked(&self.live).remove(&handle);
+        if found.as_ref().is_some_and(|reference| pool_of(reference).info.tracking == 1) {
+            let (site, mut freed) = (Arc::new(Backtrace::force_capture()), locked(&self.freed));
+            freed.truncate(REMEMBERED - 1);
+            freed.push_front((handle, site));
+        }
+        if handle < NEXT.load(Relaxed) { Ok(found) } else { Err(self.explain(handle)) }
+    }
+
+    /// One reference to the whole of each buffer whose memory is `pool`'s own.
+    pub fn of(&self, pool: &ebbpool_pool) -> Vec<Reference> {
+        let is_its = |one: &&Reference| std::ptr::eq(pool_of(one), pool) && !is_wrapped(one);
+        let mut all: Vec<_> = locked(&self.live).values().filter(is_its).map(Reference::whole).collect();
+        all.sort_unstable_by_key(Reference::address);
+        all.dedup_by_key(|one| one.address());
+        all
+    }
+
+    #[cold]
+    fn explain(&self, handle: u64) -> Failure {
+        if handle == 0 || handle >= NEXT.load(Relaxed) {
+            return Failure::invalid(format!("{handle} is not the handle of a buffer"));
+        }
+        if handle < self.first {
+            return Failure::inherited();
+        }
+        let site = locked(&self.freed).iter().find(|&&(freed, _)| freed == handle).map(|(_, site)| site.clone());
+        let detail = site.map_or(". With EBBPOOL_TRACK=1, this says where".into(), |site| format!(" at:\n{site}"));
+        Failure::new(ebbpool_status::EBBPOOL_USE_AFTER_FREE, format!("this buffer has been freed{detail}"))
+    }
+}
+
+pub fn pool_of(reference: &Reference) -> &ebbpool_pool {
+    &reference.resource().pool
+}
+
+pub fn is_wrapped(reference: &Reference) -> bool {
+    reference.resource().wrapped.is_some()
+}
+
+/// Where one buffer's memory comes from. It makes one allocation in its life.
+pub struct Origin {
+    pub pool: Arc<ebbpool_pool>,
+    /// The address of memory that is someone else's, and what tells them that we are done with it.
+    pub(crate) wrapped: Option<(u64, UserData)>,
+}
+
+// SAFETY: the memory is the pool's, or whoever wrapped it has vouched for it. A buffer of bytes needs no alignment.
+unsafe impl Resource for Origin {
+    fn device(&self) -> &Device {
+        self.pool.pool.device()
+    }
+
+    fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> ebbpool::Result<Block> {
+        match self.wrapped {
+            // SAFETY: the address was checked, and the block is freed nowhere.
+            Some((address, _)) => Ok(unsafe { Block::from_raw(address, size) }),
+            None => self.pool.pool.allocate_aligned(size, align, stream),
+        }
+    }
+
+    fn free(&self, block: Block, stream: &Stream) -> std::result::Result<(), FreeError> {
+        if self.wrapped.is_some() { Ok(()) } else { self.pool.pool.free(block, stream) }
+    }
+
+    fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> std::result::Result<(), FreeError> {
+        if self.wrapped.is_some() { Ok(()) } else { self.pool.pool.free_after(block, stream, others) }
+    }
+
+    fn trim_with(&self, keep: u64, wait: Wait) -> ebbpool::Result<Trimmed> {
+        self.pool.pool.trim_with(keep, wait)
+    }
+}
