@@ -60,15 +60,16 @@ struct Cluster {
     cost: u64,
 }
 
-/// Plans to copy at most `budget` bytes, of which at most `room` spill.
-pub(crate) fn plan(layout: &Layout, items: &[Item], budget: u64, room: u64) -> Plan {
+/// Plans to copy at most `budget` bytes, of which at most `room` spill. With nowhere to go, it promotes the
+/// densest clusters if it `may_promote`.
+pub(crate) fn plan(layout: &Layout, items: &[Item], budget: u64, room: u64, may_promote: bool) -> Plan {
     let (anchored, mut sparse) = survey(layout, items);
     let (mut promoted, mut count) = (Vec::new(), 1);
     loop {
         let mut plan = place(holes(layout, &[&anchored[..], &promoted].concat()), &sparse, items, budget, room);
         let stuck = plan.placed.is_empty() && plan.spilled.is_empty();
         let affordable = |cluster: &Cluster| cluster.items.iter().any(|&item| items[item].len() <= budget);
-        if !stuck || sparse.len() < 2 || !sparse.iter().any(affordable) {
+        if !stuck || !may_promote || sparse.len() < 2 || !sparse.iter().any(affordable) {
             plan.promoted = promoted;
             return plan;
         }

@@ -15,7 +15,7 @@ fn planned(units: u64, movable: &[(u64, u64)], fixed: &[(u64, u64)], budget: u64
         stays: vec![false; units as usize],
     };
     let items: Vec<_> = movable.iter().map(|&home| Item { homes: vec![grains(home)], align: GRAIN }).collect();
-    plan(&layout, &items, budget * GRAIN, room * GRAIN)
+    plan(&layout, &items, budget * GRAIN, room * GRAIN, true)
 }
 
 #[test]

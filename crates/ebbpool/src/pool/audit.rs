@@ -58,9 +58,9 @@ impl Central {
         new_pages.sum::<u64>() * page
     }
 
-    /// What is left after `released_bytes` have gone.
+    /// What is left after `released_bytes` have gone. It polls no fence, so what a trim had to leave still shows as
+    /// pending.
     pub fn remains(&mut self, arenas: &Arenas, released_bytes: u64) -> Trimmed {
-        self.settle(arenas);
         let (live, whole) = (self.census(arenas), self.free_units(arenas, 0));
         let in_service: u64 = self.units_over(Range::ALL).map(Range::len).sum();
         let pending = whole.iter().filter(|&&unit| self.unowned.age_of(unit) > 0);
@@ -74,6 +74,7 @@ impl Central {
 
     pub fn out_of_memory(&mut self, arenas: &Arenas, requested_bytes: u64) -> Error {
         self.failed_allocations += 1;
+        self.settle(arenas);
         let Trimmed { held_bytes, pinned_bytes, .. } = self.remains(arenas, 0);
         Error::OutOfMemory(Box::new(OutOfMemory {
             requested_bytes,

@@ -46,6 +46,11 @@ impl Ebb {
         self.peak_live = self.peak_live.max(bytes);
     }
 
+    /// Notes that memory has come free without a free.
+    pub fn moved(&mut self) {
+        self.whole = None;
+    }
+
     pub fn grew(&mut self, bytes: u64) {
         (self.grown, self.whole) = (self.grown + bytes, None);
     }
@@ -103,14 +108,18 @@ impl Turn<'_> {
     fn shed(&mut self, min: u64) -> bool {
         self.follow_soft_limit();
         if self.ebb.shedding {
+            let mut quota =
+                Quota { most: self.above(self.policy.initial), ..self.quota_down_to(self.soft_limit(), min) };
             // The operation that brought us here has succeeded. A trim will report the failure.
-            let _ = self.release(&mut self.quota_down_to(self.soft_limit(), min), Wait::No);
+            let _ = self.release(&mut quota, Wait::No);
             self.follow_soft_limit();
         }
         self.ebb.shedding && self.unowned.pending_batches() > 0
     }
 
     fn tick(&mut self, now: Duration) -> Result<()> {
+        // What the driver refused to take back is in no free range, so nothing below would find it.
+        let _ = self.pages.do_chores();
         let (mut sample, still) = self.sample();
         let min = if still { 0 } else { SMALL };
         if still && self.ebb.whole != Some(0) {
@@ -129,7 +138,7 @@ impl Turn<'_> {
         self.settle(arenas);
         let whole = range::total(&self.free_units(arenas, min));
         self.ebb.whole = still.then_some(whole);
-        let most = whole.saturating_sub(allowance.spare).min(self.held().saturating_sub(self.policy.initial));
+        let most = whole.saturating_sub(allowance.spare).min(self.above(self.policy.initial));
         let mut quota = Quota { least: allowance.step(most), most, min, released: 0 };
         let outcome = self.release(&mut quota, Wait::No);
         self.ebb.policy.released(now, quota.released);

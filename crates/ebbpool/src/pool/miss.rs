@@ -71,8 +71,10 @@ impl Shared {
                     (seen, refused) = (turn.transfers.completed, false);
                 }
                 Ok(None) | Err(Stop::Failed(_)) => {
+                    // Room that is set aside for another's chunk comes free again if the upstream refuses it.
+                    let set_aside = !refused && turn.transfers.arriving > 0;
                     turn.await_transfers();
-                    if turn.transfers.completed == seen || retries == RETRIES {
+                    if (turn.transfers.completed == seen && !set_aside) || retries == RETRIES {
                         return Ok(None);
                     }
                     (seen, refused, retries) = (turn.transfers.completed, false, retries + 1);

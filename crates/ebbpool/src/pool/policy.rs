@@ -80,6 +80,16 @@ impl Policy {
         }
     }
 
+    /// How much an arena takes beyond the block that it needs, if the free range goes on: room for a few more. Where
+    /// all blocks have one size it is a whole number of them, as a remainder would be of no use.
+    pub fn surplus(&self, request: Request) -> u64 {
+        match request.class {
+            Class::Small if self.fixed_chunk.is_some() => 2 * MIB / request.len * request.len,
+            Class::Small => 2 * MIB,
+            Class::Large => 4 * request.len,
+        }
+    }
+
     /// Up to here, the pool grows rather than make a stream wait, or let streams take from each other often.
     pub fn reasonable(&self, demand: u64, streams: usize) -> u64 {
         self.ceiling(demand).min(demand + demand / 10 * 3 + ALLOWANCE + streams as u64 * WORTH_TAKING)
@@ -107,11 +117,6 @@ impl Policy {
 /// what keeps two large ranges apart, but those between small blocks are many.
 pub(super) fn least_useful(class: Class) -> u64 {
     if class == Class::Small { SMALL } else { GRAIN }
-}
-
-/// How much an arena takes beyond the block that it needs, if the free range goes on: room for a few more.
-pub(super) fn surplus(request: Request) -> u64 {
-    if request.class == Class::Small { 2 * MIB } else { 4 * request.len }
 }
 
 /// Rations how often a stream takes memory from others, which costs as much as a hundred warm operations and

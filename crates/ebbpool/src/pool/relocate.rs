@@ -40,8 +40,31 @@ pub struct Relocated {
 pub(super) struct Packed {
     /// Fresh ones, until they have more free bytes than this.
     settled: BTreeMap<Range, u64>,
-    /// Those chosen for lack of room, until a pass moves nothing.
+    /// Those chosen for lack of room, until nothing more can move. That is a *round*.
     promoted: BTreeSet<Range>,
+    /// How the last round began.
+    round: Option<Round>,
+}
+
+#[derive(Clone, Copy)]
+struct Round {
+    held: u64,
+    /// The live bytes, the bytes handed over, and the budget.
+    task: [u64; 3],
+}
+
+impl Packed {
+    /// A round that gained nothing is not followed by another at the same task, which might just undo it.
+    fn may_promote(&self, now: Round) -> bool {
+        !self.promoted.is_empty() || self.round.is_none_or(|last| now.held < last.held || now.task != last.task)
+    }
+
+    fn promote(&mut self, units: Vec<Range>, now: Round) {
+        if self.promoted.is_empty() && !units.is_empty() {
+            self.round = Some(now);
+        }
+        self.promoted.extend(units);
+    }
 }
 
 impl Pool {
@@ -100,20 +123,27 @@ impl Pass<'_, '_> {
         let items: Vec<_> =
             self.blocks.iter().map(|block| Item { homes: homes(block), align: block.align() }).collect();
         // Each class's spill is rounded up to a page.
-        let mut room = (self.turn.room_for(1, policy.most, 0)? / policy.page).saturating_sub(1) * policy.page;
+        let all_room = (self.turn.room_for(1, policy.most, 0)? / policy.page).saturating_sub(1) * policy.page;
+        let task = [self.turn.census(arenas), items.iter().map(Item::len).sum(), budget];
+        let (mut room, now) = (all_room, Round { held: self.turn.held(), task });
         loop {
             let Plan { placed, spilled, mut skipped, promoted, holes } =
-                packing::plan(&self.layout(), &items, budget, room);
-            self.turn.packed.promoted.extend(promoted);
+                packing::plan(&self.layout(), &items, budget, room, self.turn.packed.may_promote(now));
             self.claim(&placed)?;
             for class in Class::ALL {
                 let group = spilled.iter().copied().filter(|&index| Class::of(self.blocks[index].size) == class);
                 skipped += self.spill(class, group.map(|index| (index, &items[index])).collect(), &holes)?;
             }
-            if !self.moves.is_empty() || spilled.is_empty() {
+            if !self.moves.is_empty() {
+                self.turn.packed.promote(promoted, now);
+                return Ok(skipped);
+            } else if !spilled.is_empty() {
+                room = spilled.iter().map(|&index| items[index].padded()).sum::<u64>() / 2;
+            } else if !std::mem::take(&mut self.turn.packed.promoted).is_empty() {
+                room = all_room;
+            } else {
                 return Ok(skipped);
             }
-            room = spilled.iter().map(|&index| items[index].padded()).sum::<u64>() / 2;
         }
     }
 
@@ -124,7 +154,7 @@ impl Pass<'_, '_> {
         let mut units: Vec<_> = self.turn.units_over(Range::ALL).collect();
         range::merge(&mut free);
         units.reverse();
-        let Packed { settled, promoted } = &mut self.turn.packed;
+        let Packed { settled, promoted, .. } = &mut self.turn.packed;
         settled.retain(|&unit, &mut most| {
             units.binary_search(&unit).is_ok() && range::parts_in(unit, &free).map(Range::len).sum::<u64>() <= most
         });
@@ -190,9 +220,10 @@ impl Pass<'_, '_> {
     }
 
     /// Copies every block, and waits. The old places then have no users left, not even their previous owners.
+    /// The stream gets behind the previous owners of the blocks that stay, too.
     fn copy(&mut self) -> Result<()> {
         let (shared, stream) = (self.shared, self.stream.driver_stream());
-        let allocators = BTreeSet::from_iter(self.moves.iter().map(|&(index, _)| self.blocks[index].tenant));
+        let allocators = BTreeSet::from_iter(self.blocks.iter().map(|block| block.tenant));
         let fences = allocators.into_iter().filter_map(|tenant| shared.arenas.lock(tenant.slot()).fence_of(tenant));
         self.wait_for(&fences.collect(), Tenant::NONE)?;
         let (moves, blocks) = (&self.moves, &self.blocks);
@@ -220,9 +251,7 @@ impl Pass<'_, '_> {
             arena.heap.evict(spare.ticket, class, &fences, |range| batch.insert(class, range));
         }
         self.turn.unowned.add(batch);
-        if moved.0 == 0 {
-            self.turn.packed.promoted.clear();
-        }
+        self.turn.ebb.moved();
         self.turn.watch();
         moved
     }

@@ -190,7 +190,7 @@ impl Search<'_> {
         let lease = if arena.fences_every_free() {
             block
         } else {
-            let wanted = Range { end: run.end.min(block.end + policy::surplus(self.request)), ..run };
+            let wanted = Range { end: run.end.min(block.end + self.central.policy.surplus(self.request)), ..run };
             // The surplus is never worth a wait of its own.
             let waits = |range| self.central.unowned.fences_over(&[range], self.tenant);
             let needed = waits(block);

@@ -4,7 +4,7 @@
 //! It leaves the books only once those have passed, and goes to the driver with no lock held.
 
 use crate::error::Result;
-use crate::order::Tenant;
+use crate::order::Fence;
 use crate::pages::Leaving;
 use crate::range::{self, Range};
 use crate::resource::{Trimmed, Wait};
@@ -94,7 +94,12 @@ impl Turn<'_> {
     }
 
     pub fn quota_down_to(&self, keep: u64, min: u64) -> Quota {
-        Quota { least: (self.held() - self.transfers.leaving).saturating_sub(keep), most: u64::MAX, min, released: 0 }
+        Quota { least: self.above(keep), most: u64::MAX, min, released: 0 }
+    }
+
+    /// By how much more than `bytes` will be held once the releases in progress are over.
+    pub fn above(&self, bytes: u64) -> u64 {
+        (self.held() - self.transfers.leaving).saturating_sub(bytes)
     }
 
     /// Releases what needs no wait first, and then what has waited longest.
@@ -116,8 +121,8 @@ impl Turn<'_> {
         units.sort_by_cached_key(|&unit| self.unowned.age_of(unit));
         for unit in units {
             if !quota.is_met() && self.unowned.age_of(unit) > 0 && self.unowned.has_all_of(unit) {
-                let fences = self.unowned.fences_over(&[unit], Tenant::NONE);
-                self.unlocked(|| fences.synchronize())?;
+                let fences = self.unowned.each_fence_over(unit);
+                self.unlocked(|| fences.iter().try_for_each(Fence::synchronize))?;
                 self.unowned.poll();
                 self.release_ready(quota)?;
             }

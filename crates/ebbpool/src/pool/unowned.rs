@@ -148,6 +148,13 @@ impl Unowned {
         self.pending.iter().filter(touched).flat_map(|batch| batch.fences.binding(tenant)).cloned().collect()
     }
 
+    /// The fences of each batch that has part of `range`. They are not merged: one with no event is seen to pass only
+    /// when it is waited for itself.
+    pub fn each_fence_over(&self, range: Range) -> Vec<Fence> {
+        let touched = self.pending.iter().filter(|batch| batch.bytes_in(range) > 0);
+        touched.flat_map(|batch| batch.fences.iter().cloned()).collect()
+    }
+
     /// Removes whatever part of `ranges` is here. The caller has dealt with `fences_over` them.
     pub fn remove(&mut self, ranges: &[Range], mut taken: impl FnMut(Range)) {
         for set in [&mut self.ready].into_iter().chain(&mut self.pending).flat_map(|batch| &mut batch.ranges) {
