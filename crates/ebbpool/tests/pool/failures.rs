@@ -20,8 +20,9 @@ pub fn with_failure<T>(
     sim.intercept(move |call| {
         let mut seen = seen.lock().unwrap();
         seen.push(call);
-        // An event that the driver will not destroy is lost, whatever the pool does.
-        if which.contains(&(seen.len() - 1)) && call != Call::DestroyEvent { outcome } else { Outcome::Proceed }
+        // What the driver will not destroy is lost, whatever the pool does.
+        let destroys = matches!(call, Call::DestroyEvent | Call::DestroyStream);
+        if which.contains(&(seen.len() - 1)) && !destroys { outcome } else { Outcome::Proceed }
     });
     let result = operation();
     sim.intercept(|_| Outcome::Proceed);
@@ -29,7 +30,7 @@ pub fn with_failure<T>(
 }
 
 /// Runs `case` on a new device for call 0, 1 and so on, until it says that there is no such call.
-fn for_each_call(expected: &[Call], case: impl Fn(&Rig, usize) -> Option<Call>) {
+pub fn for_each_call(expected: &[Call], case: impl Fn(&Rig, usize) -> Option<Call>) {
     let on_a_new_device = |nth| {
         let mut call = None;
         Rig::sim(|rig| call = case(rig, nth));

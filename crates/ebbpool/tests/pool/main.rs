@@ -6,6 +6,9 @@
 mod rig;
 
 mod adaptors;
+mod chunks;
+mod compact;
+mod compose;
 mod conformance;
 mod detection;
 mod failures;
@@ -13,12 +16,19 @@ mod limits;
 mod misuse;
 mod model;
 mod moves;
+mod peers;
 mod properties;
+mod release;
+mod release_failures;
+mod release_threads;
+mod relocate;
 mod scenarios;
+mod soft_limit;
 mod sources;
 mod statistics;
 mod streams;
 mod threads;
+mod trim;
 mod warm;
 
 const KIB: u64 = 1 << 10;

@@ -1,10 +1,10 @@
 //! A plain reference model, a list of live blocks, that follows a pool on `sim` and checks it at every step.
 
 use ebbpool::sim::{Outcome, Sim};
-use ebbpool::{Block, Error, OutOfMemory, Pool};
+use ebbpool::{Block, Error, OutOfMemory, Pool, Result};
 
 use crate::failures::with_failure;
-use crate::rig::{AnyStream, Kind, Rig, overlap, span};
+use crate::rig::{AnyStream, Kind, Rig, compact, overlap, span};
 
 pub const STREAMS: usize = 4;
 
@@ -20,6 +20,18 @@ pub struct Setup {
     pub slack: Option<f64>,
     pub initial_parts: u64,
     pub kinds: [Kind; STREAMS],
+    /// How far above the initial size the soft limit is.
+    pub soft_parts: Option<u64>,
+    pub source: Source,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    Pages,
+    /// Chunks from the driver.
+    Chunks,
+    /// Chunks from another pool.
+    Pool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -49,7 +61,21 @@ pub enum Step {
         kind: Kind,
     },
     RunDevice,
-    /// The next allocation's `nth` driver call fails, and the `more` after it.
+    Trim {
+        keep_parts: u64,
+        wait: bool,
+    },
+    Compact,
+    /// Hands over the blocks whose place in the list is a set bit of `which`.
+    Relocate {
+        stream: usize,
+        which: u64,
+        budget_parts: u64,
+    },
+    Advance {
+        seconds: f64,
+    },
+    /// In the next step that takes or returns memory, the `nth` driver call fails, and the `more` after it.
     Fail {
         nth: usize,
         more: usize,
@@ -64,10 +90,15 @@ pub struct Coverage {
     pub views_unmapped: u64,
     pub out_of_memory: u64,
     pub failed_calls: u64,
+    pub trimmed: u64,
+    pub split: u64,
+    pub relocated: u64,
+    pub released_unasked: u64,
 }
 
 struct Live {
     block: Block,
+    align: u64,
     /// The stream that may use it.
     stream: usize,
     /// What it holds, unless nobody has used it.
@@ -80,6 +111,7 @@ struct Model<'a> {
     room: u64,
     limit: Option<u64>,
     pool: Pool,
+    upstream: Option<Pool>,
     streams: Vec<AnyStream>,
     live: Vec<Live>,
     allocations: u64,
@@ -94,11 +126,28 @@ pub fn run(setup: &Setup, steps: &[Step], coverage: &mut Coverage) {
         let (sim, limit) = (rig.simulator().unwrap(), limited.then_some(room));
         let builder = Pool::builder(&rig.device).initial_size(room / PARTS * setup.initial_parts);
         let builder = limit.into_iter().fold(builder, |builder, limit| builder.limit(limit));
+        let soft_limit = setup.soft_parts.map(|parts| room / PARTS * (setup.initial_parts + parts));
+        let builder = soft_limit.into_iter().fold(builder, |builder, limit| builder.soft_limit(limit));
+        let upstream = (setup.source == Source::Pool).then(|| rig.pool());
+        let builder = upstream.iter().fold(builder, |builder, upstream| builder.upstream(upstream.clone()));
+        let builder = builder.legacy_ipc(setup.source == Source::Chunks);
         let pool = setup.slack.into_iter().fold(builder, |builder, slack| builder.slack(slack)).build().unwrap();
         let streams = setup.kinds.iter().map(|&kind| rig.stream_of(kind)).collect();
         let live = Vec::new();
-        let mut model =
-            Model { rig, sim, room, limit, pool, streams, live, allocations: 0, peak_live: 0, failure: None, coverage };
+        let mut model = Model {
+            rig,
+            sim,
+            room,
+            limit,
+            pool,
+            upstream,
+            streams,
+            live,
+            allocations: 0,
+            peak_live: 0,
+            failure: None,
+            coverage,
+        };
         for step in steps {
             model.step(step);
             model.check();
@@ -122,29 +171,102 @@ impl Model<'_> {
             Step::ReadBack { block } => self.read_back(&self.live[block % self.live.len()]),
             Step::ReplaceStream { stream, kind } => self.replace_stream(stream, kind),
             Step::RunDevice => self.sim.run(),
+            Step::Trim { keep_parts, wait } => self.trim(self.room / PARTS * keep_parts, wait),
+            Step::Compact => self.compact(),
+            Step::Relocate { stream, which, budget_parts } => {
+                self.relocate(stream, which, self.room / PARTS * budget_parts)
+            }
+            Step::Advance { seconds } => {
+                let released = self.pool.stats().released_bytes;
+                self.failing(|model| model.rig.advance(seconds));
+                self.coverage.released_unasked += self.pool.stats().released_bytes - released;
+            }
             Step::Fail { nth, more, outcome } => self.failure = Some((nth..nth + more + 1, outcome)),
         }
         self.coverage.moves += u64::from(self.pool.stats().pages_moved > moved);
         self.coverage.views_unmapped += u64::from(self.sim.usage().mappings < mappings);
     }
 
-    fn allocate(&mut self, stream: usize, size: u64, align: u64, used: bool) {
+    /// Runs `operation` with the failure that is due, and says whether it met it.
+    fn failing<T>(&mut self, operation: impl FnOnce(&mut Self) -> T) -> (T, bool) {
         let (which, outcome) = self.failure.take().unwrap_or((usize::MAX..usize::MAX, Outcome::Proceed));
-        let (result, failed) = with_failure(self.sim, which, outcome, || match align {
-            256 => self.pool.allocate(size, &self.streams[stream]),
-            _ => self.pool.allocate_aligned(size, align, &self.streams[stream]),
-        });
+        let (result, failed) = with_failure(self.sim, which, outcome, || operation(self));
         self.coverage.failed_calls += u64::from(failed.is_some());
+        (result, failed.is_some())
+    }
+
+    /// The report of `operation`, which must succeed, unless it met a failure. Any damage is repaired.
+    fn report<T>(&mut self, operation: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
+        match self.failing(operation) {
+            (Err(Error::Damaged(_)), true) => _ = self.pool.try_trim(u64::MAX).unwrap(),
+            (Ok(_) | Err(Error::Driver(_)), true) => {}
+            (result, _) => return Some(result.unwrap()),
+        }
+        None
+    }
+
+    fn trim(&mut self, keep: u64, wait: bool) {
+        let before = self.sim.usage().held_bytes;
+        let trim = if wait { Pool::trim } else { Pool::try_trim };
+        let Some(report) = self.report(|model| trim(&model.pool, keep)) else { return };
+        self.coverage.trimmed += report.released_bytes;
+        assert!(
+            report.held_bytes == self.sim.usage().held_bytes && report.held_bytes + report.released_bytes <= before
+        );
+        let needed = self.live_bytes() + report.pinned_bytes + if wait { 0 } else { report.pending_bytes };
+        assert!(report.held_bytes <= keep.max(needed) || (keep > 0 && self.upstream.is_some()), "{report:?}");
+    }
+
+    fn compact(&mut self) {
+        let Some(report) = self.report(|model| compact(&model.pool)) else { return };
+        self.coverage.split += report.copied_bytes;
+        if !self.pool.stats().chunked {
+            assert_eq!(report.held_bytes, self.pool.touched_bytes() + report.skipped_bytes);
+        }
+        self.live.iter().for_each(|live| self.read_back(live));
+    }
+
+    fn relocate(&mut self, stream: usize, which: u64, budget: u64) {
+        let chosen = |index: usize| which >> (index % 64) & 1 == 1;
+        for (_, live) in self.live.iter().enumerate().filter(|&(index, live)| chosen(index) && live.byte.is_some()) {
+            self.streams[stream].wait_for(&self.streams[live.stream]).unwrap();
+        }
+        let report = self.report(|model| {
+            let blocks = model.live.iter_mut().enumerate().filter(|&(index, _)| chosen(index));
+            model.pool.relocate(blocks.map(|(_, live)| &mut live.block), budget, &model.streams[stream])
+        });
+        assert!(report.is_none_or(|report| report.copied_bytes <= budget));
+        self.coverage.relocated += report.map_or(0, |report| report.moved_blocks);
+        for index in (0..self.live.len()).filter(|&index| chosen(index)) {
+            let live = &mut self.live[index];
+            if report.is_some() || live.byte.is_some() {
+                live.stream = stream;
+            }
+            let live = &self.live[index];
+            assert_eq!(live.block.address() % live.align, 0);
+            let overlaps = |other: &&Live| overlap(&span(&other.block), &span(&live.block));
+            assert_eq!(self.live.iter().filter(overlaps).count(), 1);
+            self.read_back(live);
+        }
+    }
+
+    fn allocate(&mut self, stream: usize, size: u64, align: u64, used: bool) {
+        // The driver's allocations are padded for alignment, and the pool could not be held to the device's figures.
+        let align = if self.pool.stats().chunked && self.upstream.is_none() { align.min(256) } else { align };
+        let (result, failed) = self.failing(|model| match align {
+            256 => model.pool.allocate(size, &model.streams[stream]),
+            _ => model.pool.allocate_aligned(size, align, &model.streams[stream]),
+        });
         let block = match result {
             Ok(block) => block,
-            Err(_) if failed.is_some() => return,
+            Err(_) if failed => return,
             Err(Error::OutOfMemory(error)) => return self.check_that_it_is_justified(&error, size),
             Err(error) => panic!("{error}"),
         };
         assert_eq!((block.size(), block.address() % align.max(256)), (size, 0));
         assert!(self.live.iter().all(|other| !overlap(&span(&other.block), &span(&block))), "{block:?} overlaps");
         self.allocations += 1;
-        let live = Live { block, stream, byte: used.then_some((self.allocations % 199) as u8) };
+        let live = Live { block, align, stream, byte: used.then_some((self.allocations % 199) as u8) };
         self.write(&live);
         self.live.push(live);
         self.peak_live = self.peak_live.max(self.live_bytes());
@@ -195,11 +317,17 @@ impl Model<'_> {
         self.live.iter().map(|live| live.block.size()).sum()
     }
 
+    /// What the pool has from the device, or from its upstream.
+    fn taken_bytes(&self) -> u64 {
+        self.upstream.as_ref().map_or(self.sim.usage().held_bytes, |upstream| upstream.stats().live_bytes)
+    }
+
     fn check(&self) {
+        self.upstream.iter().for_each(Pool::check);
         assert_eq!(self.sim.violations(), []);
         self.pool.check();
         let stats = self.pool.stats();
-        assert_eq!((stats.live_bytes, stats.held_bytes), (self.live_bytes(), self.sim.usage().held_bytes));
+        assert_eq!((stats.live_bytes, stats.held_bytes), (self.live_bytes(), self.taken_bytes()));
         assert_eq!((stats.allocations, stats.frees), (self.allocations, self.allocations - self.live.len() as u64));
         assert!([self.peak_live, stats.peak_live_bytes, stats.peak_held_bytes, self.room].is_sorted(), "{stats:?}");
     }
@@ -207,7 +335,7 @@ impl Model<'_> {
     fn check_that_it_is_justified(&mut self, error: &OutOfMemory, size: u64) {
         self.coverage.out_of_memory += 1;
         assert_eq!((error.requested_bytes, error.live_bytes), (size, self.live_bytes()));
-        assert_eq!((error.held_bytes, error.limit_bytes), (self.sim.usage().held_bytes, self.limit));
+        assert_eq!((error.held_bytes, error.limit_bytes), (self.taken_bytes(), self.limit));
         assert_eq!(error.device_free_bytes, Some(self.rig.device.memory().unwrap().free_bytes));
         let unmovable = error.live_bytes + error.pinned_bytes;
         assert!((self.pool.touched_bytes()..=error.held_bytes).contains(&unmovable), "{error}");

@@ -6,18 +6,21 @@
 //! | a lost fence shows as | a violation | nothing: there is no queue | wrong contents |
 
 mod gpu;
+mod heaps;
 mod kinds;
 mod line;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use ebbpool::sim::{self, Sim, Usage};
-use ebbpool::{Block, Device, Error, OutOfMemory, Pool, Resource, Stream};
+use ebbpool::{Block, Device, Error, OutOfMemory, Pool, PoolBuilder, Release, Resource, Stream};
 use ebbpool_kernels::marks;
 
 use crate::GIB;
 use gpu::Gpu;
+pub use heaps::{compact, relocate};
 pub use kinds::{AnyStream, Kind};
 pub use line::{Line, Site};
 
@@ -55,6 +58,8 @@ enum Machine {
 pub struct Filled {
     pub block: Block,
     tag: u64,
+    /// Where it was filled, which decides where in it the marks lie.
+    origin: u64,
 }
 
 impl Filled {
@@ -78,7 +83,11 @@ impl Rig {
 
     /// Runs `case` on a simulated device, which must then have seen nothing wrong and have everything back.
     pub fn sim_of(capacity: u64, case: impl FnOnce(&Self)) {
-        let sim = Sim::new(capacity);
+        Self::on(&Sim::new(capacity), case);
+    }
+
+    /// As `sim_of`, on a device of the caller's making.
+    pub fn on(sim: &Sim, case: impl FnOnce(&Self)) {
         case(&Self { device: sim.device(), machine: Machine::Sim(sim.clone()) });
         assert_eq!(sim.violations().first(), None);
         assert_eq!(sim.usage(), Usage::default(), "something was not given back");
@@ -97,6 +106,20 @@ impl Rig {
 
     pub fn simulator(&self) -> Option<&Sim> {
         if let Machine::Sim(sim) = &self.machine { Some(sim) } else { None }
+    }
+
+    /// Lets simulated time pass.
+    pub fn advance(&self, seconds: f64) {
+        self.simulator().unwrap().advance(Duration::from_secs_f64(seconds));
+    }
+
+    pub fn builder(&self) -> PoolBuilder {
+        Pool::builder(&self.device)
+    }
+
+    /// A pool that releases only on request, so that its figures stand still on a real clock too.
+    pub fn quiet_pool(&self) -> Pool {
+        self.builder().release(Release::Never).build().unwrap()
     }
 
     pub fn pool(&self) -> Pool {
@@ -125,7 +148,7 @@ impl Rig {
     pub fn fill(&self, block: Block, stream: &Stream) -> Filled {
         static TAGS: AtomicU64 = AtomicU64::new(1);
         let (address, size) = (block.address(), block.size());
-        let filled = Filled { block, tag: TAGS.fetch_add(1, Relaxed) };
+        let filled = Filled { block, tag: TAGS.fetch_add(1, Relaxed), origin: address };
         // SAFETY: the block is live, and every case keeps its pool and its streams while it uses them.
         unsafe {
             match &self.machine {
@@ -139,6 +162,7 @@ impl Rig {
     }
 
     /// Queues work that depends on the contents, and does not wait. If they are wrong, the case fails by its end.
+    /// The block must not have been relocated.
     pub fn consume(&self, filled: &Filled, stream: &Stream) {
         let (address, size) = (filled.block.address(), filled.block.size());
         // SAFETY: as in `fill`.
@@ -156,14 +180,16 @@ impl Rig {
     #[must_use]
     pub fn is_intact(&self, filled: &Filled, stream: &Stream) -> bool {
         self.finish_work();
-        if let Machine::Cuda(gpu) = &self.machine {
+        if let Machine::Cuda(gpu) = &self.machine
+            && filled.block.address() == filled.origin
+        {
             self.consume(filled, stream);
             return gpu.new_mismatches() == 0;
         }
-        marks(filled.block.address(), filled.block.size(), filled.tag).all(|mark| {
+        marks(filled.origin, filled.block.size(), filled.tag).all(|mark| {
             let found = &mut [0; 8][..mark.bytes().len()];
             // SAFETY: as in `fill`.
-            unsafe { stream.read(mark.address(), found) }.unwrap();
+            unsafe { stream.read(mark.address() - filled.origin + filled.block.address(), found) }.unwrap();
             if self.simulator().is_some() { found.iter().all(|&b| b == filled.byte()) } else { found == mark.bytes() }
         })
     }
