@@ -1,6 +1,5 @@
 //! Looking at the whole pool at once: statistics, what live blocks pin, and the invariant.
 
-use crate::block::ADDRESS_MASK;
 use crate::error::{Error, OutOfMemory};
 use crate::lock::BiasedGuard;
 use crate::range::{self, Range};
@@ -43,19 +42,19 @@ impl Central {
         }
     }
 
-    /// The bytes of the pages that live blocks touch.
+    /// The bytes of the pages that live blocks touch. A chunk may start anywhere, so its pages count from there.
     pub fn touched(&mut self, arenas: &Arenas) -> u64 {
         self.settle(arenas);
         let (page, free) = (self.policy.page, self.free_runs(&freeze(arenas)));
-        let live = self.units_over(Range::ALL).flat_map(|unit| range::parts_outside(unit, &free));
-        let mut live: Vec<_> = live.map(|run| Range::new(run.at & ADDRESS_MASK, run.len())).collect();
-        live.sort_unstable();
-        let mut counted = 0;
-        let new_pages = live.iter().map(|run| {
-            let first = std::mem::replace(&mut counted, run.end.div_ceil(page)).max(run.at / page);
-            counted - first
-        });
-        new_pages.sum::<u64>() * page
+        let touched_in = |unit: Range| {
+            let mut counted = 0;
+            let new_pages = range::parts_outside(unit, &free).map(|run| {
+                let first = std::mem::replace(&mut counted, (run.end - unit.at).div_ceil(page));
+                counted - first.max((run.at - unit.at) / page)
+            });
+            unit.len().min(new_pages.sum::<u64>() * page)
+        };
+        self.units_over(Range::ALL).map(touched_in).sum()
     }
 
     /// What is left after `released_bytes` have gone. It polls no fence, so what a trim had to leave still shows as

@@ -98,6 +98,16 @@ fn a_device_without_pages_gets_chunks_and_the_statistics_say_so() {
     }
 }
 
+#[test]
+fn chunks_that_start_within_a_page_touch_no_more_than_they_hold() {
+    Rig::sim(|rig| {
+        let (pool, stream) = (rig.builder().legacy_ipc(true).build().unwrap(), rig.stream());
+        let block = pool.allocate(4 * MIB, &stream).unwrap();
+        assert_ne!(block.address() % (2 * MIB), 0);
+        assert_eq!(pool.touched_bytes(), 4 * MIB);
+    });
+}
+
 type Hook = Box<dyn FnOnce() -> Result<()> + Send>;
 
 /// An upstream that runs a hook at the start of its next call.

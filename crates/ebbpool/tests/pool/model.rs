@@ -71,6 +71,8 @@ pub enum Step {
         stream: usize,
         which: u64,
         budget_parts: u64,
+        /// Whether to go on until a pass copies nothing.
+        to_the_end: bool,
     },
     Advance {
         seconds: f64,
@@ -173,8 +175,14 @@ impl Model<'_> {
             Step::RunDevice => self.sim.run(),
             Step::Trim { keep_parts, wait } => self.trim(self.room / PARTS * keep_parts, wait),
             Step::Compact => self.compact(),
-            Step::Relocate { stream, which, budget_parts } => {
-                self.relocate(stream, which, self.room / PARTS * budget_parts)
+            Step::Relocate { stream, which, budget_parts, to_the_end } => {
+                let budget = self.room / PARTS * budget_parts;
+                self.relocate(stream, which, budget);
+                if to_the_end {
+                    let most = 4 * self.live.len() + 1;
+                    assert!((0..most).any(|_| self.relocate(stream, which, budget) == 0), "the passes do not end");
+                    assert_eq!(self.relocate(stream, which, budget), 0);
+                }
             }
             Step::Advance { seconds } => {
                 let released = self.pool.stats().released_bytes;
@@ -226,7 +234,8 @@ impl Model<'_> {
         self.live.iter().for_each(|live| self.read_back(live));
     }
 
-    fn relocate(&mut self, stream: usize, which: u64, budget: u64) {
+    /// Returns the bytes copied.
+    fn relocate(&mut self, stream: usize, which: u64, budget: u64) -> u64 {
         let chosen = |index: usize| which >> (index % 64) & 1 == 1;
         for (_, live) in self.live.iter().enumerate().filter(|&(index, live)| chosen(index) && live.byte.is_some()) {
             self.streams[stream].wait_for(&self.streams[live.stream]).unwrap();
@@ -248,6 +257,7 @@ impl Model<'_> {
             assert_eq!(self.live.iter().filter(overlaps).count(), 1);
             self.read_back(live);
         }
+        report.map_or(0, |report| report.copied_bytes)
     }
 
     fn allocate(&mut self, stream: usize, size: u64, align: u64, used: bool) {

@@ -63,8 +63,8 @@ fn steps_that_give_back() -> impl Strategy<Value = Step> {
         60 => steps_with_streams_that_end(),
         3 => (keep, any::<bool>()).prop_map(|(keep_parts, wait)| Step::Trim { keep_parts, wait }),
         1 => Just(Step::Compact),
-        3 => (0..STREAMS, which, 0..65_536u64)
-            .prop_map(|(stream, which, budget_parts)| Step::Relocate { stream, which, budget_parts }),
+        3 => (0..STREAMS, which, 0..65_536u64, any::<bool>())
+            .prop_map(|(stream, which, budget_parts, to_the_end)| Step::Relocate { stream, which, budget_parts, to_the_end }),
         3 => select(&[0.01, 0.6, 15.0]).prop_map(|seconds| Step::Advance { seconds }),
     ]
 }

@@ -104,9 +104,9 @@ fn a_lasting_drop_in_demand_is_released_while_the_program_runs() {
 }
 
 #[test]
-fn a_steady_churn_loses_no_memory_that_it_takes_back() {
+fn a_steady_churn_makes_no_more_calls_than_with_release_turned_off() {
     in_every_setting(|rig, pool, streams, name| {
-        let pass = || {
+        let pass = |pool: &Pool| {
             let (mut dice, mut live) = (Dice(5), Vec::new());
             for step in 0..600 {
                 let stream: &Stream = &streams[dice.below(streams.len() as u64) as usize];
@@ -119,11 +119,15 @@ fn a_steady_churn_loses_no_memory_that_it_takes_back() {
                 rig.advance(0.005);
             }
         };
-        (0..5).for_each(|_| pass());
-        let (traffic, released) = (count_traffic(rig), pool.stats().released_bytes);
-        (0..15).for_each(|_| pass());
-        assert_eq!(pool.stats().released_bytes - released, 0, "{name}");
-        assert!(streams.len() > 1 || traffic.load(Relaxed) == 0, "{name}");
+        let quiet = rig.builder().legacy_ipc(pool.stats().chunked).release(Release::Never).build().unwrap();
+        let [off, on] = [&quiet, pool].map(|pool| {
+            (0..5).for_each(|_| pass(pool));
+            let traffic = count_traffic(rig);
+            (0..15).for_each(|_| pass(pool));
+            traffic.load(Relaxed)
+        });
+        // Several streams take longer to reach their full size.
+        assert_eq!((pool.stats().released_bytes, on), (0, if streams.len() == 1 { 0 } else { off }), "{name}");
     });
 }
 

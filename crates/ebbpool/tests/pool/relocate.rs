@@ -3,7 +3,7 @@
 use ebbpool::adaptor::Tracking;
 use ebbpool::{Block, Error, Pool, Release, Resource, Stream};
 
-use crate::rig::{Filled, Kind, Rig, relocate};
+use crate::rig::{Dice, Filled, Kind, Rig, relocate};
 use crate::{GIB, KIB, MIB};
 
 cases!(on [sim, host, cuda]:
@@ -17,10 +17,10 @@ cases!(on [sim, host, cuda]:
 );
 cases!(on [sim, cuda]: every_block_is_ready_for_the_stream_whether_it_moved_or_not);
 
-/// Relocates until a pass copies nothing, checking each pass. Returns the bytes copied in all.
+/// Relocates until a pass copies nothing, checking each pass. Returns what each of the others copied.
 #[track_caller]
-fn pack(pool: &Pool, blocks: &mut [Filled], budget: u64, stream: &Stream) -> u64 {
-    let (live, mut copied) = (pool.stats().live_bytes, 0);
+fn pack(pool: &Pool, blocks: &mut [Filled], budget: u64, stream: &Stream) -> Vec<u64> {
+    let (live, mut passes) = (pool.stats().live_bytes, Vec::new());
     loop {
         let (before, held) = (addresses(blocks), pool.stats().held_bytes);
         let pass = relocate(pool, blocks, budget, stream).unwrap();
@@ -31,14 +31,15 @@ fn pack(pool: &Pool, blocks: &mut [Filled], budget: u64, stream: &Stream) -> u64
             (pass.held_bytes, pass.released_bytes),
             (pool.stats().held_bytes, held.saturating_sub(pass.held_bytes))
         );
-        copied += pass.copied_bytes;
+        let copied = passes.iter().sum::<u64>() + pass.copied_bytes;
         assert!(pass.copied_bytes <= budget && copied <= 3 * live, "{copied} copied of {live}: {pass:?}");
         pool.check();
         if pass.copied_bytes == 0 {
             assert_eq!(relocate(pool, blocks, budget, stream).unwrap().copied_bytes, 0);
             assert_eq!(pool.stats().live_bytes, live);
-            return copied;
+            return passes;
         }
+        passes.push(pass.copied_bytes);
     }
 }
 
@@ -47,9 +48,9 @@ fn addresses(blocks: &[Filled]) -> Vec<u64> {
 }
 
 #[track_caller]
-fn assert_tight(pool: &Pool, case: impl std::fmt::Debug) {
+fn assert_tight(pool: &Pool, rounding: u64, case: impl std::fmt::Debug) {
     let (live, held) = (pool.stats().live_bytes, pool.stats().held_bytes);
-    assert!(held <= live + live / 50 + 4 * MIB, "{case:?}: {held} held for {live} live");
+    assert!(held <= live + live / 50 + 4 * MIB + rounding, "{case:?}: {held} held for {live} live");
 }
 
 fn survivors_pack_tightly(rig: &Rig) {
@@ -60,7 +61,7 @@ fn survivors_pack_tightly(rig: &Rig) {
             let (pool, stream) = (rig.quiet_pool(), rig.stream());
             let mut kept = rig.survivors(&pool, total * scale as u64, largest, &stream);
             pack(&pool, &mut kept, budget, &stream);
-            assert_tight(&pool, (largest, budget));
+            assert_tight(&pool, 0, (largest, budget));
             assert!(!kept.is_empty() && rig.all_intact(&kept, &stream), "{largest}, {budget}");
             rig.free_all(&pool, kept, &stream);
             assert_eq!(pool.trim(0).unwrap().held_bytes, 0);
@@ -78,7 +79,7 @@ fn alignment_is_kept(rig: &Rig) {
     };
     let (mut kept, freed): (Vec<_>, Vec<_>) = aligns.iter().map(pair).unzip();
     rig.free_all(&pool, freed, &stream);
-    assert!(pack(&pool, &mut kept, u64::MAX, &stream) > 5 * MIB);
+    assert!(pack(&pool, &mut kept, u64::MAX, &stream).iter().sum::<u64>() > 5 * MIB);
     assert_eq!(addresses(&kept).iter().zip(aligns).find(|&(address, align)| address % align != 0), None);
     assert!(rig.all_intact(&kept, &stream));
 }
@@ -86,7 +87,7 @@ fn alignment_is_kept(rig: &Rig) {
 fn blocks_that_are_not_handed_over_stay(rig: &Rig) {
     let (pool, stream) = (rig.quiet_pool(), rig.stream());
     let mut kept = rig.sparse(&pool, 8, &stream);
-    assert_eq!(pack(&pool, &mut kept[1..], u64::MAX, &stream), 21 * MIB);
+    assert_eq!(pack(&pool, &mut kept[1..], u64::MAX, &stream), [21 * MIB]);
     assert_eq!(pool.stats().held_bytes, 32 * MIB, "they fit beside the one that stays");
     assert!(rig.all_intact(&kept, &stream));
 }
@@ -108,7 +109,7 @@ fn a_block_in_a_view_can_move(rig: &Rig) {
     let mut stitched = [rig.filled(&pool, 5 * MIB + 512 * KIB, &stream), rig.filled(&pool, 5 * MIB, &stream)];
     assert!(pool.stats().pages_moved > 0);
     rig.free_all(&pool, others, &stream);
-    assert!(pack(&pool, &mut stitched, u64::MAX, &stream) > 0);
+    assert!(!pack(&pool, &mut stitched, u64::MAX, &stream).is_empty());
     assert!(rig.all_intact(&stitched, &stream));
     assert!(rig.is_intact(&rig.filled(&pool, 50 * MIB, &stream), &stream));
 }
@@ -116,8 +117,8 @@ fn a_block_in_a_view_can_move(rig: &Rig) {
 fn blocks_leave_sparse_chunks(rig: &Rig) {
     let (pool, stream) = (rig.builder().legacy_ipc(true).release(Release::Never).build().unwrap(), rig.stream());
     let mut kept = rig.survivors(&pool, 512 * MIB, 4 * MIB, &stream);
-    assert!(pack(&pool, &mut kept, u64::MAX, &stream) > 0);
-    assert_tight(&pool, "chunks");
+    assert!(!pack(&pool, &mut kept, u64::MAX, &stream).is_empty());
+    assert_tight(&pool, 0, "chunks");
     assert!(rig.all_intact(&kept, &stream));
 }
 
@@ -146,6 +147,23 @@ fn every_block_is_ready_for_the_stream_whether_it_moved_or_not(rig: &Rig) {
         let mut block = pool.allocate(3 * MIB, &a).unwrap();
         assert_eq!(pool.relocate([&mut block], budget, &b).unwrap().moved_blocks, budget.min(1));
         assert!(rig.is_intact(&rig.fill(block, &b), &b), "{kinds:?}");
+    }
+}
+
+#[test]
+fn survivors_of_many_shapes_pack_tightly() {
+    let mut dice = Dice(7);
+    for _ in 0..100 {
+        let (largest, chunked) = (MIB + dice.size(28), dice.below(3) == 0);
+        let (total, budget) = ((20 + dice.below(200)) * largest, largest + 256 + dice.size(32));
+        Rig::sim(|rig| {
+            let (pool, stream) = (rig.builder().legacy_ipc(chunked).build().unwrap(), rig.stream());
+            let mut kept = rig.survivors(&pool, total, largest, &stream);
+            let passes = pack(&pool, &mut kept, budget, &stream).len() as u64;
+            // Each pass takes a chunk of its own for each class of size, in whole pages.
+            assert_tight(&pool, if chunked { passes * 4 * MIB } else { 0 }, (largest, total, budget, chunked));
+            assert!(rig.all_intact(&kept, &stream));
+        });
     }
 }
 
@@ -182,7 +200,7 @@ fn a_pool_at_its_limit_packs_without_going_past_it() {
         rig.free_all(&pool, freed, &stream);
         assert_eq!(pool.trim(0).unwrap().held_bytes, 64 * MIB);
         pack(&pool, &mut kept, 8 * MIB, &stream);
-        assert_tight(&pool, "at the limit");
+        assert_tight(&pool, 0, "at the limit");
         assert!(pool.stats().peak_held_bytes == 64 * MIB && rig.all_intact(&kept, &stream));
     });
 }
