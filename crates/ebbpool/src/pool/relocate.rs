@@ -38,7 +38,7 @@ pub struct Relocated {
 /// The units that blocks were packed into. They are not emptied again, which is why the passes come to an end.
 #[derive(Default)]
 pub(super) struct Packed {
-    /// Fresh ones, until they have more free bytes than this.
+    /// Fresh ones, until they have more free bytes than this, which allows for the blocks that have moved out.
     settled: BTreeMap<Range, u64>,
     /// Those chosen for lack of room, until nothing more can move. That is a *round*.
     promoted: BTreeSet<Range>,
@@ -57,6 +57,14 @@ impl Packed {
     /// A round that gained nothing is not followed by another at the same task, which might just undo it.
     fn may_promote(&self, now: Round) -> bool {
         !self.promoted.is_empty() || self.round.is_none_or(|last| now.held < last.held || now.task != last.task)
+    }
+
+    /// Only a free may unsettle a unit. Else a block that spans two could creep from page to page for ever.
+    fn moved_out(&mut self, range: Range) {
+        let units = self.settled.range_mut(..Range::new(range.end, 0)).rev();
+        for (most, part) in units.map_while(|(unit, most)| Some((most, unit.overlap(range)?))) {
+            *most += part.len();
+        }
     }
 
     fn promote(&mut self, units: Vec<Range>, now: Round) {
@@ -248,7 +256,12 @@ impl Pass<'_, '_> {
                 moved = (moved.0 + 1, moved.1 + spare.size);
             }
             let (class, mut arena) = (Class::of(spare.size), self.shared.arenas.lock(spare.tenant.slot()));
-            arena.heap.evict(spare.ticket, class, &fences, |range| batch.insert(class, range));
+            arena.heap.evict(spare.ticket, class, &fences, |range| {
+                batch.insert(class, range);
+                if copied {
+                    self.turn.packed.moved_out(range);
+                }
+            });
         }
         self.turn.unowned.add(batch);
         self.turn.ebb.moved();

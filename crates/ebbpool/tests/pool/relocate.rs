@@ -168,6 +168,23 @@ fn survivors_of_many_shapes_pack_tightly() {
 }
 
 #[test]
+fn a_block_that_spans_two_pages_comes_to_rest() {
+    let mut dice = Dice(1);
+    for _ in 0..200 {
+        Rig::sim(|rig| {
+            let (pool, stream) = (rig.pool_within(32 * MIB), rig.stream());
+            pool.free(pool.allocate(8 * MIB, &stream).unwrap(), &stream).unwrap();
+            let mut kept: Vec<_> = (0..4).map(|_| rig.filled(&pool, MIB + dice.below(MIB), &stream)).collect();
+            while kept.len() > 1 {
+                rig.free_all(&pool, [kept.swap_remove(dice.below(kept.len() as u64) as usize)], &stream);
+                pack(&pool, &mut kept, 2 * MIB + dice.below(2 * MIB), &stream);
+            }
+            assert!(rig.all_intact(&kept, &stream));
+        });
+    }
+}
+
+#[test]
 fn a_block_larger_than_the_budget_is_reported_as_skipped() {
     Rig::sim(|rig| {
         let (pool, stream) = (rig.pool(), rig.stream());
