@@ -149,7 +149,9 @@ impl Pages {
     /// # Safety
     /// All work on the view's addresses must be over, and there must be no more.
     pub unsafe fn unmap_view(&mut self, id: ViewId, view: Range) {
-        for (at, (home, _)) in self.aliases.extract_if(view.at..view.end, |_, &mut (_, view)| view == id) {
+        let ours = self.aliases.range(view.at..view.end).filter(|&(_, &(_, view))| view == id);
+        for (at, home) in ours.map(|(&at, &(home, _))| (at, home)).collect::<Vec<_>>() {
+            self.aliases.remove(&at);
             let home = self.handles.get_mut(&home).expect("an alias has a home");
             home.aliases.retain(|&alias| alias != at);
             self.chores.push_back(Chore::Unmap(Range::new(at, home.handle.len())));
