@@ -111,6 +111,11 @@ impl Fence {
         self.0.passed.load(Acquire)
     }
 
+    /// Whether the driver can be asked about it. If not, only a wait passes it.
+    pub fn has_event(&self) -> bool {
+        self.0.loan.event.is_some()
+    }
+
     /// Asks the driver. A failed query counts as "not yet": waiting is always safe, and reports the error.
     pub fn poll(&self) -> bool {
         let ask = |event| self.meter().fence_call().has_passed(event).unwrap_or(false);

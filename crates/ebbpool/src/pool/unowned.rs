@@ -95,7 +95,7 @@ impl Unowned {
                 return fence.known_passed();
             }
             let passed = fence.poll();
-            busy.extend((!passed).then(|| fence.clone()));
+            busy.extend((!passed && fence.has_event()).then(|| fence.clone()));
             passed
         };
         self.pending.retain_mut(|batch| {
