@@ -9,7 +9,7 @@ EBBPOOL = "ebbpool"
 IMMEDIATE = "ebbpool immediate"
 LIMIT = "1.03x"
 RELEASE_STEPS = ("trim", "compact", "relocate")
-SECTIONS = ("traces", "grid", "limit", "scaling", "release", "switches", "burst")
+SECTIONS = ("traces", "grid", "limit", "scaling", "release", "switches", "thrashing", "burst")
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ TRACES = tuple(
         "cupy-streams",
     )
 )
+# The others take up to half a minute a pass with immediate release.
+THRASHED = tuple(row for row in TRACES if row.name in ("llama-generate", "cupy-analytics"))
 GRID = tuple(
     Row("grid", f"random:{count}:{max_mib}")
     for count in (1000, 10000, 100000)

@@ -31,7 +31,9 @@ def switches(results: Results) -> str:
     body = []
     for name, row in rows.items():
         ours = row.get(EBBPOOL, {})
-        sizes = (clean(ours, key) for key in ("released_bytes", "grown_bytes"))
+        sizes = (
+            clean(ours, key) for key in ("released_bytes", "grown_bytes", "grown_bytes_when_off")
+        )
         body.append(
             [name, *(number(clean(ours, key), 3) for key in ratios), *map(mebibytes, sizes)]
         )
@@ -39,9 +41,11 @@ def switches(results: Results) -> str:
         means = (
             geometric_mean(clean(r.get(EBBPOOL, {}), key) for r in rows.values()) for key in ratios
         )
-        body.append(["**geometric mean**", *(f"**{mean(value, 3)}**" for value in means), "", ""])
+        body.append(
+            ["**geometric mean**", *(f"**{mean(value, 3)}**" for value in means), "", "", ""]
+        )
     header = ["time on / off", "release, median", "release, total", "tracking"]
-    return table([*header, "MiB released", "MiB grown"], body)
+    return table([*header, "MiB released", "MiB grown", "grown when off"], body)
 
 
 def thrashing(results: Results) -> str:
@@ -53,7 +57,7 @@ def thrashing(results: Results) -> str:
             number(clean(row[IMMEDIATE], "warm_ns_per_op")),
             number(clean(row[IMMEDIATE], "driver_calls_warm")),
         ]
-        for name, row in rows_of(results, "switches").items()
+        for name, row in rows_of(results, "thrashing").items()
         if IMMEDIATE in row
     ]
     return table(["warm ns per operation", "auto", "immediate", "its driver calls in a pass"], body)

@@ -11,7 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import build, machine
-from .catalog import EBBPOOL, GRID, IMMEDIATE, LIMIT, RELEASE, RELEASE_STEPS, TRACES, Peer, Row
+from .catalog import (
+    EBBPOOL,
+    GRID,
+    IMMEDIATE,
+    LIMIT,
+    RELEASE,
+    RELEASE_STEPS,
+    THRASHED,
+    TRACES,
+    Peer,
+    Row,
+)
 from .commands import SetupError, output_of
 from .ebbpool_runs import Ebbpool, grid_cell
 from .libraries import find_libraries
@@ -125,9 +136,11 @@ def _measure_giving_back(plan: Plan, ebbpool: Ebbpool, recorder: _Recorder) -> N
     if "switches" in plan.sections:
         for row in (*TRACES, *GRID):
             recorder.record("switches", row.name, EBBPOOL, ebbpool.switches(row))
-        for row in TRACES:
-            outcome = ebbpool.replay(row, "--release", "immediate", "--passes", "2")
-            recorder.record("switches", row.name, IMMEDIATE, outcome)
+    if "thrashing" in plan.sections:
+        for row in THRASHED:
+            for who, policy in ((EBBPOOL, "auto"), (IMMEDIATE, "immediate")):
+                outcome = ebbpool.replay(row, "--release", policy, "--passes", "2")
+                recorder.record("thrashing", row.name, who, outcome)
     if "burst" in plan.sections:
         recorder.record("burst", "burst", EBBPOOL, ebbpool.burst())
 

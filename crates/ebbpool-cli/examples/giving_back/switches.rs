@@ -10,8 +10,10 @@ use serde_json::{Value, json};
 
 use crate::Result;
 
-/// Long enough for the release thread to look at the pool three times.
-const SPAN: Duration = Duration::from_millis(1600);
+/// Two pools with the same settings differ by a few percent, by where their tables lie in the host's memory.
+const PAIRS: usize = 4;
+/// For each pair: the time between two looks of the release thread.
+const SPAN: Duration = Duration::from_millis(500);
 const WARM_UP_PASSES: usize = 3;
 
 struct Replay {
@@ -57,26 +59,34 @@ pub fn measure(device: &Device, input: &str) -> Result<Value> {
     };
     let streams = (0..trace.figures().streams).map(|_| Stream::new(device)).collect::<ebbpool::Result<_>>()?;
     let mut replay = Replay { blocks: (0..trace.slots()).map(|_| None).collect(), trace, streams };
-    let (on, off) = (Pool::new(device)?, Pool::builder(device).release(Release::Never).build()?);
-    for _ in 0..WARM_UP_PASSES {
-        replay.pass(&on)?;
-        replay.pass(&off)?;
+    let (mut release, mut tracking, mut released, mut grown) = (Vec::new(), Vec::new(), 0, [0; 2]);
+    for pair in 0..PAIRS {
+        let mut pools = [Release::Auto, Release::Never];
+        pools.rotate_left(pair % 2);
+        let mut pools = pools.map(|release| Pool::builder(device).release(release).build());
+        pools.rotate_left(pair % 2);
+        let [on, off] = pools;
+        let (on, off) = (on?, off?);
+        for _ in 0..WARM_UP_PASSES {
+            replay.pass(&on)?;
+            replay.pass(&off)?;
+        }
+        let taken = |pool: &Pool| pool.stats().held_bytes + pool.stats().released_bytes;
+        let before = [&on, &off].map(taken);
+        release.extend(replay.rounds(&on, &off, SPAN)?);
+        grown = [grown[0].max(taken(&on) - before[0]), grown[1].max(taken(&off) - before[1])];
+        released += on.stats().released_bytes;
+        tracking.extend(replay.rounds(&Tracking::new(on.clone())?, &on, SPAN / 16)?);
     }
-
-    let before = [on.stats(), off.stats()];
-    let release = replay.rounds(&on, &off, SPAN)?;
-    let after = [on.stats(), off.stats()];
-    let tracking = replay.rounds(&Tracking::new(on.clone())?, &on, SPAN / 8)?;
-    let grown = |pool: usize| after[pool].held_bytes + after[pool].released_bytes - before[pool].held_bytes;
     let total = |side: usize| release.iter().map(|round| round[side]).sum::<f64>();
     Ok(json!({
         "rounds": release.len(),
         "warm_ns_per_op": median(release.iter().map(|round| round[0])),
         "release_median_ratio": median(release.iter().map(|[on, off]| on / off)),
         "release_total_ratio": total(0) / total(1),
-        "released_bytes": after[0].released_bytes,
-        "grown_bytes": grown(0),
-        "grown_bytes_when_off": grown(1),
+        "released_bytes": released,
+        "grown_bytes": grown[0],
+        "grown_bytes_when_off": grown[1],
         "tracking_ratio": median(tracking.iter().map(|[on, off]| on / off)),
     }))
 }
