@@ -95,7 +95,7 @@ impl Unowned {
                 return fence.known_passed();
             }
             let passed = fence.poll();
-            busy.extend((!passed).then(|| fence.clone()));
+            busy.extend((!passed && fence.has_event()).then(|| fence.clone()));
             passed
         };
         self.pending.retain_mut(|batch| {
@@ -146,6 +146,13 @@ impl Unowned {
     pub fn fences_over(&self, ranges: &[Range], tenant: Tenant) -> Fences {
         let touched = |batch: &&Batch| batch.ranges.iter().any(|set| ranges.iter().any(|&range| set.overlaps(range)));
         self.pending.iter().filter(touched).flat_map(|batch| batch.fences.binding(tenant)).cloned().collect()
+    }
+
+    /// The fences of each batch that has part of `range`. They are not merged: one with no event is seen to pass only
+    /// when it is waited for itself.
+    pub fn each_fence_over(&self, range: Range) -> Vec<Fence> {
+        let touched = self.pending.iter().filter(|batch| batch.bytes_in(range) > 0);
+        touched.flat_map(|batch| batch.fences.iter().cloned()).collect()
     }
 
     /// Removes whatever part of `ranges` is here. The caller has dealt with `fences_over` them.
