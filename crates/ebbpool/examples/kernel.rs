@@ -11,37 +11,7 @@ use cudarc::nvrtc::Ptx;
 use ebbpool::{Backend, Device, Fencing, Pool, Stream};
 
 /// `y[i] += a * x[i]` for each `i` below `n`. The driver compiles PTX itself, so no CUDA toolkit is needed.
-const SAXPY: &str = "
-.version 6.0
-.target sm_60
-.address_size 64
-
-.visible .entry saxpy(.param .u32 n, .param .f32 a, .param .u64 x, .param .u64 y)
-{
-    .reg .pred %outside;
-    .reg .u32 %n, %block, %width, %thread, %i;
-    .reg .u64 %x, %y;
-    .reg .f32 %a, %xi, %yi;
-
-    ld.param.u32 %n, [n];
-    ld.param.f32 %a, [a];
-    ld.param.u64 %x, [x];
-    ld.param.u64 %y, [y];
-    mov.u32 %block, %ctaid.x;
-    mov.u32 %width, %ntid.x;
-    mov.u32 %thread, %tid.x;
-    mad.lo.u32 %i, %block, %width, %thread;
-    setp.ge.u32 %outside, %i, %n;
-    @%outside ret;
-    mad.wide.u32 %x, %i, 4, %x;
-    mad.wide.u32 %y, %i, 4, %y;
-    ld.global.f32 %xi, [%x];
-    ld.global.f32 %yi, [%y];
-    fma.rn.f32 %yi, %a, %xi, %yi;
-    st.global.f32 [%y], %yi;
-    ret;
-}
-";
+const SAXPY: &str = include_str!("saxpy.ptx");
 
 const N: u32 = 1_000_000;
 

@@ -4,15 +4,14 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 
 use crate::backend::cuda::{self, Cuda};
 use crate::backend::host::{self, Host};
 use crate::backend::{Driver, Memory, Peer};
 use crate::clock::{self, Clock};
 use crate::error::{Error, Result};
-use crate::fork::Process;
-use crate::lock::locked;
+use crate::fork::{PerProcess, Process};
 use crate::size::Size;
 
 /// The kind of memory behind a [`Device`].
@@ -55,8 +54,11 @@ struct Opened {
 impl Device {
     /// The GPU that the driver numbers `ordinal`, through its primary context.
     pub fn cuda(ordinal: u32) -> Result<Self> {
+        static FIRST_USER: OnceLock<Process> = OnceLock::new();
+        FIRST_USER.get().map_or(Ok(()), |process| process.check())?;
         open_once(Backend::Cuda, ordinal, || {
             let cuda = Cuda::open(ordinal)?;
+            FIRST_USER.get_or_init(Process::current);
             let (name, page, total) = (cuda.name.clone(), cuda.page, cuda.memory()?.total_bytes);
             Ok(Self::new(Arc::new(cuda), Backend::Cuda, name, page, total, Clock::Real))
         })
@@ -181,15 +183,9 @@ impl Device {
 }
 
 fn open_once(backend: Backend, ordinal: u32, open: impl FnOnce() -> Result<Device>) -> Result<Device> {
-    static OPENED: Mutex<BTreeMap<(Backend, u32), Device>> = Mutex::new(BTreeMap::new());
-    match locked(&OPENED).entry((backend, ordinal)) {
-        Entry::Occupied(mut entry) => {
-            if entry.get().is_inherited() && backend == Backend::Host {
-                // The old one is the parent's to close.
-                std::mem::forget(entry.insert(open()?));
-            }
-            entry.get().process().check().map(|()| entry.get().clone())
-        }
+    static OPENED: PerProcess<BTreeMap<(Backend, u32), Device>> = PerProcess::new();
+    match OPENED.lock().entry((backend, ordinal)) {
+        Entry::Occupied(entry) => Ok(entry.get().clone()),
         Entry::Vacant(entry) => Ok(entry.insert(open()?).clone()),
     }
 }

@@ -3,10 +3,13 @@
 //! A child has none of its parent's threads, so an inherited lock may never open. CUDA does not work there, and the host
 //! backend's pages are the parent's. So everything inherited asks here first, ignores frees and refuses the rest.
 
-use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+use std::sync::{Mutex, MutexGuard};
 
 use crate::error::{Error, Result};
+use crate::lock::locked;
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -19,9 +22,12 @@ impl Process {
         extern "C" fn in_child() {
             FORKS.fetch_add(1, Relaxed);
         }
-        static WATCH: Once = Once::new();
-        // SAFETY: the handler only counts.
-        WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        // Not a `Once`, which a fork could leave running for ever. To count a fork twice does no harm.
+        static WATCHING: AtomicBool = AtomicBool::new(false);
+        if !WATCHING.load(Acquire) {
+            // SAFETY: the handler only counts.
+            WATCHING.store(unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0, Release);
+        }
         Self(FORKS.load(Relaxed))
     }
 
@@ -34,5 +40,49 @@ impl Process {
         let why = "this was inherited through fork, and its memory is the parent's: \
                    start the child with spawn or exec, or on the host backend make a new pool in it";
         if self.is_current() { Ok(()) } else { Err(Error::Unavailable(why.into())) }
+    }
+}
+
+/// A lock for a `static`. A child starts with a new one and a default value, as the parent's may be shut for ever.
+pub(crate) struct PerProcess<T>(AtomicPtr<(Process, Mutex<T>)>, PhantomData<Mutex<T>>);
+
+impl<T: Default> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()), PhantomData)
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        loop {
+            let seen = self.0.load(Acquire);
+            // SAFETY: it is null or from `Box::into_raw`, and none is ever freed.
+            if let Some((_, mutex)) = unsafe { seen.as_ref() }.filter(|(process, _)| process.is_current()) {
+                return locked(mutex);
+            }
+            // A thread that loses this race leaks a few words, once.
+            let new = Box::into_raw(Box::new((Process::current(), Mutex::default())));
+            let _ = self.0.compare_exchange(seen, new, AcqRel, Acquire);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_child_gets_a_new_lock_in_place_of_one_that_was_held_at_the_fork() {
+        static COUNT: PerProcess<i32> = PerProcess::new();
+        let (mut held, mut status) = (COUNT.lock(), -1);
+        *held = 7;
+        // SAFETY: the child takes only this lock, and exits. The alarm ends it if it hangs.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(20);
+                libc::_exit(*COUNT.lock());
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 0);
     }
 }

@@ -26,6 +26,8 @@ mod buffer;
 mod chunks;
 mod clock;
 mod compose;
+#[cfg(feature = "cudarc")]
+pub mod cudarc;
 mod device;
 mod error;
 mod fit;

@@ -1,5 +1,6 @@
 //! Streams, and what a pool may assume about each kind.
 
+use std::any::Any;
 use std::fmt;
 use std::iter::successors;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -56,7 +57,11 @@ pub(crate) struct Known {
     slot: Slot,
     process: Process,
     landlords: Mutex<Vec<Weak<dyn Landlord>>>,
+    /// What keeps it alive, if safe code of another library has it too, and so may start a capture on it.
+    keeper: Option<Keeper>,
 }
+
+type Keeper = Arc<dyn Any + Send + Sync>;
 
 /// Something that keeps state for a stream, and must let go of it before the stream ends.
 pub(crate) trait Landlord: Send + Sync {
@@ -76,7 +81,7 @@ impl Stream {
     /// A new stream that is fenced as `fencing` says.
     pub fn with_fencing(device: &Device, fencing: Fencing) -> Result<Self> {
         device.process().check()?;
-        Self::known(device, device.driver().create_stream()?, fencing, Some(device.clone()))
+        Self::known(device, device.driver().create_stream()?, fencing, Some(device.clone()), None)
     }
 
     /// Uses an existing `CUstream` or `cudaStream_t` at full speed. Dropping the last clone detaches it.
@@ -86,6 +91,18 @@ impl Stream {
     /// `raw` must be a stream of `device`. Pools record events on it at any time and from any thread, so
     /// until it is detached it must not be destroyed, and must not capture a graph.
     pub unsafe fn attach(device: &Device, raw: usize, fencing: Fencing) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::attach_kept(device, raw, fencing, None) }
+    }
+
+    /// # Safety
+    /// As for `attach`, except that a stream with a `keeper` may capture.
+    pub(crate) unsafe fn attach_kept(
+        device: &Device,
+        raw: usize,
+        fencing: Fencing,
+        keeper: Option<Keeper>,
+    ) -> Result<Self> {
         if raw == RawStream::PER_THREAD {
             let why = "the per-thread default stream differs from thread to thread: use it as a raw stream";
             return Err(Error::InvalidArgument(why.into()));
@@ -94,7 +111,7 @@ impl Stream {
         let raw = unsafe { RawStream::new(raw) };
         device.process().check()?;
         device.driver().identify(raw)?;
-        Self::known(device, raw, fencing, None)
+        Self::known(device, raw, fencing, None, keeper)
     }
 
     /// Names whichever stream has the value `raw` at the time of each call. That stream is touched only
@@ -123,7 +140,13 @@ impl Stream {
         }
     }
 
-    fn known(device: &Device, raw: RawStream, fencing: Fencing, owner: Option<Device>) -> Result<Self> {
+    fn known(
+        device: &Device,
+        raw: RawStream,
+        fencing: Fencing,
+        owner: Option<Device>,
+        keeper: Option<Keeper>,
+    ) -> Result<Self> {
         static NEXT_KEY: AtomicU64 = AtomicU64::new(Stream::RAW_KEY + 1);
         let known = Arc::new(Known {
             raw,
@@ -132,6 +155,7 @@ impl Stream {
             slot: Slot::new(),
             process: device.process(),
             landlords: Mutex::default(),
+            keeper,
         });
         let slot = check_slot(&known.slot)?;
         Ok(Self { key: NEXT_KEY.fetch_add(1, Relaxed), slot, raw, device: device.clone(), known: Some(known) })
@@ -156,6 +180,7 @@ impl Stream {
     /// Makes later work on this stream run after all that is queued on `other` so far. Does not block.
     pub fn wait_for(&self, other: &Self) -> Result<()> {
         other.check_device(&self.device)?;
+        self.refuse_capture().and(other.refuse_capture())?;
         let driver = self.device.driver();
         let event = driver.create_event()?;
         let waited = driver.record(&event, other.raw).and_then(|()| driver.wait(self.raw, &event));
@@ -245,6 +270,15 @@ impl Stream {
         if len == 0 { Ok(()) } else { unsafe { self.device.driver().submit(work, self.raw) } }
     }
 
+    pub(crate) fn keeper(&self) -> Option<&Keeper> {
+        self.known.as_ref()?.keeper.as_ref()
+    }
+
+    /// Work that a graph has captured could run again after its memory is freed.
+    pub(crate) fn refuse_capture(&self) -> Result<()> {
+        self.keeper().map_or(Ok(()), |_| self.device.driver().identify(self.raw).map(drop))
+    }
+
     pub(crate) fn driver_stream(&self) -> RawStream {
         self.raw
     }
@@ -289,7 +323,7 @@ impl Known {
 impl Drop for Known {
     fn drop(&mut self) {
         if !self.process.is_current() {
-            return;
+            return std::mem::forget(self.keeper.take());
         }
         let landlords = std::mem::take(&mut *locked(&self.landlords));
         landlords.iter().filter_map(Weak::upgrade).for_each(|landlord| landlord.vacate(self.slot.index()));

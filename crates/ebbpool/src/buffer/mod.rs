@@ -5,6 +5,8 @@
 
 #[macro_use]
 mod region;
+#[cfg(doctest)]
+mod rules;
 mod scope;
 mod shared;
 mod slice;
@@ -15,10 +17,12 @@ use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Pod;
 
-use region::Region;
+pub(crate) use region::Region;
 pub use scope::Scope;
 pub use shared::SharedBuffer;
 pub use slice::{Slice, SliceMut};
+#[cfg(feature = "cudarc")]
+pub(crate) use uses::Access;
 use uses::Uses;
 
 use crate::block::Block;

@@ -16,7 +16,7 @@ use crate::lock::locked;
 use crate::stream::Stream;
 
 #[derive(Clone, Copy)]
-pub(super) struct Region<'a, T> {
+pub(crate) struct Region<'a, T> {
     device: &'a Device,
     uses: &'a Mutex<Uses>,
     pub address: u64,
@@ -25,7 +25,7 @@ pub(super) struct Region<'a, T> {
 }
 
 impl<'a, T: Pod> Region<'a, T> {
-    pub fn new(device: &'a Device, uses: &'a Mutex<Uses>, address: u64, len: usize) -> Self {
+    pub(super) fn new(device: &'a Device, uses: &'a Mutex<Uses>, address: u64, len: usize) -> Self {
         Self { device, uses, address, len, elements: PhantomData }
     }
 
@@ -125,6 +125,12 @@ macro_rules! reads {
         pub fn address_on(&self, stream: &$crate::Stream) -> $crate::Result<u64> {
             self.region().enter(stream, $crate::buffer::uses::Access::Read)
         }
+
+        /// It, as an argument that cudarc reads on `stream`, which must be [from cudarc](crate::Stream::from_cudarc).
+        #[cfg(feature = "cudarc")]
+        pub fn arg<'a>(&'a self, stream: &'a $crate::Stream) -> $crate::Result<$crate::cudarc::Arg<'a, T>> {
+            $crate::cudarc::Arg::new(self.region(), stream)
+        }
     };
 }
 
@@ -158,6 +164,12 @@ macro_rules! writes {
         /// before the buffer is next used on another stream, or freed.
         pub fn address_mut_on(&mut self, stream: &$crate::Stream) -> $crate::Result<u64> {
             self.region().enter(stream, $crate::buffer::uses::Access::Write)
+        }
+
+        /// As [`arg`](Self::arg), for cudarc to write.
+        #[cfg(feature = "cudarc")]
+        pub fn arg_mut<'a>(&'a mut self, stream: &'a $crate::Stream) -> $crate::Result<$crate::cudarc::ArgMut<'a, T>> {
+            $crate::cudarc::ArgMut::new(self.region(), stream)
         }
     };
 }

@@ -113,6 +113,9 @@ impl<R: Resource> Scope<R> {
     }
 
     fn free_with(&self, block: Block, free: impl FnOnce(Block) -> Result<(), FreeError>) -> Result<(), FreeError> {
+        if self.device().is_inherited() {
+            return Ok(());
+        }
         let real = self.take(&block).map_err(|error| FreeError::new(error, block))?;
         free(real).map_err(FreeError::into_parts).map_err(|(error, real)| FreeError::new(error, self.lend(real)))
     }
@@ -125,6 +128,7 @@ unsafe impl<R: Resource> Resource for Scope<R> {
     }
 
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        self.device().process().check()?;
         self.upstream.allocate_aligned(size, align, stream).map(|real| self.lend(real))
     }
 
@@ -143,6 +147,9 @@ unsafe impl<R: Resource> Resource for Scope<R> {
 
 impl<R: Resource> Drop for Scope<R> {
     fn drop(&mut self) {
+        if self.device().is_inherited() {
+            return;
+        }
         let blocks = std::mem::take(&mut self.table.get_mut().unwrap_or_else(PoisonError::into_inner).blocks);
         for block in blocks.into_iter().flatten() {
             // Nobody is left who knows which streams used it. Memory that cannot be freed stays live, which is safe.

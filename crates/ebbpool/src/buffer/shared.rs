@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::{Range, RangeBounds};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use bytemuck::Pod;
 
@@ -53,7 +53,9 @@ impl<T: Pod, R: Resource> SharedBuffer<T, R> {
 
     /// The whole buffer, if this is the only reference to it.
     pub fn try_into_buffer(self) -> Result<Buffer<T, R>, Self> {
-        Arc::try_unwrap(self.buffer).map_err(|buffer| Self { buffer, range: self.range })
+        let mut buffer = Arc::try_unwrap(self.buffer).map_err(|buffer| Self { buffer, range: self.range })?;
+        buffer.uses.get_mut().unwrap_or_else(PoisonError::into_inner).unshare();
+        Ok(buffer)
     }
 
     /// Another reference, to all of the memory.

@@ -7,7 +7,7 @@ use std::iter::once;
 
 use crate::backend::StreamId;
 use crate::block::{Block, FreeError};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::resource::{After, Resource};
 use crate::stream::Stream;
 
@@ -15,7 +15,7 @@ use crate::stream::Stream;
 const MOST_USERS: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Access {
+pub(crate) enum Access {
     Read,
     Write,
 }
@@ -28,6 +28,8 @@ enum Role {
     Reader,
     /// The writer has waited for it.
     Past,
+    /// The writer has waited for it, but it may have read since.
+    Late,
 }
 
 struct User {
@@ -62,12 +64,14 @@ impl Uses {
 
     /// Orders the next work on `stream` after every use that it conflicts with. Returns its place in the list.
     pub fn enter(&mut self, stream: &Stream, access: Access) -> Result<usize> {
+        stream.refuse_capture()?;
         let me = self.find_or_add(stream)?;
-        let has_seen_the_writer = self.users().nth(me).is_some_and(|user| user.role != Role::Past);
+        let has_seen_the_writer =
+            self.users().nth(me).is_some_and(|user| matches!(user.role, Role::Writer | Role::Reader));
         let conflicts = |user: &User| match (user.role, access) {
             _ if user.exported => true,
             (Role::Writer, Access::Read) => !has_seen_the_writer,
-            (Role::Writer | Role::Reader, Access::Write) => true,
+            (Role::Writer | Role::Reader | Role::Late, Access::Write) => true,
             _ => false,
         };
         let earlier = || self.users().enumerate().filter(|&(i, user)| i != me && conflicts(user));
@@ -80,7 +84,7 @@ impl Uses {
             user.role = match (access, i == me, user.role) {
                 (Access::Write, true, _) => Role::Writer,
                 (Access::Write, false, _) => Role::Past,
-                (Access::Read, true, Role::Past) => Role::Reader,
+                (Access::Read, true, Role::Past | Role::Late) => Role::Reader,
                 (Access::Read, _, role) => role,
             };
         }
@@ -98,8 +102,26 @@ impl Uses {
         Ok(())
     }
 
-    /// Even past users are waited for. Whoever was given an address may have queued more work since.
+    /// Notes that the last other reference is gone. While there were several, one thread may have been let in to read,
+    /// and have queued its work only after another was let in to write.
+    pub fn unshare(&mut self) {
+        for user in once(&mut self.home).chain(&mut self.others).filter(|user| user.role == Role::Past) {
+            user.role = Role::Late;
+        }
+    }
+
+    /// If the driver refuses a fence on one of the streams, the whole device stands in, as the block would be lost.
     pub fn free(&self, resource: &impl Resource, block: Block) -> Result<(), FreeError> {
+        self.free_after_users(resource, block).or_else(|failed| match failed.error() {
+            Error::Driver(_) => {
+                resource.free_after(failed.into_block(), &Stream::legacy(resource.device()), After::Device)
+            }
+            _ => Err(failed),
+        })
+    }
+
+    /// Even past users are waited for. Whoever was given an address may have queued more work since.
+    fn free_after_users(&self, resource: &impl Resource, block: Block) -> Result<(), FreeError> {
         if self.anyone || self.users().any(|user| user.fleeting.is_some()) {
             let lasting = self.users().find(|user| user.fleeting.is_none()).map(|user| user.stream.clone());
             resource.free_after(block, &lasting.unwrap_or_else(|| Stream::legacy(resource.device())), After::Device)

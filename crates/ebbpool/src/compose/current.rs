@@ -1,21 +1,21 @@
 //! Each device's current resource, for libraries that are not handed one.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::lock::locked;
+use crate::fork::PerProcess;
 use crate::pool::Pool;
 use crate::resource::Resource;
 
-static CURRENT: Mutex<Vec<(Device, Arc<dyn Resource>)>> = Mutex::new(Vec::new());
+static CURRENT: PerProcess<Vec<(Device, Arc<dyn Resource>)>> = PerProcess::new();
 
 /// The resource that the whole process shares on `device`. Until one is set, that is a [`Pool`] with the default
 /// settings, made on first use.
 ///
 /// Keep it for as long as you have blocks from it, and free them to it: another may be current by then.
 pub fn current_resource(device: &Device) -> Result<Arc<dyn Resource>> {
-    let mut current = locked(&CURRENT);
+    let mut current = CURRENT.lock();
     if let Some((_, resource)) = current.iter().find(|(other, _)| other == device) {
         return Ok(resource.clone());
     }
@@ -36,7 +36,7 @@ pub fn reset_current_resource(device: &Device) -> Option<Arc<dyn Resource>> {
 }
 
 fn replace(device: &Device, resource: Option<Arc<dyn Resource>>) -> Option<Arc<dyn Resource>> {
-    let mut current = locked(&CURRENT);
+    let mut current = CURRENT.lock();
     let old = current.iter().position(|(other, _)| other == device).map(|index| current.swap_remove(index).1);
     current.extend(resource.map(|resource| (device.clone(), resource)));
     old

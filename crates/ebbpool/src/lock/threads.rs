@@ -1,10 +1,10 @@
 //! What a biased lock needs of threads: a flag for each, and a barrier that reaches them all.
 
 use std::cell::Cell;
-use std::sync::atomic::AtomicUsize;
-use std::sync::{Mutex, OnceLock};
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU8, AtomicUsize};
 
-use super::locked;
+use crate::fork::PerProcess;
 
 /// The address of the lock that a thread holds by its bias, or 0. Only that thread writes it.
 ///
@@ -12,13 +12,13 @@ use super::locked;
 #[repr(align(128))]
 pub(super) struct Flag(pub AtomicUsize);
 
-static SPARE_FLAGS: Mutex<Vec<&'static Flag>> = Mutex::new(Vec::new());
+static SPARE_FLAGS: PerProcess<Vec<&'static Flag>> = PerProcess::new();
 
 struct ReturnFlag;
 
 impl Drop for ReturnFlag {
     fn drop(&mut self) {
-        locked(&SPARE_FLAGS).extend(FLAG.take());
+        SPARE_FLAGS.lock().extend(FLAG.take());
     }
 }
 
@@ -36,7 +36,7 @@ pub(super) fn flag() -> Option<&'static Flag> {
 /// This thread's flag, unless the thread is ending or the system has no barrier.
 pub(super) fn flag_or_make() -> Option<&'static Flag> {
     if flag().is_none() && enable_bias() && AT_EXIT.try_with(|_| ()).is_ok() {
-        let spare = locked(&SPARE_FLAGS).pop();
+        let spare = SPARE_FLAGS.lock().pop();
         FLAG.set(Some(spare.unwrap_or_else(|| Box::leak(Box::new(Flag(AtomicUsize::new(0)))))));
     }
     flag()
@@ -44,11 +44,15 @@ pub(super) fn flag_or_make() -> Option<&'static Flag> {
 
 /// Asks the kernel for the barrier. The first call can take milliseconds, so a new pool makes it.
 pub(crate) fn enable_bias() -> bool {
-    static ENABLED: OnceLock<bool> = OnceLock::new();
-    *ENABLED.get_or_init(|| {
-        membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
-            && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
-    })
+    const UNKNOWN: u8 = 2;
+    // Not a `OnceLock`, which a fork could leave running for ever.
+    static ENABLED: AtomicU8 = AtomicU8::new(UNKNOWN);
+    if ENABLED.load(Acquire) == UNKNOWN {
+        let enabled = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
+            && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+        ENABLED.store(enabled.into(), Release);
+    }
+    ENABLED.load(Acquire) == 1
 }
 
 /// Acts as a full memory barrier on every thread of the process. It has worked before, so it can fail only

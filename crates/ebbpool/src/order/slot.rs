@@ -2,21 +2,19 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::sync::Mutex;
 
-use crate::fork::Process;
-use crate::lock::locked;
+use crate::fork::{PerProcess, Process};
 
 /// A number that no other `Slot` in the process has. The lowest spare one is handed out first.
 #[derive(Debug)]
 pub(crate) struct Slot(usize, Process);
 
 /// How many numbers there have been, and those now spare.
-static SLOTS: Mutex<(usize, BinaryHeap<Reverse<usize>>)> = Mutex::new((0, BinaryHeap::new()));
+static SLOTS: PerProcess<(usize, BinaryHeap<Reverse<usize>>)> = PerProcess::new();
 
 impl Slot {
     pub fn new() -> Self {
-        let (made, spare) = &mut *locked(&SLOTS);
+        let (made, spare) = &mut *SLOTS.lock();
         Self(spare.pop().map_or_else(|| std::mem::replace(made, *made + 1), |Reverse(index)| index), Process::current())
     }
 
@@ -28,7 +26,7 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         if self.1.is_current() {
-            locked(&SLOTS).1.push(Reverse(self.0));
+            SLOTS.lock().1.push(Reverse(self.0));
         }
     }
 }

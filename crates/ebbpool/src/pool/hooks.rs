@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -44,6 +45,8 @@ struct Lists {
 pub(super) struct Hooks {
     lists: Mutex<Lists>,
     collected: Condvar,
+    /// Blocks that hooks have allocated off the warm path, which a collection closes to them.
+    own_allocations: AtomicU64,
 }
 
 impl Pool {
@@ -96,8 +99,13 @@ thread_local!(static IN_HOOK: Cell<bool> = const { Cell::new(false) });
 /// Runs a hook. One that panics has said so, and the next may still help.
 pub(super) fn run(hook: impl FnOnce()) {
     IN_HOOK.set(true);
-    let _ = catch_unwind(AssertUnwindSafe(hook));
+    let _panic = catch_unwind(AssertUnwindSafe(hook));
     IN_HOOK.set(false);
+}
+
+/// Whether this thread is running a hook.
+pub(super) fn is_running() -> bool {
+    IN_HOOK.get()
 }
 
 impl Hooks {
@@ -113,6 +121,16 @@ impl Hooks {
         lists.collecting += 1;
         let collectors = lists.collectors.iter().map(|(_, collector)| collector.clone()).collect();
         Some(Collecting { hooks: self, collectors, waited })
+    }
+
+    pub fn note_allocation(&self) {
+        if IN_HOOK.get() {
+            self.own_allocations.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn own_allocations(&self) -> u64 {
+        self.own_allocations.load(Relaxed)
     }
 
     /// Whether this thread could collect.

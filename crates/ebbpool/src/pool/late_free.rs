@@ -50,7 +50,7 @@ impl Pool {
                 }
                 Ok(fences)
             }
-            After::Device => Ok([turn.device_fence()].into_iter().collect()),
+            After::Device => stream.check_device(self.device()).map(|()| [turn.device_fence()].into_iter().collect()),
         })
     }
 }

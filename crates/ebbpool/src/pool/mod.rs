@@ -133,16 +133,18 @@ impl Pool {
         };
         let identity = shared.identify(stream)?;
         let mut found = shared.find(stream, identity);
-        if found.take_if(|arena| arena.is_pressed(request)).is_some() {
+        drop(found.take_if(|arena| arena.is_pressed(request)));
+        if found.is_none() {
             shared.relieve(size, stream, identity);
             found = shared.find(stream, identity);
         }
         if let Some(mut arena) = found
             && let Some(placed) = arena.heap.take(request).or_else(|| arena.heap.take_in_view(request))
         {
+            shared.hooks.note_allocation();
             return Ok(arena.issue(placed, request));
         }
-        shared.miss_or_reclaim(request, stream, identity)
+        shared.miss_or_reclaim(request, stream, identity).inspect(|_| shared.hooks.note_allocation())
     }
 
     #[inline(never)]

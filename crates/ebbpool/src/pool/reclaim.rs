@@ -28,6 +28,8 @@ pub(super) struct Reclaim {
     pacer: Pacer,
     /// Whether arenas have marks.
     pub watching: bool,
+    /// The most that has been seen live since the marks were lowered.
+    highest: u64,
     pub collections: u64,
     pub early_collections: u64,
     pub time: Duration,
@@ -42,7 +44,14 @@ impl Turn<'_> {
 
     /// Makes every stream look at the pressure again. Marks only rise by themselves.
     pub fn lower_marks(&mut self) {
-        for &slot in self.occupied.iter().filter(|_| self.reclaim.watching) {
+        if self.reclaim.watching {
+            self.lower_all_marks();
+        }
+    }
+
+    fn lower_all_marks(&mut self) {
+        self.reclaim.highest = 0;
+        for &slot in &self.occupied {
             self.arenas().lock(slot).pressure_mark = i64::MIN;
         }
     }
@@ -54,24 +63,49 @@ impl Turn<'_> {
 }
 
 impl Shared {
-    /// Collects if that is due, for a request that would pass its arena's mark, and sets the next mark.
+    /// Collects if that is due, for a request that would pass its arena's mark or has no arena, and sets the next mark.
     #[cold]
     pub(super) fn relieve(&self, size: u64, stream: &Stream, identity: Identity) {
-        let mut turn = self.turn();
-        let mut live = turn.census(&self.arenas);
-        if turn.leeway(live + size) == 0 && turn.reclaim.pacer.allows(self.meter.device.clock().now()) {
-            turn.unlocked(|| self.hooks.begin(Collection::Early).map(|right| self.collect(&right, Collection::Early)));
-            live = turn.census(&self.arenas);
+        // The mark stays low, so that each of a hook's allocations is counted.
+        if hooks::is_running() {
+            return;
         }
-        let step = turn.leeway(live + size).max(turn.capacity() / STEP) / turn.occupied.len().max(1) as u64;
+        let mut turn = self.turn();
+        let room = turn.reclaim.watching.then(|| size + self.look(&mut turn, size));
         if let Some(mut arena) = self.find(stream, identity) {
-            arena.pressure_mark = arena.tally.live.saturating_add_unsigned(size + step);
+            arena.pressure_mark = room.map_or(i64::MAX, |room| arena.tally.live.saturating_add_unsigned(room));
         }
     }
 
+    /// Collects if that is due, and returns each stream's share of the way from `size` more bytes to the next look.
+    fn look(&self, turn: &mut Turn<'_>, size: u64) -> u64 {
+        let is_due = |turn: &Turn<'_>| turn.reclaim.pacer.allows(self.meter.device.clock().now());
+        let mut live = turn.census(&self.arenas) + size;
+        if turn.leeway(live) == 0 && is_due(turn) {
+            turn.unlocked(|| {
+                // Another thread may have collected since we asked.
+                let right = self.hooks.begin(Collection::Early).filter(|_| is_due(&self.turn()));
+                right.map(|right| self.collect(&right, Collection::Early))
+            });
+            live = turn.census(&self.arenas) + size;
+        }
+        let share = turn.leeway(live).max(turn.capacity() / STEP) / turn.occupied.len().max(1) as u64;
+        // The others' shares are of a longer way. Only a new high cuts them, or streams that take turns would never be warm.
+        if live > turn.reclaim.highest {
+            turn.reclaim.highest = live;
+            for mut arena in turn.occupied.iter().map(|&slot| self.arenas.lock(slot)) {
+                arena.pressure_mark = arena.pressure_mark.min(arena.tally.live.saturating_add_unsigned(share));
+            }
+        }
+        share
+    }
+
     fn collect(&self, collecting: &Collecting<'_>, collection: Collection) {
-        let clock = self.meter.device.clock();
-        let (before, start) = (self.turn().census(&self.arenas), clock.now());
+        let (clock, mut turn) = (self.meter.device.clock(), self.turn());
+        turn.lower_all_marks();
+        let before = turn.census(&self.arenas);
+        drop(turn);
+        let start = clock.now();
         collecting.run(collection);
         let (end, mut turn) = (clock.now(), self.turn());
         let (freed, capacity) = (before.saturating_sub(turn.census(&self.arenas)), turn.capacity());
@@ -126,10 +160,11 @@ impl Shared {
         turn.out_of_memory(&self.arenas, size)
     }
 
-    /// The count of allocations so far, unless no collection could make room for `request`.
+    /// The count of allocations so far, other than by hooks, unless no collection could make room for `request`.
     fn worth_collecting(&self, request: Request) -> Option<u64> {
         let turn = self.turn();
-        (request.size <= turn.policy.most && self.hooks.has_collector()).then(|| turn.stats(&self.arenas).allocations)
+        let allocations = || turn.stats(&self.arenas).allocations.wrapping_sub(self.hooks.own_allocations());
+        (request.size <= turn.policy.most && self.hooks.has_collector()).then(allocations)
     }
 }
 

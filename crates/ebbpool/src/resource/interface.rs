@@ -17,7 +17,8 @@ use crate::stream::Stream;
 /// A block must have the size and alignment asked for, and overlap no other live block. It must be valid for
 /// work queued on the allocating stream from then until its free, or until the resource is dropped. After a
 /// free, no new use of the memory may run before the work queued so far on the freeing stream, nor before the
-/// memory's earlier users. Freeing another resource's block must do no harm.
+/// memory's earlier users. Freeing another resource's block must do no harm. If the type is `Clone`, a clone
+/// must be the same resource: it frees the other's blocks, and keeps them valid.
 pub unsafe trait Resource: Send + Sync {
     /// The device whose streams it takes.
     fn device(&self) -> &Device;
@@ -37,6 +38,7 @@ pub unsafe trait Resource: Send + Sync {
     /// a pool does, `stream` is made to wait for them.
     fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
         let waited = match others {
+            _ if self.device().is_inherited() => return Ok(()),
             After::Streams(others) => others.iter().try_for_each(|other| stream.wait_for(other)),
             After::Device => stream.wait_for_device(),
         };
