@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, LazyLock, Mutex, Once, Weak};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -89,9 +89,11 @@ fn run(task: &Weak<dyn Task>, now: Duration) -> Option<Duration> {
 }
 
 fn spawn(task: Weak<dyn Task>, bell: Arc<Bell>, prepare: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    static AT_EXIT: Once = Once::new();
-    // SAFETY: the function does not unwind. The driver is loaded by now, so this runs before its own handlers.
-    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(stop_at_exit) });
+    static AT_EXIT: AtomicBool = AtomicBool::new(false);
+    if !AT_EXIT.swap(true, SeqCst) {
+        // SAFETY: the function does not unwind. The driver is loaded by now, so this runs before its own handlers.
+        unsafe { libc::atexit(stop_at_exit) };
+    }
     THREADS_OF.store(std::process::id(), SeqCst);
     let body = move || {
         let mut sleep = None;

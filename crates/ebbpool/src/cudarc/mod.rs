@@ -30,7 +30,8 @@ impl Stream {
     /// Uses one of cudarc's streams at full speed, and keeps it alive. It must be in `device`'s primary context, as those
     /// of `CudaContext::new` are, and must not be the per-thread one.
     ///
-    /// While it captures a graph, buffers refuse it, and a pool that fences it makes the capture fail.
+    /// While it captures a graph, buffers refuse it, and a pool that has to fence it makes the capture fail. Do not begin
+    /// a capture while another thread uses buffers on it.
     pub fn from_cudarc(device: &Device, stream: Arc<CudaStream>, fencing: Fencing) -> Result<Self> {
         let (context, ordinal) = (stream.context(), stream.context().ordinal());
         let why = if !context.is_primary() {

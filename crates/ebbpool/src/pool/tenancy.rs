@@ -38,7 +38,7 @@ impl Shared {
     pub(super) fn identify(&self, stream: &Stream) -> Result<Identity> {
         stream.check_device(&self.meter.device)?;
         match stream.lifetime() {
-            Some(_) => Ok(Identity::Known(stream.key)),
+            Some(_) => stream.refuse_capture().map(|()| Identity::Known(stream.key)),
             None => self.meter.fence_call().identify(stream.driver_stream()).map(Identity::Raw),
         }
     }
