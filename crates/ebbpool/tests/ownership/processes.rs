@@ -117,13 +117,10 @@ fn an_exit_with_live_buffers_and_busy_threads_is_clean_and_silent() {
         }
     });
     has_started.recv().unwrap();
-    // SAFETY: this child runs the exit handlers, as a program's would.
-    assert!(
-        in_child((), |()| if device.backend() == ebbpool::Backend::Host {
-            unsafe { libc::exit(0) }
-        })
-        .0
-    );
+    if device.backend() == ebbpool::Backend::Host {
+        // SAFETY: it only ends the child, through the exit handlers, as a program would.
+        assert!(in_child((), |()| unsafe { libc::exit(0) }).0);
+    }
     println!("exits");
     std::process::exit(0);
 }
