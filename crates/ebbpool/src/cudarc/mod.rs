@@ -1,4 +1,4 @@
-//! Buffers as arguments of [cudarc](::cudarc)'s kernel launches, copies and libraries.
+//! Buffers as arguments of cudarc's kernel launches, copies and libraries.
 //!
 //! Make a [`Stream`] with [`Stream::from_cudarc`]. Then `arg(&stream)` on a buffer, a slice or a shared reference gives an
 //! [`Arg`], and `arg_mut(&stream)` an [`ArgMut`]. They go wherever a `CudaSlice` is borrowed.
