@@ -48,6 +48,8 @@ pub use buffer::{Buffer, Scope, SharedBuffer, Slice, SliceMut};
 pub use compose::{Binning, FixedSize, current_resource, reset_current_resource, set_current_resource};
 pub use device::{Backend, Device};
 pub use error::{DriverError, Error, OutOfMemory, Result};
+#[doc(hidden)]
+pub use lock::BiasedLock;
 pub use pool::{Collection, Compacted, HookId, Pool, PoolBuilder, Relocated, Stats};
 pub use release::Release;
 pub use resource::{After, Resource, Trimmed, Wait, adaptor, source};

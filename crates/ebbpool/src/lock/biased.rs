@@ -19,8 +19,10 @@ use super::threads::{self, Flag};
 /// The barrier costs microseconds. After one, a thread must lock this many times running to be favoured.
 const STREAK: u32 = 4096;
 
+/// For the C interface's table of pointers, and not part of this crate's interface.
+#[doc(hidden)]
 #[repr(C)]
-pub(crate) struct BiasedLock<T> {
+pub struct BiasedLock<T> {
     /// Changes only under `held`.
     favoured: AtomicPtr<Flag>,
     held: AtomicUsize,
@@ -97,7 +99,7 @@ fn wait_until(mut done: impl FnMut() -> bool) {
     }
 }
 
-pub(crate) struct BiasedGuard<'a, T> {
+pub struct BiasedGuard<'a, T> {
     lock: &'a BiasedLock<T>,
     /// The thread's flag, or `held`.
     release: &'a AtomicUsize,

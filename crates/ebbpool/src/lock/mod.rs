@@ -5,7 +5,8 @@ mod threads;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(crate) use biased::{BiasedGuard, BiasedLock};
+pub(crate) use biased::BiasedGuard;
+pub use biased::BiasedLock;
 pub(crate) use threads::enable_bias;
 
 /// Locks `mutex`. Foreign code never runs under our locks, so poison tells us nothing that we can act on.
