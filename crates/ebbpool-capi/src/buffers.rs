@@ -1,11 +1,12 @@
 //! Counted buffers: making references, handing their memory to others, and freeing them.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::sync::PoisonError;
 
 use ebbpool::Buffer;
 
-use crate::entry::{Out, given, offer, report};
+use crate::entry::{given, offer, report};
 use crate::globals::globals;
 use crate::hooks::{UserData, ebbpool_destructor};
 use crate::pools::ebbpool_pool;
@@ -37,7 +38,7 @@ pub unsafe extern "C" fn ebbpool_buffer_create(
     pool: Option<&ebbpool_pool>,
     size: usize,
     stream: ebbpool_stream,
-    out: Out<'_, ebbpool_buffer>,
+    out: Option<&mut MaybeUninit<ebbpool_buffer>>,
 ) -> ebbpool_status {
     entry!(ebbpool_buffer_create(pool, size, stream, out) {
         let (pool, out) = (ebbpool_pool::usable(pool)?, given(out, "out")?);
@@ -61,7 +62,7 @@ pub unsafe extern "C" fn ebbpool_buffer_wrap(
     stream: ebbpool_stream,
     done: ebbpool_destructor,
     user: *mut c_void,
-    out: Out<'_, ebbpool_buffer>,
+    out: Option<&mut MaybeUninit<ebbpool_buffer>>,
 ) -> ebbpool_status {
     entry!(ebbpool_buffer_wrap(pool, pointer, size, stream, done, user, out) {
         let wrapped = Some((pointer as u64, UserData::new(user, done)));
@@ -83,7 +84,7 @@ pub unsafe extern "C" fn ebbpool_buffer_view(
     buffer: ebbpool_buffer,
     offset: usize,
     size: usize,
-    out: Out<'_, ebbpool_buffer>,
+    out: Option<&mut MaybeUninit<ebbpool_buffer>>,
 ) -> ebbpool_status {
     entry!(ebbpool_buffer_view(buffer, offset, size, out) {
         let (references, out) = (&globals().references, given(out, "out")?);
@@ -95,7 +96,10 @@ pub unsafe extern "C" fn ebbpool_buffer_view(
 /// Kills one reference. `returned`, unless it is NULL, says whether that put the memory back in the pool. It waits for no
 /// stream, and a second free, or a free of 0, does nothing.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ebbpool_buffer_free(buffer: ebbpool_buffer, returned: Out<'_, bool>) -> ebbpool_status {
+pub unsafe extern "C" fn ebbpool_buffer_free(
+    buffer: ebbpool_buffer,
+    returned: Option<&mut MaybeUninit<bool>>,
+) -> ebbpool_status {
     entry!(ebbpool_buffer_free(buffer, returned) {
         let reference = globals().references.remove(buffer)?;
         let is_ours = reference.as_ref().is_some_and(|reference| !is_wrapped(reference));
@@ -126,7 +130,7 @@ pub unsafe extern "C" fn ebbpool_buffer_use(
     buffer: ebbpool_buffer,
     stream: ebbpool_stream,
     write: bool,
-    out: Out<'_, *mut c_void>,
+    out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> ebbpool_status {
     entry!(ebbpool_buffer_use(buffer, stream, write, out) {
         with_buffer(buffer, |reference, pool| {
@@ -147,7 +151,7 @@ pub unsafe extern "C" fn ebbpool_buffer_export(
     buffer: ebbpool_buffer,
     stream: ebbpool_stream,
     any_stream: bool,
-    out: Out<'_, *mut c_void>,
+    out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> ebbpool_status {
     entry!(ebbpool_buffer_export(buffer, stream, any_stream, out) {
         with_buffer(buffer, |reference, pool| {

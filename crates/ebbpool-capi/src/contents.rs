@@ -6,6 +6,7 @@ use std::slice;
 use ebbpool::Stream;
 
 use crate::buffers::{ebbpool_buffer, with_buffer};
+use crate::entry::null;
 use crate::globals::globals;
 use crate::references::{Reference, is_wrapped, pool_of};
 use crate::status::{Failure, Result, ebbpool_status};
@@ -23,9 +24,9 @@ unsafe fn on_part(
     with_buffer(buffer, |reference, pool| {
         // SAFETY: the caller's promise.
         let stream = unsafe { pool.streams.get(stream) };
-        work(&reference.view(offset..offset.saturating_add(size))?, &stream)?;
-        // Its owner cannot know of our work, and may reuse the memory as soon as we let go.
-        Ok(if is_wrapped(reference) { stream.synchronize() } else { Ok(()) }?)
+        let done = work(&reference.view(offset..offset.saturating_add(size))?, &stream);
+        // Its owner cannot know of our work, even half of it, and may reuse the memory as soon as we let go.
+        done.and(if is_wrapped(reference) { stream.synchronize().map_err(Failure::from) } else { Ok(()) })
     })
 }
 
@@ -33,7 +34,7 @@ unsafe fn on_part(
 fn host(pointer: *const c_void, size: usize, name: &str) -> Result<*mut u8> {
     match (pointer.is_null(), size) {
         (_, 0) => Ok(std::ptr::dangling_mut()),
-        (true, _) => Err(Failure::invalid(format!("`{name}` is NULL"))),
+        (true, _) => Err(null(name)),
         _ => Ok(pointer.cast_mut().cast()),
     }
 }

@@ -77,14 +77,17 @@ pub fn guard(body: impl FnOnce() -> Result<()>) -> ebbpool_status {
 /// An argument that must not be null.
 #[inline(always)]
 pub fn given<T>(argument: Option<T>, name: &str) -> Result<T> {
-    argument.ok_or_else(|| Failure::invalid(format!("`{name}` is NULL")))
+    argument.ok_or_else(|| null(name))
 }
 
-/// Where a result goes. It need not be initialized.
-pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+#[cold]
+#[inline(never)]
+pub fn null(name: &str) -> Failure {
+    Failure::invalid(format!("`{name}` is NULL"))
+}
 
 /// Writes a result that the caller may not want.
-pub fn offer<T>(out: Out<'_, T>, value: T) {
+pub fn offer<T>(out: Option<&mut MaybeUninit<T>>, value: T) {
     out.map(|out| out.write(value));
 }
 

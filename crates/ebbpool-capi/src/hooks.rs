@@ -1,10 +1,11 @@
 //! Collectors and out-of-memory callbacks.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 
 use ebbpool::{Collection, HookId};
 
-use crate::entry::{Out, given, offer};
+use crate::entry::{given, offer};
 use crate::globals::locked;
 use crate::pools::ebbpool_pool;
 use crate::reports::ebbpool_out_of_memory;
@@ -76,7 +77,7 @@ pub unsafe extern "C" fn ebbpool_on_collect(
     collector: ebbpool_collector,
     done: ebbpool_destructor,
     user: *mut c_void,
-    out: Out<'_, ebbpool_hook>,
+    out: Option<&mut MaybeUninit<ebbpool_hook>>,
 ) -> ebbpool_status {
     entry!(ebbpool_on_collect(pool, collector, done, user, out) {
         let user = UserData::new(user, done);
@@ -103,7 +104,7 @@ pub unsafe extern "C" fn ebbpool_on_out_of_memory(
     callback: ebbpool_callback,
     done: ebbpool_destructor,
     user: *mut c_void,
-    out: Out<'_, ebbpool_hook>,
+    out: Option<&mut MaybeUninit<ebbpool_hook>>,
 ) -> ebbpool_status {
     entry!(ebbpool_on_out_of_memory(pool, callback, done, user, out) {
         let user = UserData::new(user, done);

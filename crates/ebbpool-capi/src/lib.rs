@@ -8,19 +8,26 @@
 #[macro_use]
 mod entry;
 
-mod buffers;
-mod contents;
 mod first_copy;
 mod globals;
-mod hooks;
-mod memory;
 mod pointers;
-mod pools;
 mod references;
-mod reports;
 mod settings;
+
+// The header has these in this order.
 mod status;
+
+mod pools;
+mod reports;
+
 mod streams;
+
+mod memory;
+
+mod hooks;
+
+mod buffers;
+mod contents;
 
 pub use buffers::*;
 pub use contents::*;

@@ -1,13 +1,18 @@
 //! Allocating and freeing bare pointers.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 
 use ebbpool::{Block, FreeError};
 
-use crate::entry::{Out, given};
+use crate::entry::given;
 use crate::pools::ebbpool_pool;
 use crate::status::{Failure, Result, ebbpool_status};
 use crate::streams::ebbpool_stream;
+
+const ALIGN: usize = 256;
+
+type Freed = std::result::Result<(), FreeError>;
 
 /// Allocates `size` bytes, aligned to 256, for work on `stream`. Size 0 gives NULL, and takes nothing.
 ///
@@ -18,13 +23,17 @@ pub unsafe extern "C" fn ebbpool_allocate(
     pool: Option<&ebbpool_pool>,
     size: usize,
     stream: ebbpool_stream,
-    out: Out<'_, *mut c_void>,
+    out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> ebbpool_status {
     entry!(ebbpool_allocate(pool, size, stream, out) {
         let (pool, out) = (ebbpool_pool::usable(pool)?, given(out, "out")?);
         // SAFETY: the caller's promise.
-        let stream = unsafe { pool.streams.get(stream) };
-        out.write(list(pool, pool.pool.allocate(size as u64, &stream)?));
+        let pointer = match unsafe { pool.streams.seated(stream) } {
+            Some(stream) => list(pool, pool.pool.allocate(size as u64, stream)?),
+            // SAFETY: the caller's promise.
+            None => unsafe { allocate_in_general(pool, size, ALIGN, stream) }?,
+        };
+        out.write(pointer);
         Ok(())
     })
 }
@@ -36,13 +45,12 @@ pub unsafe extern "C" fn ebbpool_allocate_aligned(
     size: usize,
     align: usize,
     stream: ebbpool_stream,
-    out: Out<'_, *mut c_void>,
+    out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> ebbpool_status {
     entry!(ebbpool_allocate_aligned(pool, size, align, stream, out) {
         let (pool, out) = (ebbpool_pool::usable(pool)?, given(out, "out")?);
         // SAFETY: the caller's promise.
-        let stream = unsafe { pool.streams.get(stream) };
-        out.write(list(pool, pool.pool.allocate_aligned(size as u64, align as u64, &stream)?));
+        out.write(unsafe { allocate_in_general(pool, size, align, stream) }?);
         Ok(())
     })
 }
@@ -56,7 +64,7 @@ pub unsafe extern "C" fn ebbpool_allocate_aligned(
 pub unsafe extern "C" fn ebbpool_free(pool: Option<&ebbpool_pool>, pointer: *mut c_void) -> ebbpool_status {
     entry!(ebbpool_free(pool, pointer) {
         let pool = given(pool, "pool")?;
-        free_with(pool, pointer, |block| pool.pool.free_where_allocated(block))
+        free_with(pool, pointer, #[inline(always)] |block| pool.pool.free_where_allocated(block))
     })
 }
 
@@ -71,8 +79,26 @@ pub unsafe extern "C" fn ebbpool_free_on(
     entry!(ebbpool_free_on(pool, pointer, stream) {
         let pool = given(pool, "pool")?;
         // SAFETY: the caller's promise.
-        free_with(pool, pointer, |block| pool.pool.free(block, &*unsafe { pool.streams.get(stream) }))
+        match unsafe { pool.streams.seated(stream) } {
+            Some(stream) => free_with(pool, pointer, #[inline(always)] |block| pool.pool.free(block, stream)),
+            // SAFETY: the caller's promise.
+            None => free_any(pool, pointer, &|block| pool.pool.free(block, &*unsafe { pool.streams.get(stream) })),
+        }
     })
+}
+
+/// # Safety
+/// `stream` is alive.
+#[inline(never)]
+unsafe fn allocate_in_general(
+    pool: &ebbpool_pool,
+    size: usize,
+    align: usize,
+    stream: ebbpool_stream,
+) -> Result<*mut c_void> {
+    // SAFETY: the caller's promise.
+    let stream = unsafe { pool.streams.get(stream) };
+    Ok(list(pool, pool.pool.allocate_aligned(size as u64, align as u64, &stream)?))
 }
 
 #[inline(always)]
@@ -84,22 +110,30 @@ fn list(pool: &ebbpool_pool, block: Block) -> *mut c_void {
     pointer
 }
 
-/// The block leaves the table before it is freed, as another thread may then get its address.
+/// A block leaves the table before it is freed, as another thread may then get its address.
 #[inline(always)]
-fn free_with(
-    pool: &ebbpool_pool,
-    pointer: *mut c_void,
-    free: impl FnOnce(Block) -> std::result::Result<(), FreeError>,
-) -> Result<()> {
+fn free_with(pool: &ebbpool_pool, pointer: *mut c_void, free: impl Fn(Block) -> Freed) -> Result<()> {
+    if !pool.is_inherited()
+        && let Some(block) = pool.pointers.remove_mine(pointer as u64)
+    {
+        return free(block).map_err(|failed| relist(pool, failed));
+    }
+    free_any(pool, pointer, &free)
+}
+
+#[inline(never)]
+fn free_any(pool: &ebbpool_pool, pointer: *mut c_void, free: &dyn Fn(Block) -> Freed) -> Result<()> {
     if pointer.is_null() || pool.is_inherited() {
         return Ok(());
     }
-    let block = pool.pointers.remove(pointer as u64).ok_or_else(|| not_live(pointer))?;
-    free(block).map_err(|failed| {
-        let failure = failed.error().clone().into();
-        pool.pointers.insert(failed.into_block());
-        failure
-    })
+    free(pool.pointers.remove(pointer as u64).ok_or_else(|| not_live(pointer))?).map_err(|failed| relist(pool, failed))
+}
+
+#[cold]
+fn relist(pool: &ebbpool_pool, failed: FreeError) -> Failure {
+    let failure = failed.error().clone().into();
+    pool.pointers.insert(failed.into_block());
+    failure
 }
 
 #[cold]

@@ -1,41 +1,78 @@
-//! The live blocks of one pool, by address. Neighbouring pages have different locks, so streams seldom share one.
+//! The live blocks of one pool, by address.
+//!
+//! A block is listed in the table of the thread that allocated it, and stays there until it is freed. So a thread that
+//! frees its own blocks shares nothing, and takes its table's lock with no atomic instruction.
 
-use std::sync::Mutex;
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
-use ebbpool::Block;
+use ebbpool::{BiasedLock, Block};
 use rustc_hash::FxHashMap;
 
-use crate::globals::locked;
-
-const SHARDS: usize = 512;
+/// Threads get tables in turn, and later ones share.
+const TABLES: usize = 1 << u8::BITS;
+const HINTS: usize = 1 << 16;
 const PAGE_BITS: u32 = 21;
 
-#[derive(Default)]
-#[repr(align(64))]
-struct Shard(Mutex<FxHashMap<u64, Block>>);
+static THREADS: AtomicUsize = AtomicUsize::new(0);
 
-pub struct Pointers(Box<[Shard; SHARDS]>);
+thread_local!(static MINE: Cell<Option<u8>> = const { Cell::new(None) });
+
+#[repr(align(128))]
+struct Table(BiasedLock<FxHashMap<u64, Block>>);
+
+pub struct Pointers {
+    tables: Box<[Table; TABLES]>,
+    /// By page, the table that last listed a block there. It only spares other threads a search.
+    hints: Box<[AtomicU8; HINTS]>,
+}
 
 impl Pointers {
     pub fn new() -> Self {
-        Self(Box::new(std::array::from_fn(|_| Shard::default())))
+        Self { tables: boxed(|| Table(BiasedLock::new(FxHashMap::default()))), hints: boxed(AtomicU8::default) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&self, block: Block) {
+        let (mine, hint) = (my_table(), self.hint(block.address()));
+        if hint.load(Relaxed) != mine {
+            hint.store(mine, Relaxed);
+        }
         // The address was not live, so nothing is replaced.
-        let _ = locked(self.shard(block.address())).insert(block.address(), block);
+        self.tables[usize::from(mine)].0.lock().entry(block.address()).or_insert(block);
     }
 
-    #[inline]
+    /// Looks only among the blocks that this thread allocated.
+    #[inline(always)]
+    pub fn remove_mine(&self, address: u64) -> Option<Block> {
+        self.tables[usize::from(my_table())].0.lock().remove(&address)
+    }
+
     pub fn remove(&self, address: u64) -> Option<Block> {
-        locked(self.shard(address)).remove(&address)
+        let remove = |table: &Table| table.0.lock().remove(&address);
+        remove(&self.tables[usize::from(self.hint(address).load(Relaxed))])
+            .or_else(|| self.tables.iter().take(THREADS.load(Relaxed)).find_map(remove))
     }
 
-    #[inline]
-    fn shard(&self, address: u64) -> &Mutex<FxHashMap<u64, Block>> {
-        // Large blocks tend to start at multiples of a large power of two, so the high bits count too.
-        let page = (address >> PAGE_BITS) as usize;
-        &self.0[(page + page / SHARDS) % SHARDS].0
+    #[inline(always)]
+    fn hint(&self, address: u64) -> &AtomicU8 {
+        &self.hints[(address >> PAGE_BITS) as usize % HINTS]
     }
+}
+
+#[inline(always)]
+fn my_table() -> u8 {
+    #[cold]
+    fn choose() -> u8 {
+        let table = (THREADS.fetch_add(1, Relaxed) % TABLES) as u8;
+        MINE.set(Some(table));
+        table
+    }
+    MINE.get().unwrap_or_else(choose)
+}
+
+/// An array that is never on the stack, which may be a coroutine's.
+fn boxed<T, const N: usize>(make: impl FnMut() -> T) -> Box<[T; N]> {
+    let all: Vec<T> = std::iter::repeat_with(make).take(N).collect();
+    all.try_into().ok().expect("there are N of them")
 }

@@ -1,11 +1,12 @@
 //! Making pools, sharing them, and giving their memory back.
 
 use std::ffi::{CStr, c_char};
+use std::mem::MaybeUninit;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use ebbpool::{Backend, Device, HookId, Pool, Size};
 
-use crate::entry::{Out, given, report, strings};
+use crate::entry::{given, report, strings};
 use crate::globals::{globals, locked};
 use crate::pointers::Pointers;
 use crate::reports::*;
@@ -70,6 +71,14 @@ impl ebbpool_pool {
     }
 }
 
+impl Drop for ebbpool_pool {
+    /// Another thread may keep the core's pool for a moment, under a lock of ours. It must find no foreign code to run.
+    fn drop(&mut self) {
+        let hooks = std::mem::take(&mut locked(&self.hooks).1);
+        hooks.into_iter().for_each(|(_, id)| _ = self.pool.remove_hook(id));
+    }
+}
+
 /// Makes a pool, with one count.
 ///
 /// `settings` is NULL, or strings such as "limit=4GiB" followed by NULL. The names are backend, device, limit,
@@ -78,7 +87,7 @@ impl ebbpool_pool {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_pool_create(
     settings: *const *const c_char,
-    out: Out<'_, *mut ebbpool_pool>,
+    out: Option<&mut MaybeUninit<*mut ebbpool_pool>>,
 ) -> ebbpool_status {
     entry!(ebbpool_pool_create(settings, out) {
         // SAFETY: the caller's promise.
@@ -91,7 +100,10 @@ pub unsafe extern "C" fn ebbpool_pool_create(
 /// Gives a count of the pool that the whole process shares on `device`, Python included. Until one is set, it is made on
 /// first use, from the EBBPOOL_* variables.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ebbpool_default_pool(device: i32, out: Out<'_, *mut ebbpool_pool>) -> ebbpool_status {
+pub unsafe extern "C" fn ebbpool_default_pool(
+    device: i32,
+    out: Option<&mut MaybeUninit<*mut ebbpool_pool>>,
+) -> ebbpool_status {
     entry!(ebbpool_default_pool(device, out) {
         let (out, settings) = (given(out, "out")?, Settings::new(&[])?);
         if device < EBBPOOL_CURRENT_DEVICE {
@@ -135,8 +147,8 @@ pub unsafe extern "C" fn ebbpool_pool_retain(pool: Option<&ebbpool_pool>) -> ebb
     })
 }
 
-/// Gives up a count, and ignores NULL. The last one waits for the work that may still use the pool's memory, and gives it
-/// all back, pointers that were never freed too.
+/// Gives up a count, and ignores NULL. The last one removes the hooks, waits for the work that may still use the pool's
+/// memory, and gives it all back, pointers that were never freed too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_pool_release(pool: *mut ebbpool_pool) -> ebbpool_status {
     entry!(ebbpool_pool_release(pool) {
@@ -168,7 +180,7 @@ pub unsafe extern "C" fn ebbpool_pool_describe(
 pub unsafe extern "C" fn ebbpool_parse_size(
     pool: Option<&ebbpool_pool>,
     text: *const c_char,
-    out: Out<'_, u64>,
+    out: Option<&mut MaybeUninit<u64>>,
 ) -> ebbpool_status {
     entry!(ebbpool_parse_size(pool, text, out) {
         // SAFETY: the caller's promise.
@@ -227,7 +239,7 @@ pub unsafe extern "C" fn ebbpool_compact(
         let pool = ebbpool_pool::usable(pool)?;
         let alone = pool.uses.write().unwrap_or_else(PoisonError::into_inner);
         let mut buffers = globals().references.of(pool);
-        buffers.retain(|buffer| !buffer.is_exported());
+        buffers.retain(|buffer| !buffer.is_empty() && !buffer.is_exported());
         let blocks: Vec<_> = buffers.iter().map(|buffer| (buffer.address(), buffer.len() as u64)).collect();
         // SAFETY: the caller's promise with `force`. Without, these buffers are kept live and out of use.
         let compacted = unsafe { if force { pool.pool.compact() } else { pool.pool.compact_only(&blocks) } };

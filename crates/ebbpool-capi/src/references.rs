@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use ebbpool::{After, Block, Device, FreeError, Resource, SharedBuffer, Stream, Trimmed, Wait};
+use ebbpool::{After, Block, Device, FreeError, Pool, Resource, SharedBuffer, Stream, Trimmed, Wait};
 use rustc_hash::FxHashMap;
 
 use crate::globals::locked;
@@ -96,6 +96,19 @@ pub struct Origin {
     pub(crate) wrapped: Option<(u64, UserData)>,
 }
 
+type Freed = std::result::Result<(), FreeError>;
+
+impl Origin {
+    /// No handle is left to try again with. So if a stream cannot be fenced, the memory waits for the whole device.
+    fn free_with(&self, stream: &Stream, free: impl FnOnce(&Pool) -> Freed) -> Freed {
+        if self.wrapped.is_some() {
+            return Ok(());
+        }
+        let pool = &self.pool.pool;
+        free(pool).or_else(|failed| pool.free_after(failed.into_block(), stream, After::Device))
+    }
+}
+
 // SAFETY: the memory is the pool's, or whoever wrapped it has vouched for it. A buffer of bytes needs no alignment.
 unsafe impl Resource for Origin {
     fn device(&self) -> &Device {
@@ -110,12 +123,12 @@ unsafe impl Resource for Origin {
         }
     }
 
-    fn free(&self, block: Block, stream: &Stream) -> std::result::Result<(), FreeError> {
-        if self.wrapped.is_some() { Ok(()) } else { self.pool.pool.free(block, stream) }
+    fn free(&self, block: Block, stream: &Stream) -> Freed {
+        self.free_with(stream, |pool| pool.free(block, stream))
     }
 
-    fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> std::result::Result<(), FreeError> {
-        if self.wrapped.is_some() { Ok(()) } else { self.pool.pool.free_after(block, stream, others) }
+    fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Freed {
+        self.free_with(stream, |pool| pool.free_after(block, stream, others))
     }
 
     fn trim_with(&self, keep: u64, wait: Wait) -> ebbpool::Result<Trimmed> {

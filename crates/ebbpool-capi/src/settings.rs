@@ -54,7 +54,7 @@ impl Settings {
             [("auto", Device::auto), ("cuda", Device::cuda), ("host", |_| Device::host())];
         let open = self.get("backend", |text| choose(text, &open))?.unwrap_or(Device::auto);
         let ordinal = self.ordinal(ordinal)?;
-        Ok((open(ordinal)?, ordinal))
+        Ok((open(ordinal).map_err(|error| self.blame(error))?, ordinal))
     }
 
     pub fn limit(&self) -> Result<Option<Size>> {
@@ -78,15 +78,16 @@ impl Settings {
         builder = self.apply(builder, "legacy_ipc", switch, PoolBuilder::legacy_ipc)?;
         builder = self.apply(builder, "shareable", switch, PoolBuilder::shareable)?;
         let upstreams = ["pages", "cuda", "async", "managed", "pinned", "system"].map(|name| (name, name));
+        let blame = |error| self.blame(error);
         builder = match self.get("upstream", |text| choose(text, &upstreams))? {
-            Some("cuda") => builder.upstream(source::Cuda::new(device)?),
-            Some("async") => builder.upstream(source::Async::new(device)?),
-            Some("managed") => builder.upstream(source::Managed::new(device)?),
-            Some("pinned") => builder.upstream(source::Pinned::new(device)?),
-            Some("system") => builder.upstream(source::System::new(device)?),
+            Some("cuda") => builder.upstream(source::Cuda::new(device).map_err(blame)?),
+            Some("async") => builder.upstream(source::Async::new(device).map_err(blame)?),
+            Some("managed") => builder.upstream(source::Managed::new(device).map_err(blame)?),
+            Some("pinned") => builder.upstream(source::Pinned::new(device).map_err(blame)?),
+            Some("system") => builder.upstream(source::System::new(device).map_err(blame)?),
             _ => builder,
         };
-        builder.build().map_err(|error| self.blame(error))
+        builder.build().map_err(blame)
     }
 
     /// Values that are each well formed may still be refused, and the user may not know that a variable is set.
@@ -94,11 +95,9 @@ impl Settings {
         let found =
             NAMES.iter().filter_map(|name| self.find(name)).filter(|(origin, _)| origin.starts_with("EBBPOOL_"));
         let variables: Vec<_> = found.map(|(origin, value)| format!("{origin}={value}")).collect();
-        match error {
-            ebbpool::Error::InvalidArgument(why) if !variables.is_empty() => {
-                Failure::invalid(format!("{why} (the environment has {})", variables.join(", ")))
-            }
-            error => error.into(),
+        match Failure::from(error) {
+            failure if variables.is_empty() => failure,
+            failure => failure.with_note(&format!("the environment has {}", variables.join(", "))),
         }
     }
 

@@ -58,6 +58,13 @@ impl Failure {
         Self::new(EBBPOOL_INVALID_ARGUMENT, message)
     }
 
+    pub fn with_note(self, note: &str) -> Self {
+        let mut noted = Self::new(self.0.status, format!("{} ({note})", self.0.message.to_string_lossy()));
+        noted.0.lack = self.0.lack;
+        noted
+    }
+
+    #[cold]
     pub fn inherited() -> Self {
         let why = "this was inherited through fork, and its memory is the parent's: start the child with spawn or exec";
         Self::new(EBBPOOL_UNAVAILABLE, why.into())

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
@@ -9,7 +10,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use ebbpool::{Device, Fencing, Stream};
 use rustc_hash::FxHashMap;
 
-use crate::entry::{Out, given};
+use crate::entry::given;
 use crate::globals::locked;
 use crate::pools::ebbpool_pool;
 use crate::status::{Failure, Result, ebbpool_status};
@@ -66,18 +67,24 @@ impl Streams {
 
     /// # Safety
     /// `stream` must stay alive, and must not be detached, until the result is dropped.
-    #[inline(always)]
     pub unsafe fn get(&self, stream: ebbpool_stream) -> Cow<'_, Stream> {
+        // SAFETY: the caller's promise.
+        unsafe { self.seated(stream).map_or_else(|| Cow::Owned(self.get_unseated(stream as usize)), Cow::Borrowed) }
+    }
+
+    /// The stream, if it can be found with no lock.
+    ///
+    /// # Safety
+    /// As for `get`.
+    #[inline(always)]
+    pub unsafe fn seated(&self, stream: ebbpool_stream) -> Option<&Stream> {
         let value = stream as usize;
         if value <= 1 {
-            return Cow::Borrowed(&self.default);
+            return Some(&self.default);
         }
-        match self.row(value).iter().find(|seat| seat.value.load(Acquire) == value) {
-            // SAFETY: it is in its box until it is detached.
-            Some(seat) => Cow::Borrowed(unsafe { &*seat.stream.load(Relaxed) }),
-            // SAFETY: the caller's promise.
-            None => Cow::Owned(unsafe { self.get_unseated(value) }),
-        }
+        let seat = self.row(value).iter().find(|seat| seat.value.load(Acquire) == value)?;
+        // SAFETY: it is in its box until it is detached.
+        Some(unsafe { &*seat.stream.load(Relaxed) })
     }
 
     unsafe fn get_unseated(&self, value: usize) -> Stream {
@@ -95,15 +102,29 @@ impl Streams {
         &self.seats[hash % (SEATS / ROW) * ROW..][..ROW]
     }
 
-    fn add(&self, table: &mut FxHashMap<usize, Attached>, stream: Stream, count: usize, is_ours: bool) {
+    fn add(&self, table: &mut FxHashMap<usize, Attached>, stream: Stream, is_ours: bool) {
         let (value, stream) = (stream.as_raw(), Box::new(stream));
-        let attached = table.entry(value).insert_entry(Attached { stream, count, is_ours }).into_mut();
+        let attached = table.entry(value).insert_entry(Attached { stream, count: 1, is_ours }).into_mut();
         match self.row(value).iter().find(|seat| seat.value.load(Relaxed) == VACANT) {
             Some(seat) => {
                 seat.stream.store(&raw mut *attached.stream, Relaxed);
                 seat.value.store(value, Release);
             }
             None => _ = self.standing.fetch_add(1, Relaxed),
+        }
+    }
+
+    fn create(&self, fencing: Fencing) -> Result<usize> {
+        // On the host backend any value can be attached, so a new stream's may be taken. Each try has another.
+        let mut taken = Vec::new();
+        loop {
+            let stream = Stream::with_fencing(self.device(), fencing)?;
+            let (value, mut table) = (stream.as_raw(), locked(&self.table));
+            if !table.contains_key(&value) {
+                self.add(&mut table, stream, true);
+                return Ok(value);
+            }
+            taken.push(stream);
         }
     }
 
@@ -123,7 +144,7 @@ impl Streams {
         }
         match stream.try_detach() {
             Err(stream) if !is_ours => {
-                self.add(&mut table, stream, 1, is_ours);
+                self.add(&mut table, stream, is_ours);
                 Err(Failure::invalid(format!("live buffers have used the stream {value:#x}: free them first")))
             }
             _ => Ok(()),
@@ -145,13 +166,11 @@ fn fencing(flags: u32) -> Result<Fencing> {
 pub unsafe extern "C" fn ebbpool_stream_create(
     pool: Option<&ebbpool_pool>,
     flags: u32,
-    out: Out<'_, ebbpool_stream>,
+    out: Option<&mut MaybeUninit<ebbpool_stream>>,
 ) -> ebbpool_status {
     entry!(ebbpool_stream_create(pool, flags, out) {
         let (streams, out) = (ebbpool_pool::usable(pool)?.streams, given(out, "out")?);
-        let stream = Stream::with_fencing(streams.device(), fencing(flags)?)?;
-        out.write(stream.as_raw() as ebbpool_stream);
-        streams.add(&mut locked(&streams.table), stream, 1, true);
+        out.write(streams.create(fencing(flags)?)? as ebbpool_stream);
         Ok(())
     })
 }
@@ -173,7 +192,7 @@ pub unsafe extern "C" fn ebbpool_stream_attach(
             attached.count += 1;
         } else if value > 1 {
             // SAFETY: the caller's promise.
-            streams.add(&mut table, unsafe { Stream::attach(streams.device(), value, fencing) }?, 1, false);
+            streams.add(&mut table, unsafe { Stream::attach(streams.device(), value, fencing) }?, false);
         }
         Ok(())
     })
