@@ -50,10 +50,19 @@ inline Job parse_job(int argc, char** argv) {
 // Skips every destructor: the driver takes back all that a process held.
 [[noreturn]] inline void leave(int status) { std::_Exit(status); }
 
+// Tells a peer of the streams that it will see, if it has a call for that.
+template <class Peer>
+void introduce(Peer& peer, std::span<const cudaStream_t> streams) {
+  if constexpr (requires { peer.attach(streams.front()); }) {
+    for (const cudaStream_t stream : streams) peer.attach(stream);
+  }
+}
+
 // Pays for the library's one-time initialisation, on a small block and a large one.
 template <class Peer>
 void warm_up(cudaStream_t stream) {
   Peer peer;
+  introduce(peer, {&stream, 1});
   for (const std::size_t size : {std::size_t{256}, 8 * kMiB}) {
     peer.free(peer.allocate(size, stream), size, stream);
   }
@@ -108,6 +117,7 @@ void run_row(const Job& job, const Input& input, std::span<const cudaStream_t> s
              const HeldGauge& held) {
   const auto start = Clock::now();
   Peer peer;
+  introduce(peer, streams.first(input.streams));
   const Nanos setup = Clock::now() - start;
   Event("setup")
       .number("ops", input.ops.size())

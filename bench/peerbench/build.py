@@ -9,12 +9,14 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .catalog import ROOT
 from .commands import SetupError, output_of
 from .libraries import Library
 
 SOURCES = ROOT / "bench" / "cpp"
+C_HEADERS = ROOT / "crates" / "ebbpool-c" / "include"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,18 @@ def rust_programs(bin_dir: Path | None) -> RustPrograms:
     )
 
 
+def c_library(bin_dir: Path | None) -> Library:
+    """Take libebbpool.so from `bin_dir`, or build it if that is None."""
+    if bin_dir is None:
+        files = [
+            Path(name) for each in _cargo("-p", "ebbpool-c") for name in each.get("filenames", ())
+        ]
+        path = next(file for file in files if file.name == "libebbpool.so")
+    elif not (path := bin_dir.resolve() / "libebbpool.so").is_file():
+        raise SetupError(f"--bin-dir: {path} is missing")
+    return Library("libebbpool", (C_HEADERS,), (path,))
+
+
 def peer_programs(
     libraries: Mapping[str, Sequence[Library]], work: Path
 ) -> dict[str, Path | SetupError]:
@@ -62,10 +76,10 @@ def peer_programs(
 
 def compile_program(source: Path, libraries: Sequence[Library], work: Path) -> Path:
     """Compile `source`, unless its text, headers, flags, compiler and libraries are unchanged."""
-    command = [*_compiler(), "-std=c++20", "-O2", "-DNDEBUG", str(source), *_flags(libraries)]
+    command = [*_compiler(), "-std=c++20", "-O2", "-DNDEBUG", str(source), *flags_for(libraries)]
     digest = hashlib.sha256(repr((command, libraries)).encode())
     digest.update(output_of([*_compiler(), "--version"]).encode())
-    for file in (source, *sorted(source.parent.glob("*.hpp"))):
+    for file in (source, *sorted(source.parent.glob("*.hpp")), *sorted(C_HEADERS.iterdir())):
         digest.update(file.read_bytes())
     program = work / f"{source.stem}-{digest.hexdigest()[:16]}"
     if not program.exists():
@@ -80,7 +94,8 @@ def _compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "g++")
 
 
-def _flags(libraries: Sequence[Library]) -> list[str]:
+def flags_for(libraries: Sequence[Library]) -> list[str]:
+    """Return the compiler's flags for a program that uses `libraries`."""
     # librmm cannot find its logger by itself, so the program must load it, used or not. The search
     # path is an RPATH, so that LD_LIBRARY_PATH cannot put another version in a library's place.
     flags = ["-Wl,--no-as-needed,--disable-new-dtags,--allow-shlib-undefined"]
@@ -92,6 +107,9 @@ def _flags(libraries: Sequence[Library]) -> list[str]:
 
 
 def _cargo_build(*target: str) -> Path:
+    return Path([each["executable"] for each in _cargo(*target) if each.get("executable")][-1])
+
+
+def _cargo(*target: str) -> list[dict[str, Any]]:
     cargo = ["cargo", "build", "--release", "--message-format=json-render-diagnostics"]
-    messages = map(json.loads, output_of([*cargo, *target], cwd=ROOT).splitlines())
-    return Path([message["executable"] for message in messages if message.get("executable")][-1])
+    return [json.loads(line) for line in output_of([*cargo, *target], cwd=ROOT).splitlines()]

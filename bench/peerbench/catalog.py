@@ -37,6 +37,14 @@ PEERS = (
         {"PYTORCH_ALLOC_CONF": "expandable_segments:True"},
     ),
 )
+# It runs in the peers' harness, and is never counted as one of them.
+C_LIBRARY = Peer(
+    "ebbpool-c",
+    "ebbpool from C",
+    "ebbpool_c",
+    {"EBBPOOL_BACKEND": "cuda"},
+    in_release_section=False,
+)
 
 
 @dataclass(frozen=True)

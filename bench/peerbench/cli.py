@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import docs, run, summary
-from .catalog import PEERS, ROOT, SECTIONS
+from .catalog import C_LIBRARY, PEERS, ROOT, SECTIONS
 from .commands import SetupError
 from .results import Results, load
 
@@ -31,7 +31,7 @@ def _run(options: argparse.Namespace) -> int:
     if options.saved:
         results = load(options.saved)
     else:
-        peers = [peer for peer in PEERS if peer.name in options.peers]
+        peers = [peer for peer in (C_LIBRARY, *PEERS) if peer.name in options.peers]
         plan = run.Plan(options.sections, peers, options.cap, options.timeout)
         programs = run.prepare(plan, options.bin_dir, options.wheels, WORK)
         if options.build_only:
@@ -57,7 +57,7 @@ def _present(results: Results, out: Path, *, write_docs: bool) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    peer_names = [peer.name for peer in PEERS]
+    peer_names = [peer.name for peer in (C_LIBRARY, *PEERS)]
     parser = argparse.ArgumentParser(
         prog="bench/peers",
         description="Run ebbpool, RMM, cudaMallocAsync and PyTorch's allocator on the same "
@@ -95,7 +95,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="give up on one run of ebbpool after this long (default: %(default)s)",
     )
-    add("--bin-dir", type=Path, metavar="DIR", help="take the Rust programs from DIR, not cargo")
+    add(
+        "--bin-dir",
+        type=Path,
+        metavar="DIR",
+        help="take the Rust programs and libebbpool.so from DIR, not cargo",
+    )
     add("--wheels", type=Path, metavar="DIR", help="take RMM's wheels from DIR, not pip")
     add(
         "--out",

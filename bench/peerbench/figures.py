@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from .catalog import EBBPOOL
+from .catalog import C_LIBRARY, EBBPOOL
 from .results import Outcome
 
 # The peers that grow page by page, as ebbpool does.
@@ -43,14 +43,17 @@ def was_cut(outcome: Outcome, key: str) -> bool:
     return key in outcome and outcome[key] < outcome["ops"]
 
 
-def speedup(row: Mapping[str, Outcome]) -> float | None:
-    """Return the fastest peer's warm time over ebbpool's.
+def speedup(row: Mapping[str, Outcome], ours: str = EBBPOOL) -> float | None:
+    """Return the fastest peer's warm time over that of `ours`: ebbpool, or its C library.
 
     A peer counts with any warm figure that it has, even if it was cut short or failed later.
+    Ours counts only with the whole row.
     """
-    peers = (outcome for name, outcome in row.items() if name != EBBPOOL)
+    if was_cut(row.get(ours, {}), "warm_ops"):
+        return None
+    peers = (outcome for name, outcome in row.items() if name not in (EBBPOOL, C_LIBRARY.name))
     fastest = min((o["warm_ns_per_op"] for o in peers if "warm_ns_per_op" in o), default=None)
-    return ratio(fastest, clean(row.get(EBBPOOL, {}), "warm_ns_per_op"))
+    return ratio(fastest, clean(row.get(ours, {}), "warm_ns_per_op"))
 
 
 def first_pass_speedup(row: Mapping[str, Outcome]) -> float | None:

@@ -26,8 +26,9 @@ def run_peer(
     command: Sequence[str], environment: Mapping[str, str], files: Sequence[Path], patience_s: float
 ) -> Iterator[Outcome]:
     """Yield one outcome for each file, in order. Silence for `patience_s` counts as a hang."""
-    # The user's own PyTorch settings would make it another allocator than the one named.
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith("PYTORCH_")}
+    # The user's own settings would make it another allocator than the one named.
+    settings = ("PYTORCH_", "EBBPOOL_")
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(settings)}
     done = 0
     while done < len(files):
         for outcome in _run_process(

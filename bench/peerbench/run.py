@@ -11,7 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import build, machine
-from .catalog import EBBPOOL, GRID, IMMEDIATE, LIMIT, RELEASE, RELEASE_STEPS, TRACES, Peer, Row
+from .catalog import (
+    C_LIBRARY,
+    EBBPOOL,
+    GRID,
+    IMMEDIATE,
+    LIMIT,
+    RELEASE,
+    RELEASE_STEPS,
+    TRACES,
+    Peer,
+    Row,
+)
 from .commands import SetupError, output_of
 from .ebbpool_runs import Ebbpool, grid_cell
 from .libraries import find_libraries
@@ -56,10 +67,12 @@ def prepare(plan: Plan, bin_dir: Path | None, wheels: Path | None, work: Path) -
     needed = sorted({peer.program for peer in plan.peers}) if plan.peer_rows() else []
     libraries = find_libraries(needed, wheels, work)
     rust = build.rust_programs(bin_dir)
+    versions = sorted({library.version for each in libraries.values() for library in each})
+    if C_LIBRARY.program in libraries:
+        libraries[C_LIBRARY.program].append(build.c_library(bin_dir))
     peers = build.peer_programs(libraries, work)
     for name, program in peers.items():
         progress(f"{name}: {program if isinstance(program, SetupError) else 'built'}")
-    versions = sorted({library.version for each in libraries.values() for library in each})
     return Programs(rust, peers, versions)
 
 

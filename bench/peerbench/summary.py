@@ -1,9 +1,10 @@
 """The headline figures of a run, and what went wrong in it."""
 
 from collections.abc import Iterator
+from itertools import product
 
 from . import figures
-from .catalog import EBBPOOL, LIMIT
+from .catalog import C_LIBRARY, EBBPOOL, LIMIT
 from .figures import clean, geometric_mean
 from .markdown import mean, number, table
 from .peer_runs import NOT_RUN
@@ -52,12 +53,13 @@ def _mismatched(results: Results) -> list[str]:
 
 
 def _speed(results: Results) -> Iterator[list[str]]:
-    for section in SPEED_SECTIONS:
-        speedups = [figures.speedup(row) for row in rows_of(results, section).values()]
+    ways = ((EBBPOOL, ""), (C_LIBRARY.name, " from C"))
+    for (ours, way), section in product(ways, SPEED_SECTIONS):
+        speedups = [figures.speedup(row, ours) for row in rows_of(results, section).values()]
         if overall := geometric_mean(speedups):
             lowest = min(value for value in speedups if value is not None)
             yield [
-                f"warm speed-up over each row's fastest peer, {section}",
+                f"warm speed-up{way} over each row's fastest peer, {section}",
                 f"{mean(overall, 1, 'x')} geometric mean, {lowest:.1f}x at least",
             ]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from . import figures
-from .catalog import EBBPOOL, PEERS, Peer
+from .catalog import C_LIBRARY, EBBPOOL, PEERS, Peer
 from .figures import clean, geometric_mean, held_over_live, was_cut
 from .markdown import ABSENT, mean, mebibytes, number, table
 from .results import Outcome, Results
@@ -36,22 +36,28 @@ def machine(results: Results) -> str:
 def warm(results: Results) -> str:
     """Tabulate warm ns per operation, and the speed-up over each row's fastest peer."""
     peers = peers_in(results, *SPEED_SECTIONS)
-    blank = [""] * (len(peers) + 1)
-    body, speedups = [], {}
+    every = rows_of(results, *SPEED_SECTIONS)
+    from_c = any(C_LIBRARY.name in row for row in every.values())
+    ours = [EBBPOOL, C_LIBRARY.name] if from_c else [EBBPOOL]
+    speedups = [{name: figures.speedup(row, who) for name, row in every.items()} for who in ours]
+    blank = [""] * (len(peers) + len(ours))
+    body = []
     for section in SPEED_SECTIONS:
         rows = rows_of(results, section)
         for name, row in rows.items():
-            speedups[name] = figures.speedup(row)
-            cells = [_warm_cell(row.get(peer.name, {})) for peer in peers]
-            ours = _cell(row.get(EBBPOOL, {}), "warm_ns_per_op", 1)
-            body.append([name, ours, *cells, number(speedups[name], 1, "x")])
+            cells = [_our_warm_cell(row.get(who, {})) for who in ours]
+            cells += [_warm_cell(row.get(peer.name, {})) for peer in peers]
+            body.append([name, *cells, *(number(each[name], 1, "x") for each in speedups)])
         if rows:
-            overall = mean(geometric_mean(speedups[name] for name in rows), 1, "x")
-            body.append([f"**{section}, geometric mean**", *blank, f"**{overall}**"])
-    if known := [(value, name) for name, value in speedups.items() if value is not None]:
-        value, name = min(known)
-        body.append([f"**lowest row, {name}**", *blank, f"**{value:.1f}x**"])
-    header = ["warm ns per operation", EBBPOOL, *titles(peers), "speed-up over the fastest"]
+            means = (mean(geometric_mean(each[name] for name in rows), 1, "x") for each in speedups)
+            body.append([f"**{section}, geometric mean**", *blank, *(f"**{m}**" for m in means)])
+    for column, each in enumerate(speedups):
+        if known := [(value, name) for name, value in each.items() if value is not None]:
+            value, name = min(known)
+            cells = [f"**{value:.1f}x**" if other == column else "" for other in range(len(ours))]
+            body.append([f"**lowest row{' from C' if column else ''}, {name}**", *blank, *cells])
+    header = ["warm ns per operation", EBBPOOL, *titles([C_LIBRARY, *peers] if from_c else peers)]
+    header += ["speed-up over the fastest", "speed-up from C"][: len(ours)]
     meaning = "the figure is for the share of the operations in brackets, from the start"
     return table(header, body, _cut_note(results, "warm_ops", meaning))
 
@@ -196,6 +202,10 @@ def _share(outcome: Outcome, key: str) -> str:
         return ""
     percent = 100 * outcome[key] // outcome["ops"]
     return f" {_CUT} ({percent or 'under 1'}%)"
+
+
+def _our_warm_cell(outcome: Outcome) -> str:
+    return _cell(outcome, "warm_ns_per_op", 1) + _share(outcome, "warm_ops")
 
 
 def _warm_cell(outcome: Outcome) -> str:

@@ -70,6 +70,17 @@ class TablesTest(unittest.TestCase):
         self.assertIn("**lowest row, a**", text)
         self.assertIn("cap of 0.5 s", text)
 
+    def test_the_c_library_has_its_own_columns_and_is_no_peer(self) -> None:
+        rows = self.results["traces"].rows
+        rows["a"]["ebbpool-c"] = peer((100, 1), (100, 2000))
+        rows["b"]["ebbpool-c"] = peer((50, 1), (50, 50))
+        text = tables.warm(self.results)
+        self.assertIn("| a | 10.0 | 20.0 | 40 | 4.0x | 2.0x |", text)
+        self.assertIn("| b | 10.0 | 1.0 † (50%) | 160 † (25%) | 16.0x | n/a |", text)
+        self.assertIn("**lowest row from C, a**", text)
+        self.assertRegex(summary.headline(self.results), r"from C over .* traces \| 2\.0x")
+        self.assertFalse(summary.is_sound(traces(a={"ebbpool-c": failure("crashed", "")})))
+
     def test_held_is_over_peak_live(self) -> None:
         text = tables.held(self.results)
         self.assertIn("| 1.100 | n/a | 12.000 † |", text)

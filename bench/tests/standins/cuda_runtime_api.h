@@ -21,7 +21,7 @@ inline cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
 }
 
 inline cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
-  static std::uintptr_t count = 0;
+  static std::uintptr_t count = 2;  // The values up to this are default streams.
   *stream = reinterpret_cast<cudaStream_t>(++count);
   return cudaSuccess;
 }
