@@ -16,7 +16,7 @@ use super::{Pool, Shared};
 impl Pool {
     /// Frees `block` after the work now queued on the stream that allocated it. If that was a raw stream, or is gone,
     /// it is after all the work now queued on the device.
-    #[inline]
+    #[inline(always)]
     pub fn free_where_allocated(&self, block: Block) -> Result<(), FreeError> {
         if self.shared.process.is_current()
             && let Some(arena) = self.shared.arenas.get(block.tenant.slot())

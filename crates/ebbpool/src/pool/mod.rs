@@ -90,19 +90,19 @@ impl Pool {
     /// uses the block, it must [wait for](Stream::wait_for) this one.
     #[inline(always)]
     pub fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
-        if let Some(request) = Request::new(size, GRAIN)
-            && self.shared.process.is_current()
-            && let Some(arena) = self.shared.arenas.get(stream.slot)
-        {
-            let mut arena = arena.lock();
-            if arena.warm_key == stream.key
-                && !arena.is_pressed(request)
-                && let Some(block) = arena.take(request)
-            {
-                return Ok(block);
-            }
+        match self.allocate_warm(size, stream) {
+            Some(block) => Ok(block),
+            None => self.allocate_aligned(size, GRAIN, stream).map(Block::by_fields),
         }
-        self.allocate_aligned(size, GRAIN, stream).map(Block::by_fields)
+    }
+
+    /// The warm path alone, whose block can stay in registers. For the C interface, and not part of this crate's.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn allocate_warm(&self, size: u64, stream: &Stream) -> Option<Block> {
+        let request = Request::new(size, GRAIN).filter(|_| self.shared.process.is_current())?;
+        let mut arena = self.shared.arenas.get(stream.slot)?.lock();
+        if arena.warm_key == stream.key && !arena.is_pressed(request) { arena.take(request) } else { None }
     }
 
     /// Frees `block` after the work now queued on `stream`. Does not wait.
