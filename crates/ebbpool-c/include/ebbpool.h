@@ -225,16 +225,13 @@ ebbpool_status ebbpool_get_stats(const ebbpool_pool *pool, ebbpool_stats *out, s
 // memory, and without, it leaves what queued work may still use. `out` may be NULL.
 ebbpool_status ebbpool_trim(const ebbpool_pool *pool, uint64_t keep, bool wait, ebbpool_trimmed *out, size_t size);
 
-// Waits for the device, trims, and splits partly used physical memory so that less is held. No address changes, but live
-// pages are copied and briefly unmapped. `out` may be NULL.
+// Waits for the device, trims, and splits partly used physical memory so that less is held. No address changes, but
+// live pages are copied and briefly unmapped. `out` may be NULL.
 //
 // Without `force`, it copies only buffers that were never exported, and other threads' calls on them wait. With it, it
 // copies any live memory: nothing may start to use the pool's memory until it returns, and none may be registered with
 // NCCL or for RDMA. Either way, work on an address from `ebbpool_buffer_use` must be queued before it begins.
-ebbpool_status ebbpool_compact(const ebbpool_pool *pool,
-                               bool force,
-                               ebbpool_compacted *out,
-                               size_t size);
+ebbpool_status ebbpool_compact(const ebbpool_pool *pool, bool force, ebbpool_compacted *out, size_t size);
 
 // Creates a stream for all pools on this one's device. It does not synchronize with the default stream, and must not
 // capture a graph. End it with `ebbpool_stream_release`.
@@ -293,8 +290,8 @@ ebbpool_status ebbpool_on_collect(const ebbpool_pool *pool,
                                   void *user,
                                   ebbpool_hook *out);
 
-// Registers a callback, under the rules of `ebbpool_on_collect`. Callbacks run in the order in which they were added, and
-// the request is tried again after each.
+// Registers a callback, under the rules of `ebbpool_on_collect`. Callbacks run in the order in which they were added,
+// and the request is tried again after each.
 ebbpool_status ebbpool_on_out_of_memory(const ebbpool_pool *pool,
                                         ebbpool_callback callback,
                                         ebbpool_destructor done,
@@ -322,10 +319,9 @@ ebbpool_status ebbpool_buffer_wrap(const ebbpool_pool *pool,
 // Makes another reference, to `size` bytes of `buffer` from `offset` on.
 ebbpool_status ebbpool_buffer_view(ebbpool_buffer buffer, size_t offset, size_t size, ebbpool_buffer *out);
 
-// Kills one reference. `returned`, unless it is NULL, says whether that put the memory back in the pool. It waits for no
-// stream, and a second free, or a free of 0, does nothing.
-ebbpool_status ebbpool_buffer_free(ebbpool_buffer buffer,
-                                   bool *returned);
+// Kills one reference. `returned`, unless it is NULL, says whether that put the memory back in the pool. It waits for
+// no stream, and a second free, or a free of 0, does nothing.
+ebbpool_status ebbpool_buffer_free(ebbpool_buffer buffer, bool *returned);
 
 // Says what a live buffer is. With `out` NULL, it only checks that it is live.
 ebbpool_status ebbpool_buffer_describe(ebbpool_buffer buffer, ebbpool_buffer_info *out, size_t size);

@@ -93,8 +93,8 @@ pub unsafe extern "C" fn ebbpool_buffer_view(
     })
 }
 
-/// Kills one reference. `returned`, unless it is NULL, says whether that put the memory back in the pool. It waits for no
-/// stream, and a second free, or a free of 0, does nothing.
+/// Kills one reference. `returned`, unless it is NULL, says whether that put the memory back in the pool. It waits for
+/// no stream, and a second free, or a free of 0, does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_buffer_free(
     buffer: ebbpool_buffer,

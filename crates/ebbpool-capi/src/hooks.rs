@@ -96,8 +96,8 @@ pub unsafe extern "C" fn ebbpool_on_collect(
     })
 }
 
-/// Registers a callback, under the rules of `ebbpool_on_collect`. Callbacks run in the order in which they were added, and
-/// the request is tried again after each.
+/// Registers a callback, under the rules of `ebbpool_on_collect`. Callbacks run in the order in which they were added,
+/// and the request is tried again after each.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_on_out_of_memory(
     pool: Option<&ebbpool_pool>,

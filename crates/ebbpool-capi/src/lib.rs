@@ -8,6 +8,7 @@
 #[macro_use]
 mod entry;
 
+mod block_map;
 mod first_copy;
 mod globals;
 mod pointers;

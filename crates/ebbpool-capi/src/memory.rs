@@ -26,14 +26,17 @@ pub unsafe extern "C" fn ebbpool_allocate(
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> ebbpool_status {
     entry!(ebbpool_allocate(pool, size, stream, out) {
-        let (pool, out) = (ebbpool_pool::usable(pool)?, given(out, "out")?);
+        let (pool, out) = (given(pool, "pool")?, given(out, "out")?);
         // SAFETY: the caller's promise.
-        let pointer = match unsafe { pool.streams.seated(stream) } {
-            Some(stream) => list(pool, pool.pool.allocate(size as u64, stream)?),
-            // SAFETY: the caller's promise.
-            None => unsafe { allocate_in_general(pool, size, ALIGN, stream) }?,
-        };
-        out.write(pointer);
+        if let Some(stream) = unsafe { pool.streams.seated(stream) }
+            && let Some(block) = pool.pool.allocate_warm(size as u64, stream)
+        {
+            out.write(block.address() as *mut c_void);
+            pool.pointers.insert(block);
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        out.write(unsafe { allocate_in_general(pool, size, ALIGN, stream) }?);
         Ok(())
     })
 }
@@ -48,7 +51,7 @@ pub unsafe extern "C" fn ebbpool_allocate_aligned(
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> ebbpool_status {
     entry!(ebbpool_allocate_aligned(pool, size, align, stream, out) {
-        let (pool, out) = (ebbpool_pool::usable(pool)?, given(out, "out")?);
+        let (pool, out) = (given(pool, "pool")?, given(out, "out")?);
         // SAFETY: the caller's promise.
         out.write(unsafe { allocate_in_general(pool, size, align, stream) }?);
         Ok(())
@@ -97,17 +100,13 @@ unsafe fn allocate_in_general(
     stream: ebbpool_stream,
 ) -> Result<*mut c_void> {
     // SAFETY: the caller's promise.
-    let stream = unsafe { pool.streams.get(stream) };
-    Ok(list(pool, pool.pool.allocate_aligned(size as u64, align as u64, &stream)?))
-}
-
-#[inline(always)]
-fn list(pool: &ebbpool_pool, block: Block) -> *mut c_void {
+    let stream = unsafe { ebbpool_pool::usable(Some(pool))?.streams.get(stream) };
+    let block = pool.pool.allocate_aligned(size as u64, align as u64, &stream)?;
     let pointer = block.address() as *mut c_void;
-    if block.size() > 0 {
+    if size > 0 {
         pool.pointers.insert(block);
     }
-    pointer
+    Ok(pointer)
 }
 
 /// A block leaves the table before it is freed, as another thread may then get its address.

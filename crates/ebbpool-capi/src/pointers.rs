@@ -7,7 +7,8 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
 use ebbpool::{BiasedLock, Block};
-use rustc_hash::FxHashMap;
+
+use crate::block_map::BlockMap;
 
 /// Threads get tables in turn, and later ones share.
 const TABLES: usize = 1 << u8::BITS;
@@ -19,7 +20,7 @@ static THREADS: AtomicUsize = AtomicUsize::new(0);
 thread_local!(static MINE: Cell<Option<u8>> = const { Cell::new(None) });
 
 #[repr(align(128))]
-struct Table(BiasedLock<FxHashMap<u64, Block>>);
+struct Table(BiasedLock<BlockMap>);
 
 pub struct Pointers {
     tables: Box<[Table; TABLES]>,
@@ -29,7 +30,7 @@ pub struct Pointers {
 
 impl Pointers {
     pub fn new() -> Self {
-        Self { tables: boxed(|| Table(BiasedLock::new(FxHashMap::default()))), hints: boxed(AtomicU8::default) }
+        Self { tables: boxed(|| Table(BiasedLock::new(BlockMap::default()))), hints: boxed(AtomicU8::default) }
     }
 
     #[inline(always)]
@@ -38,18 +39,17 @@ impl Pointers {
         if hint.load(Relaxed) != mine {
             hint.store(mine, Relaxed);
         }
-        // The address was not live, so nothing is replaced.
-        self.tables[usize::from(mine)].0.lock().entry(block.address()).or_insert(block);
+        self.tables[usize::from(mine)].0.lock().insert(block);
     }
 
     /// Looks only among the blocks that this thread allocated.
     #[inline(always)]
     pub fn remove_mine(&self, address: u64) -> Option<Block> {
-        self.tables[usize::from(my_table())].0.lock().remove(&address)
+        self.tables[usize::from(my_table())].0.lock().remove(address)
     }
 
     pub fn remove(&self, address: u64) -> Option<Block> {
-        let remove = |table: &Table| table.0.lock().remove(&address);
+        let remove = |table: &Table| table.0.lock().remove(address);
         remove(&self.tables[usize::from(self.hint(address).load(Relaxed))])
             .or_else(|| self.tables.iter().take(THREADS.load(Relaxed)).find_map(remove))
     }

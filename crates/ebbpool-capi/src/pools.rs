@@ -222,8 +222,8 @@ pub unsafe extern "C" fn ebbpool_trim(
     })
 }
 
-/// Waits for the device, trims, and splits partly used physical memory so that less is held. No address changes, but live
-/// pages are copied and briefly unmapped. `out` may be NULL.
+/// Waits for the device, trims, and splits partly used physical memory so that less is held. No address changes, but
+/// live pages are copied and briefly unmapped. `out` may be NULL.
 ///
 /// Without `force`, it copies only buffers that were never exported, and other threads' calls on them wait. With it, it
 /// copies any live memory: nothing may start to use the pool's memory until it returns, and none may be registered with
