@@ -26,8 +26,8 @@ inline bool error_says(const char* words) { return std::strstr(ebbpool_last_erro
 #define OK(call) CHECK((call) == EBBPOOL_OK)
 #define FAILS(call, status, words) CHECK((call) == EBBPOOL_##status && error_says(words))
 #define INVALID(call, words) FAILS(call, INVALID_ARGUMENT, words)
-#define TEST(name)                                                    \
-  static void name();                                                 \
+#define TEST(name)                                                          \
+  static void name();                                                       \
   static const bool name##_is_listed = tests().emplace(#name, name).second; \
   static void name()
 

@@ -30,7 +30,7 @@ TEST(rmm_allocates_through_a_reference_and_an_adaptor) {
 TEST(rmm_containers_live_in_the_pool) {
   const auto pool = ebbpool::pool::create({"limit=64MiB"});
   if (!on_gpu(pool.get())) {
-    std::puts("skipped, with no GPU:");
+    std::puts("skipped: RMM's containers need a GPU");
     return;
   }
   rmm::mr::set_current_device_resource(ebbpool::memory_resource(pool));

@@ -39,7 +39,7 @@ TEST(every_kind_of_stream_allocates_and_frees_for_every_other) {
   const ebbpool_stream attached = rig.foreign_stream(), fenced = rig.new_stream(EBBPOOL_FENCE_EVERY_FREE);
   OK(ebbpool_stream_attach(rig.pool, attached, 0));
   const auto legacy = reinterpret_cast<ebbpool_stream>(1), per_thread = reinterpret_cast<ebbpool_stream>(2);
-  const std::vector<ebbpool_stream> all{nullptr, legacy, per_thread, rig.stream, attached, fenced, rig.foreign_stream()};
+  const ebbpool_stream all[] = {nullptr, legacy, per_thread, rig.stream, attached, fenced, rig.foreign_stream()};
   for (const ebbpool_stream from : all) {
     void* pointer;
     for (const ebbpool_stream to : all) {

@@ -7,14 +7,15 @@ TEST(a_forked_child_ignores_frees_refuses_the_rest_and_harms_nobody) {
   const Rig rig;
   void* pointer = rig.allocate(MiB);
   const ebbpool_buffer buffer = rig.filled(MiB, 'p');
-  std::atomic<bool> stop{false};
+  std::atomic<bool> started{false}, stop{false};
   std::thread busy([&] {
-    while (!stop) {
+    for (; !stop; started = true) {
       OK(ebbpool_free(rig.pool, rig.allocate(256)));
       CHECK(returns(rig.filled(256, 0)));
       std::this_thread::yield();
     }
   });
+  while (!started) std::this_thread::yield();
   for (int i = 0; i < 10; ++i) {
     CHECK(succeeds_in_a_child([&] {
       void* more;
@@ -48,8 +49,9 @@ TEST(exit_with_live_buffers_and_busy_threads_is_silent) {
     for (int i = 0; i < 3; ++i) {
       std::thread([] {
         for (;; ++turns, std::this_thread::yield()) {
-          void* pointer;
-          if (ebbpool_allocate(rig->pool, 4 * MiB, rig->stream, &pointer) == EBBPOOL_OK) ebbpool_free(rig->pool, pointer);
+          void* pointer = nullptr;
+          ebbpool_allocate(rig->pool, 4 * MiB, rig->stream, &pointer);
+          ebbpool_free(rig->pool, pointer);
           ebbpool_trim(rig->pool, 0, false, nullptr, 0);
         }
       }).detach();
