@@ -198,8 +198,8 @@ void ebbpool_last_out_of_memory(ebbpool_out_of_memory *out, size_t size);
 // not given is read from its variable, such as EBBPOOL_LIMIT.
 ebbpool_status ebbpool_pool_create(const char *const *settings, ebbpool_pool **out);
 
-// Gives a count of the pool that the whole process shares on `device`, Python included. Until one is set, it is made on
-// first use, from the EBBPOOL_* variables.
+// Gives a count of the pool that the whole process shares on `device`, Python included. Until one is set, it is made
+// on first use, from the EBBPOOL_* variables.
 ebbpool_status ebbpool_default_pool(int32_t device, ebbpool_pool **out);
 
 // Makes `pool` the default one of its device. What came from the one before must still be freed there.
@@ -221,8 +221,8 @@ ebbpool_status ebbpool_parse_size(const ebbpool_pool *pool, const char *text, ui
 // The pool's figures now. It briefly holds up every stream's allocations.
 ebbpool_status ebbpool_get_stats(const ebbpool_pool *pool, ebbpool_stats *out, size_t size);
 
-// Returns wholly free memory until at most `keep` bytes are held. With `wait`, it waits for the streams that freed that
-// memory, and without, it leaves what queued work may still use. `out` may be NULL.
+// Returns wholly free memory until at most `keep` bytes are held. With `wait`, it waits for the streams that freed
+// that memory, and without, it leaves what queued work may still use. `out` may be NULL.
 ebbpool_status ebbpool_trim(const ebbpool_pool *pool, uint64_t keep, bool wait, ebbpool_trimmed *out, size_t size);
 
 // Waits for the device, trims, and splits partly used physical memory so that less is held. No address changes, but
@@ -345,7 +345,8 @@ ebbpool_status ebbpool_buffer_write(ebbpool_buffer buffer,
 // Copies `size` bytes of `buffer` from `offset` on to the host. Waits for `stream`.
 ebbpool_status ebbpool_buffer_read(ebbpool_buffer buffer, size_t offset, void *to, size_t size, ebbpool_stream stream);
 
-// Queues the setting of `size` bytes of `buffer`, from `offset` on, to the `pattern_size` bytes of `pattern`, repeated.
+// Queues the setting of `size` bytes of `buffer`, from `offset` on, to the `pattern_size` bytes of `pattern`,
+// repeated.
 ebbpool_status ebbpool_buffer_fill(ebbpool_buffer buffer,
                                    size_t offset,
                                    size_t size,

@@ -1,4 +1,4 @@
-//! Blocks by address: open addressing with no tombstones, so sparse that the first place looked at is nearly always right.
+//! Blocks by address: open addressing with no tombstones, so sparse that the first place is nearly always right.
 //!
 //! The standard map costs as much as the pool's whole warm path, as it has control bytes to keep and copies its values.
 

@@ -117,8 +117,9 @@ pub unsafe extern "C" fn ebbpool_buffer_describe(
 ) -> ebbpool_status {
     entry!(ebbpool_buffer_describe(buffer, out, size) {
         let reference = globals().references.get(buffer)?;
+        let info = ebbpool_buffer_info { address: reference.address(), size: reference.len() as u64 };
         // SAFETY: the caller's promise.
-        unsafe { report(out, size, ebbpool_buffer_info { address: reference.address(), size: reference.len() as u64 }) };
+        unsafe { report(out, size, info) };
         Ok(())
     })
 }

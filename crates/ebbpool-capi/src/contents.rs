@@ -78,7 +78,8 @@ pub unsafe extern "C" fn ebbpool_buffer_read(
     })
 }
 
-/// Queues the setting of `size` bytes of `buffer`, from `offset` on, to the `pattern_size` bytes of `pattern`, repeated.
+/// Queues the setting of `size` bytes of `buffer`, from `offset` on, to the `pattern_size` bytes of `pattern`,
+/// repeated.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_buffer_fill(
     buffer: ebbpool_buffer,
@@ -111,9 +112,8 @@ pub unsafe extern "C" fn ebbpool_buffer_copy(
 ) -> ebbpool_status {
     entry!(ebbpool_buffer_copy(to, to_offset, from, from_offset, size, stream) {
         let references = &globals().references;
-        let [to, from] = [(to, to_offset), (from, from_offset)]
-            .map(|(buffer, offset)| Ok::<_, Failure>(references.get(buffer)?.view(offset..offset.saturating_add(size))?));
-        let (to, from) = (to?, from?);
+        let to = references.get(to)?.view(to_offset..to_offset.saturating_add(size))?;
+        let from = references.get(from)?.view(from_offset..from_offset.saturating_add(size))?;
         // In one order, and each only once, or a compaction that waits between the two would never start.
         let mut pools = vec![pool_of(&to), pool_of(&from)];
         pools.sort_by_key(|&pool| std::ptr::from_ref(pool));

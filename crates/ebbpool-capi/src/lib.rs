@@ -1,7 +1,7 @@
 //! The C interface. The doc comments here become `ebbpool.h`, and the Python and Julia packages use nothing else.
 //!
-//! Every function's safety contract is the same: a pointer is null or valid for what the header says of it, and a stream
-//! is a live stream of the pool's device. No panic leaves one.
+//! Every function's safety contract is the same: a pointer is null or valid for what the header says of it, and a
+//! stream is a live stream of the pool's device. No panic leaves one.
 
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 

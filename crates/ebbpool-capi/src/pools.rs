@@ -97,8 +97,8 @@ pub unsafe extern "C" fn ebbpool_pool_create(
     })
 }
 
-/// Gives a count of the pool that the whole process shares on `device`, Python included. Until one is set, it is made on
-/// first use, from the EBBPOOL_* variables.
+/// Gives a count of the pool that the whole process shares on `device`, Python included. Until one is set, it is made
+/// on first use, from the EBBPOOL_* variables.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_default_pool(
     device: i32,
@@ -130,7 +130,7 @@ pub unsafe extern "C" fn ebbpool_default_pool(
 pub unsafe extern "C" fn ebbpool_set_default_pool(pool: Option<&ebbpool_pool>) -> ebbpool_status {
     entry!(ebbpool_set_default_pool(pool) {
         let (pool, mut pools) = (ebbpool_pool::usable(pool)?, locked(&globals().default_pools));
-        let before = pools.iter().position(|other| other.info.device == pool.info.device).map(|at| pools.swap_remove(at));
+        let before = pools.extract_if(.., |other| other.info.device == pool.info.device).next();
         pools.push(pool.share());
         // Closing it runs foreign code.
         drop(pools);
@@ -203,8 +203,8 @@ pub unsafe extern "C" fn ebbpool_get_stats(
     })
 }
 
-/// Returns wholly free memory until at most `keep` bytes are held. With `wait`, it waits for the streams that freed that
-/// memory, and without, it leaves what queued work may still use. `out` may be NULL.
+/// Returns wholly free memory until at most `keep` bytes are held. With `wait`, it waits for the streams that freed
+/// that memory, and without, it leaves what queued work may still use. `out` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_trim(
     pool: Option<&ebbpool_pool>,
