@@ -12,6 +12,7 @@ from pathlib import Path
 
 from . import build, machine
 from .catalog import (
+    C_LIBRARY,
     EBBPOOL,
     GRID,
     IMMEDIATE,
@@ -67,10 +68,12 @@ def prepare(plan: Plan, bin_dir: Path | None, wheels: Path | None, work: Path) -
     needed = sorted({peer.program for peer in plan.peers}) if plan.peer_rows() else []
     libraries = find_libraries(needed, wheels, work)
     rust = build.rust_programs(bin_dir)
+    versions = sorted({library.version for each in libraries.values() for library in each})
+    if C_LIBRARY.program in libraries:
+        libraries[C_LIBRARY.program].append(build.c_library(bin_dir))
     peers = build.peer_programs(libraries, work)
     for name, program in peers.items():
         progress(f"{name}: {program if isinstance(program, SetupError) else 'built'}")
-    versions = sorted({library.version for each in libraries.values() for library in each})
     return Programs(rust, peers, versions)
 
 

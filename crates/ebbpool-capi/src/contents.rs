@@ -6,6 +6,7 @@ use std::slice;
 use ebbpool::Stream;
 
 use crate::buffers::{ebbpool_buffer, with_buffer};
+use crate::entry::null;
 use crate::globals::globals;
 use crate::references::{Reference, is_wrapped, pool_of};
 use crate::status::{Failure, Result, ebbpool_status};
@@ -23,9 +24,9 @@ unsafe fn on_part(
     with_buffer(buffer, |reference, pool| {
         // SAFETY: the caller's promise.
         let stream = unsafe { pool.streams.get(stream) };
-        work(&reference.view(offset..offset.saturating_add(size))?, &stream)?;
-        // Its owner cannot know of our work, and may reuse the memory as soon as we let go.
-        Ok(if is_wrapped(reference) { stream.synchronize() } else { Ok(()) }?)
+        let done = work(&reference.view(offset..offset.saturating_add(size))?, &stream);
+        // Its owner cannot know of our work, even half of it, and may reuse the memory as soon as we let go.
+        done.and(if is_wrapped(reference) { stream.synchronize().map_err(Failure::from) } else { Ok(()) })
     })
 }
 
@@ -33,7 +34,7 @@ unsafe fn on_part(
 fn host(pointer: *const c_void, size: usize, name: &str) -> Result<*mut u8> {
     match (pointer.is_null(), size) {
         (_, 0) => Ok(std::ptr::dangling_mut()),
-        (true, _) => Err(Failure::invalid(format!("`{name}` is NULL"))),
+        (true, _) => Err(null(name)),
         _ => Ok(pointer.cast_mut().cast()),
     }
 }
@@ -77,7 +78,8 @@ pub unsafe extern "C" fn ebbpool_buffer_read(
     })
 }
 
-/// Queues the setting of `size` bytes of `buffer`, from `offset` on, to the `pattern_size` bytes of `pattern`, repeated.
+/// Queues the setting of `size` bytes of `buffer`, from `offset` on, to the `pattern_size` bytes of `pattern`,
+/// repeated.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_buffer_fill(
     buffer: ebbpool_buffer,
@@ -110,9 +112,8 @@ pub unsafe extern "C" fn ebbpool_buffer_copy(
 ) -> ebbpool_status {
     entry!(ebbpool_buffer_copy(to, to_offset, from, from_offset, size, stream) {
         let references = &globals().references;
-        let [to, from] = [(to, to_offset), (from, from_offset)]
-            .map(|(buffer, offset)| Ok::<_, Failure>(references.get(buffer)?.view(offset..offset.saturating_add(size))?));
-        let (to, from) = (to?, from?);
+        let to = references.get(to)?.view(to_offset..to_offset.saturating_add(size))?;
+        let from = references.get(from)?.view(from_offset..from_offset.saturating_add(size))?;
         // In one order, and each only once, or a compaction that waits between the two would never start.
         let mut pools = vec![pool_of(&to), pool_of(&from)];
         pools.sort_by_key(|&pool| std::ptr::from_ref(pool));

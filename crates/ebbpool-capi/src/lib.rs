@@ -1,26 +1,34 @@
 //! The C interface. The doc comments here become `ebbpool.h`, and the Python and Julia packages use nothing else.
 //!
-//! Every function's safety contract is the same: a pointer is null or valid for what the header says of it, and a stream
-//! is a live stream of the pool's device. No panic leaves one.
+//! Every function's safety contract is the same: a pointer is null or valid for what the header says of it, and a
+//! stream is a live stream of the pool's device. No panic leaves one.
 
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
 #[macro_use]
 mod entry;
 
-mod buffers;
-mod contents;
+mod block_map;
 mod first_copy;
 mod globals;
-mod hooks;
-mod memory;
 mod pointers;
-mod pools;
 mod references;
-mod reports;
 mod settings;
+
+// The header has these in this order.
 mod status;
+
+mod pools;
+mod reports;
+
 mod streams;
+
+mod memory;
+
+mod hooks;
+
+mod buffers;
+mod contents;
 
 pub use buffers::*;
 pub use contents::*;
