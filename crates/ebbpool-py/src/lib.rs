@@ -1,0 +1,48 @@
+//! `ebbpool._native`: arrays, and the calls that the rest of the Python package is written over.
+//!
+//! It reaches pools only through the C interface, which it also exports. So Python shares them with every other copy of
+//! the C library in the process. The GIL is released around each call that may take one of a pool's locks.
+
+mod array;
+mod contents;
+mod dlpack;
+mod dtype;
+mod hooks;
+mod indexing;
+mod layout;
+mod package;
+mod pool;
+mod reference;
+mod status;
+mod stream;
+
+use std::ffi::{CStr, OsString};
+
+use pyo3::prelude::*;
+
+/// Runs the `ebbpool` command, and returns its exit status.
+#[pyfunction]
+fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| ebbpool_cli::run(arguments))
+}
+
+/// The version of the C library that serves this process.
+#[pyfunction]
+fn version() -> String {
+    // SAFETY: it gives a string that lasts.
+    unsafe { CStr::from_ptr(ebbpool_capi::ebbpool_version()) }.to_string_lossy().into_owned()
+}
+
+#[pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        array::Array,
+        contents::{address, copy, fill, read, write},
+        package::connect,
+        pool::{Pool, default_address},
+        run_command,
+        stream::Stream,
+        version,
+    };
+}

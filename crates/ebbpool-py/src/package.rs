@@ -1,0 +1,81 @@
+//! Calling the Python half of the package, and other code that may take the GIL.
+
+use std::hint::black_box;
+use std::mem::{forget, transmute};
+
+use pyo3::exceptions::PyImportError;
+use pyo3::ffi::{self, PyObject};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyTuple};
+
+struct Package {
+    functions: Py<PyDict>,
+    current_scope: Py<PyAny>,
+}
+
+static PACKAGE: PyOnceLock<Package> = PyOnceLock::new();
+
+/// Gives the extension its Python functions by name, and a built-in that returns the innermost scope or `None`.
+#[pyfunction]
+pub fn connect(py: Python<'_>, functions: Py<PyDict>, current_scope: Py<PyAny>) {
+    PACKAGE.get_or_init(py, || Package { functions, current_scope });
+}
+
+fn package(py: Python<'_>) -> PyResult<&Package> {
+    PACKAGE.get(py).ok_or_else(|| PyImportError::new_err("the ebbpool package has not finished its import"))
+}
+
+pub fn current_scope(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    package(py)?.current_scope.bind(py).call0()
+}
+
+/// Calls one of the functions given to [`connect`].
+pub fn call<'py>(
+    py: Python<'py>,
+    name: &str,
+    arguments: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error: Into<PyErr>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let function = package(py)?.functions.bind(py).as_any().get_item(name)?;
+    call_object(&function, &arguments.into_pyobject(py).map_err(Into::into)?)
+}
+
+pub fn call_object<'py>(function: &Bound<'py, PyAny>, arguments: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyAny>> {
+    type Plain = unsafe extern "C" fn(*mut PyObject, *mut PyObject) -> *mut PyObject;
+    type Unwinding = unsafe extern "C-unwind" fn(*mut PyObject, *mut PyObject) -> *mut PyObject;
+    // SAFETY: the two types differ only in what the compiler may assume, and `black_box` keeps it from looking behind
+    // that. We are attached, and the result is a new reference or null.
+    unsafe {
+        let call = black_box(transmute::<Plain, Unwinding>(ffi::PyObject_CallObject));
+        Bound::from_owned_ptr_or_err(function.py(), park_if_ended(|| call(function.as_ptr(), arguments.as_ptr())))
+    }
+}
+
+/// Before 3.14, Python ends a daemon thread that wants the GIL at exit by unwinding it, which aborts the process once
+/// it reaches a frame that catches panics. So the thread stops here, as later versions make it do themselves.
+#[inline(never)]
+pub fn park_if_ended<T>(foreign: impl FnOnce() -> T) -> T {
+    struct Park;
+    impl Drop for Park {
+        fn drop(&mut self) {
+            loop {
+                std::thread::park();
+            }
+        }
+    }
+    let park = Park;
+    let result = foreign();
+    forget(park);
+    result
+}
+
+/// Whether the interpreter is running, and has not begun to finalize.
+pub fn is_running() -> bool {
+    // SAFETY: it may be asked at any time.
+    unsafe { ffi::Py_IsInitialized() != 0 }
+}
+
+/// Runs `work` with the GIL released, from a destructor of a Python object.
+pub fn detached(work: impl Fn() + Sync) {
+    Python::try_attach(|py| py.detach(&work)).unwrap_or_else(&work);
+}

@@ -1,0 +1,202 @@
+//! The base of `ebbpool.Pool`: a count of a C pool, the allocation path, and the bare calls for the rest.
+
+use std::ffi::CString;
+use std::ptr::null;
+
+use ebbpool_capi::*;
+use pyo3::prelude::*;
+
+use crate::array::Array;
+use crate::dtype::{DTYPES, Dtype};
+use crate::layout::{Layout, axes};
+use crate::reference::Reference;
+use crate::status::{check, fetch, fetch_address, run};
+use crate::stream::{RawStream, StreamArgument};
+use crate::{dlpack, hooks, package};
+
+/// One count of the pool at this address.
+pub struct Count(usize);
+
+impl Count {
+    pub fn get(&self) -> Option<&ebbpool_pool> {
+        // SAFETY: the count keeps it alive. It may be another copy's, so it is only ever passed back.
+        unsafe { (self.0 as *const ebbpool_pool).as_ref() }
+    }
+
+    pub fn share(&self, py: Python<'_>) -> PyResult<Self> {
+        // SAFETY: the pool is counted.
+        check(py, unsafe { ebbpool_pool_retain(self.get()) }).map(|()| Self(self.0))
+    }
+
+    fn of_default(py: Python<'_>, device: i32) -> PyResult<Self> {
+        // SAFETY: it takes no pointer but `out`.
+        fetch_address(py, |out| unsafe { ebbpool_default_pool(device, Some(out)) }).map(Self)
+    }
+
+    fn create(py: Python<'_>, settings: &[CString]) -> PyResult<Self> {
+        let created = fetch_address(py, |out| {
+            let list: Vec<_> = settings.iter().map(|setting| setting.as_ptr()).chain([null()]).collect();
+            // SAFETY: the list is strings, and then null.
+            unsafe { ebbpool_pool_create(list.as_ptr(), Some(out)) }
+        });
+        created.map(Self)
+    }
+}
+
+impl Drop for Count {
+    fn drop(&mut self) {
+        // SAFETY: this gives up the count that it has.
+        package::detached(|| _ = unsafe { ebbpool_pool_release(self.0 as *mut ebbpool_pool) });
+    }
+}
+
+/// What an array knows of its pool. It holds no count, so a dead array keeps nothing alive.
+#[derive(Clone, Copy)]
+pub struct Home {
+    /// Tells the pool from every other that is alive.
+    pub key: usize,
+    /// The number of the GPU, or `None` on the host backend.
+    pub gpu: Option<i32>,
+    pub tracking: bool,
+}
+
+/// The `_key` that the default pool of `device` has now.
+#[pyfunction]
+pub fn default_address(py: Python<'_>, device: i32) -> PyResult<usize> {
+    Count::of_default(py, device).map(|count| count.0)
+}
+
+#[derive(FromPyObject)]
+enum Source {
+    DefaultOf(i32),
+    Settings(Vec<CString>),
+}
+
+/// The named fields of one of the C interface's structures.
+macro_rules! fields {
+    ($report:expr, $($name:ident),*) => {{
+        let report = $report;
+        vec![$((stringify!($name), report.$name)),*]
+    }};
+}
+
+type Fields = Vec<(&'static str, u64)>;
+
+/// Makes a call that fills in a structure.
+fn report<T: Default + Send>(py: Python<'_>, call: impl FnOnce(*mut T, usize) -> ebbpool_status + Send) -> PyResult<T> {
+    fetch(py, |out| call(out.as_mut_ptr(), size_of::<T>()))
+}
+
+#[pyclass(frozen, subclass, module = "ebbpool._native")]
+pub struct Pool {
+    pub count: Count,
+    pub home: Home,
+    /// The most that it may hold, or `None`.
+    #[pyo3(get)]
+    limit_bytes: Option<u64>,
+}
+
+#[pymethods]
+impl Pool {
+    #[new]
+    fn new(py: Python<'_>, source: Source) -> PyResult<Self> {
+        let count = match source {
+            Source::DefaultOf(device) => Count::of_default(py, device),
+            Source::Settings(settings) => Count::create(py, &settings),
+        }?;
+        // SAFETY: here and below, the pool is counted, and `report` gives a structure with its size.
+        let info = report(py, |out, size| unsafe { ebbpool_pool_describe(count.get(), out, size) })?;
+        let gpu = (info.on_gpu == 1).then_some(info.device as i32);
+        let home = Home { key: count.0, gpu, tracking: info.tracking == 1 };
+        Ok(Self { count, home, limit_bytes: Some(info.limit_bytes).filter(|&bytes| bytes != EBBPOOL_NONE) })
+    }
+
+    /// A new array in C order, for work on `stream`. Its contents are arbitrary. The default dtype is float64.
+    #[pyo3(signature = (shape, dtype = None, *, stream = None))]
+    fn empty<'py>(
+        &self,
+        shape: &Bound<'py, PyAny>,
+        dtype: Option<&Bound<'py, PyAny>>,
+        stream: StreamArgument<'_, 'py>,
+    ) -> PyResult<Bound<'py, Array>> {
+        let layout = Layout::contiguous(axes(shape)?, dtype.map_or(Ok(&DTYPES[0]), Dtype::parse)?)?;
+        let (py, size, stream) = (shape.py(), layout.bytes() as usize, RawStream::of(stream)?);
+        // SAFETY: the pool is counted, and the stream is the caller's to vouch for.
+        let handle =
+            fetch(py, |out| unsafe { ebbpool_buffer_create(self.count.get(), size, stream.get(), Some(out)) })?;
+        Array { reference: Reference::new(handle, size), layout, home: self.home, readonly: false }.publish(py)
+    }
+
+    /// "cuda", or "host" if ordinary memory stands in for a GPU's.
+    #[getter]
+    fn backend(&self) -> &'static str {
+        if self.home.gpu.is_some() { "cuda" } else { "host" }
+    }
+
+    /// The number of its GPU, or 0 on the host backend.
+    #[getter]
+    fn device(&self) -> i32 {
+        self.home.gpu.unwrap_or(0)
+    }
+
+    #[getter(_key)]
+    fn key(&self) -> usize {
+        self.home.key
+    }
+
+    fn _import<'py>(&self, capsule: &Bound<'py, PyAny>, stream: usize) -> PyResult<Bound<'py, Array>> {
+        dlpack::import(self, capsule, RawStream(stream))?.publish(capsule.py())
+    }
+
+    fn _make_default(&self, py: Python<'_>) -> PyResult<()> {
+        // SAFETY: the pool is counted.
+        run(py, || unsafe { ebbpool_set_default_pool(self.count.get()) })
+    }
+
+    fn _parse_size(&self, py: Python<'_>, text: CString) -> PyResult<u64> {
+        // SAFETY: the pool is counted, and the text is a string.
+        fetch(py, |out| unsafe { ebbpool_parse_size(self.count.get(), text.as_ptr(), Some(out)) })
+    }
+
+    fn _stats(&self, py: Python<'_>) -> PyResult<Fields> {
+        // SAFETY: as in `new`.
+        let stats = report(py, |out, size| unsafe { ebbpool_get_stats(self.count.get(), out, size) })?;
+        let bytes = fields!(stats, live_bytes, peak_live_bytes, held_bytes, peak_held_bytes, released_bytes);
+        let counts = fields!(stats, allocations, frees, failed_allocations, pages_moved, driver_calls);
+        let collections = fields!(stats, collections, early_collections, collection_ns, early_collection_ns);
+        Ok([bytes, counts, collections].concat())
+    }
+
+    fn _trim(&self, py: Python<'_>, keep: u64, wait: bool) -> PyResult<Fields> {
+        // SAFETY: as in `new`.
+        let trimmed = report(py, |out, size| unsafe { ebbpool_trim(self.count.get(), keep, wait, out, size) })?;
+        Ok(fields!(trimmed, released_bytes, held_bytes, pinned_bytes, pending_bytes))
+    }
+
+    fn _compact(&self, py: Python<'_>, force: bool) -> PyResult<Fields> {
+        // SAFETY: as in `new`. What `force` needs is passed on to the user.
+        let compacted = report(py, |out, size| unsafe { ebbpool_compact(self.count.get(), force, out, size) })?;
+        Ok(fields!(compacted, released_bytes, held_bytes, copied_bytes, skipped_bytes))
+    }
+
+    fn _on_collect(&self, py: Python<'_>, hook: Py<PyAny>) -> PyResult<ebbpool_hook> {
+        // SAFETY: the pool is counted, and `done` gives up the reference to the function.
+        fetch(py, |out| unsafe {
+            let user = hook.into_ptr().cast();
+            ebbpool_on_collect(self.count.get(), Some(hooks::collect), Some(hooks::done), user, Some(out))
+        })
+    }
+
+    fn _on_out_of_memory(&self, py: Python<'_>, hook: Py<PyAny>) -> PyResult<ebbpool_hook> {
+        // SAFETY: as above.
+        fetch(py, |out| unsafe {
+            let user = hook.into_ptr().cast();
+            ebbpool_on_out_of_memory(self.count.get(), Some(hooks::out_of_memory), Some(hooks::done), user, Some(out))
+        })
+    }
+
+    fn _remove_hook(&self, py: Python<'_>, hook: ebbpool_hook) -> PyResult<()> {
+        // SAFETY: the pool is counted.
+        run(py, || unsafe { ebbpool_remove_hook(self.count.get(), hook) })
+    }
+}

@@ -1,0 +1,70 @@
+//! Turning the C interface's status codes into exceptions.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+
+use ebbpool_capi::*;
+use pyo3::prelude::*;
+
+use crate::package;
+
+/// Call it on the thread that got `status`, before anything else can fail there.
+#[inline]
+pub fn check(py: Python<'_>, status: ebbpool_status) -> PyResult<()> {
+    if status == ebbpool_status::EBBPOOL_OK { Ok(()) } else { Err(last_error(py, status)) }
+}
+
+/// Makes a call with the GIL released, and gives what it wrote. That starts as the default, so a failure is harmless.
+#[inline]
+pub fn fetch<T: Default + Send>(
+    py: Python<'_>,
+    call: impl FnOnce(&mut MaybeUninit<T>) -> ebbpool_status + Send,
+) -> PyResult<T> {
+    let mut out = MaybeUninit::new(T::default());
+    check(py, py.detach(|| call(&mut out)))?;
+    // SAFETY: it was initialized, and the C interface writes only whole values.
+    Ok(unsafe { out.assume_init() })
+}
+
+/// Makes a call with the GIL released.
+pub fn run(py: Python<'_>, call: impl FnOnce() -> ebbpool_status + Send) -> PyResult<()> {
+    check(py, py.detach(call))
+}
+
+/// As [`fetch`], for a call that writes a pointer.
+pub fn fetch_address<T>(
+    py: Python<'_>,
+    call: impl FnOnce(&mut MaybeUninit<*mut T>) -> ebbpool_status + Send,
+) -> PyResult<usize> {
+    fetch(py, |address| {
+        let mut pointer = MaybeUninit::new(std::ptr::null_mut());
+        let status = call(&mut pointer);
+        // SAFETY: it was initialized.
+        address.write(unsafe { pointer.assume_init() } as usize);
+        status
+    })
+}
+
+/// The figures, in the order of `OutOfMemoryError`'s arguments.
+pub fn figures(lack: &ebbpool_out_of_memory) -> [Option<u64>; 6] {
+    let known = |bytes| Some(bytes).filter(|&bytes| bytes != EBBPOOL_NONE);
+    let (limit, free) = (known(lack.limit_bytes), known(lack.device_free_bytes));
+    [Some(lack.requested_bytes), Some(lack.live_bytes), Some(lack.held_bytes), limit, Some(lack.pinned_bytes), free]
+}
+
+#[cold]
+fn last_error(py: Python<'_>, status: ebbpool_status) -> PyErr {
+    let mut lack = ebbpool_out_of_memory::default();
+    // SAFETY: the size is the structure's, and the message is copied before another call can replace it.
+    let message = unsafe {
+        ebbpool_last_out_of_memory(&raw mut lack, size_of_val(&lack));
+        CStr::from_ptr(ebbpool_last_error()).to_string_lossy().into_owned()
+    };
+    exception(py, status, &message, &lack)
+}
+
+#[cold]
+pub fn exception(py: Python<'_>, status: ebbpool_status, message: &str, lack: &ebbpool_out_of_memory) -> PyErr {
+    package::call(py, "exception", (status as u32, message, figures(lack)))
+        .map_or_else(|error| error, PyErr::from_value)
+}

@@ -1,0 +1,56 @@
+"""A stream-ordered GPU memory pool that frees early and gives memory back.
+
+The functions here act on the default pool of the current device.
+"""
+
+from . import _bridge, _native
+from ._default import (
+    compact,
+    default_pool,
+    empty,
+    from_dlpack,
+    from_numpy,
+    scope,
+    set_default_pool,
+    stats,
+    trim,
+    workspace,
+    zeros,
+)
+from ._errors import Error, OutOfMemoryError, UseAfterFreeError
+from ._hooks import Hook
+from ._native import Array, Stream
+from ._paths import include_dir, library_path
+from ._pool import Pool
+from ._reports import Compacted, Stats, Trimmed
+from ._scopes import Scope
+
+__all__ = [
+    "Array",
+    "Compacted",
+    "Error",
+    "Hook",
+    "OutOfMemoryError",
+    "Pool",
+    "Scope",
+    "Stats",
+    "Stream",
+    "Trimmed",
+    "UseAfterFreeError",
+    "compact",
+    "default_pool",
+    "empty",
+    "from_dlpack",
+    "from_numpy",
+    "include_dir",
+    "library_path",
+    "scope",
+    "set_default_pool",
+    "stats",
+    "trim",
+    "workspace",
+    "zeros",
+]
+__version__: str = _native.version()
+
+_bridge.connect()

@@ -1,0 +1,18 @@
+"""The `ebbpool` command."""
+
+import signal
+import sys
+
+from . import _native
+
+
+def main() -> int:
+    """Runs the command on this process's arguments, and returns its exit status."""
+    # Python's handler only sets a flag, which nothing would look at until the command had ended.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return _native.run_command(sys.argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

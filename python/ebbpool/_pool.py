@@ -1,0 +1,194 @@
+"""`Pool`. Its allocation path, `empty`, is in its native base."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
+
+from . import _native
+from ._errors import OutOfMemoryError
+from ._hooks import Hook, collect
+from ._native import Array
+from ._reports import Compacted, Stats, Trimmed
+from ._scopes import Scope
+from ._streams import StreamLike, value_of
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_MANAGED = 1, 2, 13
+
+
+class SupportsDLPack(Protocol):
+    def __dlpack__(self) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+class Pool(_native.Pool):
+    """A memory pool on one device. Any thread may use it, and its arrays keep it alive.
+
+    A size is bytes, or text such as "4GiB" or "80%" of the device. A setting that is not given is
+    read from its variable, such as `EBBPOOL_LIMIT`.
+
+    Args:
+        limit: The most that it may hold.
+        backend: "auto" is a GPU if there is one, and else the host.
+        device: The number of the GPU. The default is the current one.
+        soft_limit: While it holds more than this, it gives memory back as soon as that is free.
+        slack: It moves pages rather than hold more than this, such as "3%", above peak live.
+        initial_size: What it takes at once.
+        headroom: What it leaves free on the device if it can.
+        release: When it gives memory back unasked.
+        pressure: The share of its capacity, "75%" unless given, from which it collects garbage
+            early. With "100%" it collects only when a request is about to fail.
+        upstream: Where its memory comes from.
+        legacy_ipc: Whether its memory must work with `cudaIpcGetMemHandle`.
+        shareable: Whether its pages get the flags that NCCL and GPUDirect RDMA need.
+        track: Whether a dead array says where it was freed. That slows each free.
+    """
+
+    __module__ = "ebbpool"
+
+    _hooks: dict[int, Hook]
+
+    def __new__(
+        cls,
+        limit: int | str | None = None,
+        *,
+        backend: Literal["auto", "cuda", "host"] | None = None,
+        device: int | None = None,
+        soft_limit: int | str | None = None,
+        slack: str | None = None,
+        initial_size: int | str | None = None,
+        headroom: int | str | None = None,
+        release: Literal["auto", "never", "immediate"] | None = None,
+        pressure: str | None = None,
+        upstream: Literal["pages", "cuda", "async", "managed", "pinned", "system"] | None = None,
+        legacy_ipc: bool | None = None,
+        shareable: bool | None = None,
+        track: bool | None = None,
+    ) -> Self:
+        settings = {
+            "limit": limit,
+            "backend": backend,
+            "device": device,
+            "soft_limit": soft_limit,
+            "slack": slack,
+            "initial_size": initial_size,
+            "headroom": headroom,
+            "release": release,
+            "pressure": pressure,
+            "upstream": upstream,
+            "legacy_ipc": legacy_ipc,
+            "shareable": shareable,
+            "track": track,
+        }
+        given = [f"{name}={value}" for name, value in settings.items() if value is not None]
+        pool = cls._open(given)
+        pool._on_collect(collect)
+        return pool
+
+    @classmethod
+    def _open(cls, source: list[str] | int) -> Self:
+        """A new pool with these settings, or the default one of this device."""
+        pool = _native.Pool.__new__(cls, source)
+        pool._hooks = {}
+        return pool
+
+    def zeros(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike | None = None,
+        *,
+        stream: StreamLike = None,
+    ) -> Array:
+        """As `empty`, with a fill of zeros queued on `stream`."""
+        array = self.empty(shape, dtype, stream=stream)
+        _native.fill(array, 0, array.nbytes, b"\0", value_of(stream))
+        return array
+
+    def from_numpy(self, source: ArrayLike, *, stream: StreamLike = None) -> Array:
+        """A new array in C order, with a copy of `source`, which may change once this returns."""
+        import numpy as np
+
+        host = np.asarray(source)
+        dtype = host.dtype if host.dtype.isnative else host.dtype.newbyteorder()
+        array = self.empty(host.shape, dtype, stream=stream)
+        array.copy_from(host, stream=stream)
+        return array
+
+    def from_dlpack(self, source: SupportsDLPack, *, stream: StreamLike = None) -> Array:
+        """Wraps another library's array on this pool's device, ready for work on `stream`.
+
+        Nothing is copied, and the memory stays its owner's, who is told when the last reference
+        here has gone. Wait for any kernels of yours on it before that.
+        """
+        if not hasattr(source, "__dlpack_device__"):
+            raise TypeError(f"a {type(source).__name__} does not support DLPack")
+        kind, number = map(int, source.__dlpack_device__())
+        on_gpu, value = self.backend == "cuda", value_of(stream)
+        kinds = (_DLPACK_CUDA, _DLPACK_MANAGED) if on_gpu else (_DLPACK_CPU,)
+        if kind not in kinds or number != self.device:
+            raise ValueError(
+                f"{self!r} cannot wrap memory of the DLPack device {(kind, number)}: "
+                "use a pool on that device, or copy it with from_numpy"
+            )
+        # DLPack calls the legacy default stream 1, and has no streams on the host.
+        ordering = {"stream": value or 1} if on_gpu else {}
+        export: Callable[..., object] = source.__dlpack__
+        try:
+            capsule = export(max_version=(1, 0), **ordering)
+        except TypeError:
+            capsule = export(**ordering)
+        return self._import(capsule, value)
+
+    def workspace(self, size: int | str, *, stream: StreamLike = None) -> Array:
+        """Scratch bytes for a `with` block, which frees them. Give kernels its `ptr_on(stream)`."""
+        return self.empty(self._bytes(size), "uint8", stream=stream)
+
+    def scope(self) -> Scope:
+        """A context manager or decorator that frees this pool's arrays that are made inside it."""
+        return Scope(lambda: self)
+
+    def stats(self) -> Stats:
+        """Its figures now."""
+        return Stats(**dict(self._stats()))
+
+    def trim(self, keep: int | str = 0, *, wait: bool = True) -> Trimmed:
+        """Gives wholly free memory back until at most `keep` is held.
+
+        It waits for the streams that freed that memory. Without `wait`, it leaves what queued
+        work may still use.
+        """
+        return Trimmed(**dict(self._trim(self._bytes(keep), wait)))
+
+    def compact(self, force: bool = False) -> Compacted:
+        """Waits for the device, trims, and splits partly used physical memory to give more back.
+
+        No address changes, but live pages are copied and briefly unmapped, so work on a `ptr_on`
+        must be queued before it begins. Memory that was exported, or allocated from C as a bare
+        pointer, is skipped unless `force` is given. Then nothing may start to use the pool's
+        memory until it returns, and none may be registered with NCCL or for RDMA.
+        """
+        return Compacted(**dict(self._compact(force)))
+
+    def on_out_of_memory(self, callback: Callable[[OutOfMemoryError], object]) -> Hook:
+        """Adds a last resort, such as emptying a cache, for when a full collection is not enough.
+
+        Callbacks run in order, on the allocating thread, and the request is tried again after
+        each. One may free and allocate. What it raises goes to `sys.unraisablehook`.
+        """
+        if not callable(callback):
+            raise TypeError(f"a {type(callback).__name__} cannot be called")
+        return Hook(self, callback)
+
+    def _bytes(self, size: int | str) -> int:
+        count = self._parse_size(size) if isinstance(size, str) else operator.index(size)
+        if not 0 <= count < 2**64:
+            raise ValueError(f"{count} is not a number of bytes")
+        return count
+
+    def __repr__(self) -> str:
+        place = f"GPU {self.device}" if self.backend == "cuda" else "the host"
+        return f"<ebbpool.Pool on {place}>"
