@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 from . import _native
@@ -70,7 +71,8 @@ def _extent(array: Array) -> range:
 def _in_order(host: NDArray[Any], runs: _Runs) -> NDArray[Any]:
     """A view of `host` whose C order is that of `runs`."""
     flips = (slice(None, None, -1 if axis in runs.backward else 1) for axis in range(host.ndim))
-    return host[(*flips, ...)].transpose(runs.axes)
+    key: tuple[slice | EllipsisType, ...] = (*flips, ...)
+    return host[key].transpose(runs.axes)
 
 
 def _pieces(packed: NDArray[Any], runs: _Runs) -> Iterator[tuple[int, NDArray[Any]]]:
