@@ -1,7 +1,9 @@
 """Other GPU libraries, and the order of work on real streams."""
 
+import gc
 import importlib
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -95,6 +97,7 @@ def test_an_export_shares_the_memory_and_outlives_the_free(pool, name):
     pool.zeros(12, "int64")
     assert theirs.tolist() == [[104, 106], [108, 110]]
     del theirs
+    gc.collect()
     assert pool.stats().live_bytes == 0
 
 
@@ -123,6 +126,7 @@ def test_the_array_interface_leaves_the_memory_to_its_consumer(pool, name):
     assert (theirs.copy_to_host() if name == "numba.cuda" else theirs).tolist() == [0, 1, 2, 3]
     assert pool.stats().live_bytes == 32
     del theirs
+    gc.collect()
     assert pool.stats().live_bytes == 0
 
 
@@ -183,3 +187,15 @@ def test_a_drop_waits_for_pytorchs_stream(pool, torch):
     pool.zeros(WORDS, "int32")
     torch.cuda.synchronize()
     assert (result.cpu().numpy() == 1).all()
+
+
+def test_other_threads_run_while_a_copy_waits(pool, cupy, slow_copy, second):
+    array, started = pool.empty(WORDS, "int32"), threading.Event()
+    address = array.ptr_on(second[0])
+    slow_copy(address, address, second[1])
+    thread = threading.Thread(target=lambda: (started.set(), array[:1].to_numpy()))
+    thread.start()
+    started.wait()
+    thread.join(0.02)
+    assert thread.is_alive()
+    thread.join()

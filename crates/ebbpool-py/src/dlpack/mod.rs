@@ -94,7 +94,7 @@ impl Managed for Versioned {
     }
 
     fn tensor(&self) -> Option<(&Tensor, bool)> {
-        (self.major == 1).then(|| (&self.tensor, self.flags & READ_ONLY != 0))
+        (self.major == 1).then_some((&self.tensor, self.flags & READ_ONLY != 0))
     }
 
     fn deleter(&self) -> Deleter<Self> {
