@@ -1,0 +1,37 @@
+"""
+Arrays in a stream-ordered GPU memory pool. Free them at once with [`unsafe_free!`](@ref) or a [`scope`](@ref), or
+leave them to the collector, which the pool runs when memory is short. Start with [`PoolArray`](@ref).
+"""
+module Ebbpool
+
+using Libdl: Libdl
+
+export PoolArray, unsafe_free!, @scoped
+public Pool, default_pool, set_default_pool!, stats, trim!, compact!, Stream, synchronize
+public isfreed, export_pointer, scope, keep, workspace, on_out_of_memory, remove_callback!
+public OutOfDeviceMemoryError, UseAfterFreeError, LibraryError
+
+include("library.jl")
+include("errors.jl")
+include("references.jl")
+include("collector.jl")
+include("pools.jl")
+include("default_pools.jl")
+include("streams.jl")
+include("arrays.jl")
+include("views.jl")
+include("contents.jl")
+include("pointers.jl")
+include("scopes.jl")
+include("callbacks.jl")
+
+"Julia runs every finalizer at exit, also of objects that other threads still use. Ours then free nothing."
+const EXITING = Threads.Atomic{Bool}(false)
+
+function __init__()::Nothing
+    load_library()
+    atexit(() -> EXITING[] = true)
+    return nothing
+end
+
+end

@@ -1,0 +1,126 @@
+# Scopes: lists of references to kill, each of one task. They hold no array, so they never delay the collector.
+
+struct Scope
+    parent::Union{Scope,Nothing}
+    references::ReferenceList
+    kept::Set{UInt64}
+    "A finalizer borrows whichever task it interrupts, and that task's scopes are not its own."
+    in_finalizer::Bool
+end
+
+const SCOPE_KEY = :ebbpool_scope
+
+function current_scope()::Union{Scope,Nothing}
+    innermost = get(task_local_storage(), SCOPE_KEY, nothing)::Union{Scope,Nothing}
+    return innermost !== nothing && innermost.in_finalizer == GC.in_finalizer() ? innermost : nothing
+end
+
+within(work::F, inner::Union{Scope,Nothing}) where {F} = task_local_storage(work, SCOPE_KEY, inner)
+
+function add_to_scope(array::A)::A where {A<:PoolArray}
+    innermost = current_scope()
+    innermost === nothing || push!(innermost.references, array.reference)
+    return array
+end
+
+function leave(inner::Scope)::Nothing
+    doomed = filter!(inner.references.items) do reference
+        reference.handle in inner.kept || return true
+        inner.parent === nothing || push!(inner.parent.references, reference)
+        return false
+    end
+    kill_all!(doomed)
+end
+
+"""
+    scope(f)
+
+Call `f()`, and then free every array and view that this task made meanwhile, also if `f` throws. What `f` returns is
+spared, as if by [`keep`](@ref). Scopes nest. Another task's arrays are not affected, even if `f` started it.
+
+```julia
+result = Ebbpool.scope() do
+    temporary = PoolArray([1, 2, 3])
+    copy(temporary)
+end
+```
+"""
+function scope(f::F) where {F}
+    inner = Scope(current_scope(), ReferenceList(), Set{UInt64}(), GC.in_finalizer())
+    try
+        return within(() -> keep(f()), inner)
+    finally
+        leave(inner)
+    end
+end
+
+"""
+    @scoped function f(arguments...) ... end
+    @scoped f(arguments...) = ...
+
+Run each call of the function in a [`scope`](@ref). What it returns is kept.
+"""
+macro scoped(definition::Any)
+    is_signature(head::Any)::Bool =
+        Meta.isexpr(head, :call) || Meta.isexpr(head, (:where, :(::))) && is_signature(head.args[1])
+    if !(Meta.isexpr(definition, :function, 2) || Meta.isexpr(definition, :(=)) && is_signature(definition.args[1]))
+        throw(ArgumentError("@scoped goes before the definition of a function. For a block, use `Ebbpool.scope() do`"))
+    end
+    signature, body = definition.args
+    scoped = Expr(:function, signature, Expr(:block, __source__, Expr(:call, scope, Expr(:->, :(()), body))))
+    return :(Base.@__doc__ $(esc(scoped)))
+end
+
+"""
+    keep(value; always = false) -> value
+
+Spare the arrays in `value` from the innermost [`scope`](@ref), which hands them to the one around it. With `always`, spare
+them from all of this task's scopes, as a cache needs.
+
+It looks inside tuples, immutable structures, `Array`s and the values of dictionaries, but not other mutable objects.
+"""
+function keep(value::T; always::Bool=false)::T where {T}
+    innermost = current_scope()
+    innermost === nothing || each_array(value) do array
+        level = innermost
+        while level !== nothing
+            push!(level.kept, array.reference.handle)
+            level = always ? level.parent : nothing
+        end
+    end
+    return value
+end
+
+function each_array(visit::F, root::Any)::Nothing where {F}
+    isbits(root) && return nothing
+    pending, seen = Any[root], Base.IdSet{Any}()
+    while !isempty(pending)
+        value = pop!(pending)
+        (isbits(value) || value in seen) && continue
+        ismutable(value) && push!(seen, value)
+        if value isa PoolArray
+            visit(value)
+        elseif value isa Array
+            isbitstype(eltype(value)) || append!(pending, (value[i] for i in eachindex(value) if isassigned(value, i)))
+        elseif value isa AbstractDict
+            append!(pending, values(value))
+        elseif !ismutable(value)
+            append!(pending, (getfield(value, i) for i in 1:nfields(value) if isdefined(value, i)))
+        end
+    end
+    return nothing
+end
+
+"""
+    workspace(f, T, dims...; pool = default_pool(), stream = nothing)
+
+Return `f(array)` for a new, uninitialized `PoolArray{T}`, which is freed afterwards, also if `f` throws.
+"""
+function workspace(f::F, ::Type{T}, dims::Union{Integer,Tuple{Vararg{Integer}}}...; options...) where {F,T}
+    array = PoolArray{T}(undef, dims...; options...)
+    try
+        return f(array)
+    finally
+        unsafe_free!(array)
+    end
+end
