@@ -1,0 +1,87 @@
+struct Factors{A}
+    parts::A
+end
+
+"Has a docstring."
+@scoped function doubled(input::PoolArray{T}, seen::Vector; early::Bool=false)::PoolArray{T} where {T}
+    temporary = copy(input)
+    push!(seen, temporary)
+    early && return copy(temporary)
+    return PoolArray(2 .* Array(temporary); input.pool)
+end
+
+@scoped second_of(pool::Pool) = (bytes(pool, 1), bytes(pool, 2))[2]
+
+@testset "a scope frees what was made in it, but not what is kept or returned" begin
+    pool, made = Pool(), []
+    outside = bytes(pool, 1)
+    result = scope() do
+        push!(made, bytes(pool, 10), view(outside, :), keep(bytes(pool, 100)))
+        cycle = Any[Dict(:a => Factors((; x=bytes(pool, 1000))))]
+        (1, push!(cycle, cycle))
+    end
+    @test isfreed.(made) == [true, true, false]
+    GC.@preserve result outside made @test live(pool) == 1101
+end
+
+@testset "a scope frees on errors" begin
+    pool, made = Pool(), []
+    @test_throws "stop" scope(() -> (push!(made, bytes(pool, 1), keep(bytes(pool, 1))); error("stop")))
+    @test isfreed.(made) == [true, false]
+end
+
+@testset "what an inner scope keeps belongs to the outer one, unless it is always kept" begin
+    pool, made = Pool(), []
+    scope() do
+        push!(made, scope(() -> bytes(pool, 1)), scope(() -> keep(bytes(pool, 1); always=true)))
+        @test !any(isfreed, made)
+        nothing
+    end
+    @test isfreed.(made) == [true, false]
+end
+
+@testset "a scope belongs to its task, and not to finalizers that interrupt it" begin
+    pool, made = Pool(), []
+    @noinline leave_finalizer()::Nothing = (finalizer(_ -> push!(made, bytes(pool, 1)), Ref(0)); nothing)
+    scope() do
+        push!(made, fetch(Threads.@spawn bytes(pool, 1)), fetch(@async bytes(pool, 1)))
+        leave_finalizer()
+        GC.gc()
+    end
+    @test isfreed.(made) == [false, false, false]
+    @test all(on_threads(index -> all(1:500) do _
+        scope(() -> (array = PoolArray([index]; pool); yield(); Array(array) == [index]))
+    end))
+    GC.@preserve made @test live(pool) == 3
+end
+
+@testset "a scope holds neither memory nor dead references" begin
+    pool = Pool()
+    scope() do
+        litter(pool, 100)
+        GC.gc()
+        @test live(pool) == 0
+        foreach(_ -> unsafe_free!(bytes(pool, 1)), 1:10_000)
+        @test length(Ebbpool.current_scope().references.items) < 1000
+    end
+end
+
+@testset "@scoped keeps what the function returns" begin
+    pool, seen = Pool(), []
+    input = PoolArray([1, 2]; pool)
+    @test Array(doubled(input, seen)) == [2, 4]
+    @test Array(doubled(input, seen; early=true)) == [1, 2]
+    @test isfreed.(seen) == [true, true]
+    @test Docs.hasdoc(@__MODULE__, :doubled)
+    other = Pool()
+    result = second_of(other)
+    @test live(other) == 2 && !isfreed(result)
+    @test_throws "definition of a function" macroexpand(@__MODULE__, :(@scoped x = 1))
+end
+
+@testset "a workspace lasts for the call" begin
+    pool = Pool()
+    @test workspace(work -> (size(work), live(pool)), Float32, 2, 3; pool) == ((2, 3), 24)
+    @test_throws "stop" workspace(_ -> error("stop"), Float32, (2, 3); pool)
+    @test live(pool) == 0
+end
