@@ -14,6 +14,7 @@ public OutOfDeviceMemoryError, UseAfterFreeError, LibraryError
 include("library.jl")
 include("errors.jl")
 include("references.jl")
+include("hooks.jl")
 include("collector.jl")
 include("pools.jl")
 include("default_pools.jl")
@@ -25,12 +26,9 @@ include("pointers.jl")
 include("scopes.jl")
 include("callbacks.jl")
 
-"Julia runs every finalizer at exit, also of objects that other threads still use. Ours then free nothing."
-const EXITING = Threads.Atomic{Bool}(false)
-
 function __init__()::Nothing
     load_library()
-    atexit(() -> EXITING[] = true)
+    atexit(begin_exit)
     return nothing
 end
 

@@ -60,7 +60,15 @@ function PoolArray{T,N}(
 ) where {T,N}
     bytes = bytes_for(T, Dims{N}(dims))
     array = adopt_array(T, Dims{N}(dims), pool, stream, nothing) do out
-        @checked ebbpool_buffer_create(pool::Ptr{Cvoid}, bytes::Csize_t, argument(stream)::Ptr{Cvoid}, out::Ptr{UInt64})
+        create()::Cint = @unchecked ebbpool_buffer_create(
+            pool::Ptr{Cvoid}, bytes::Csize_t, argument(stream)::Ptr{Cvoid}, out::Ptr{UInt64})::Cint
+        status = create()
+        if status == OUT_OF_MEMORY && EXITING[]
+            # The pool has no hook any more, but other exit handlers may still allocate.
+            collect_garbage(COLLECT_FULL, C_NULL)
+            status = create()
+        end
+        check(status)
     end
     return add_to_scope(array)
 end

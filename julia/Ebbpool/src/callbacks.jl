@@ -39,7 +39,7 @@ function on_out_of_memory(f::Any, pool::Pool=default_pool())::Callback
     entry = @cfunction(run_callback, Cvoid, (Ptr{Lack}, UInt))
     @checked ebbpool_on_out_of_memory(
         pool::Ptr{Cvoid}, entry::Ptr{Cvoid}, C_NULL::Ptr{Cvoid}, Ptr{Cvoid}(number)::Ptr{Cvoid}, out::Ptr{UInt64})
-    callback.hook = out[]
+    callback.hook = list_hook(Base.unsafe_convert(Ptr{Cvoid}, pool), out[])
     @lock HOOKS_LOCK begin
         filter!(((_, weak),) -> weak.value !== nothing, CALLBACKS)[number] = WeakRef(callback)
         pool.hooks[callback.hook] = callback
@@ -54,6 +54,6 @@ Undo [`on_out_of_memory`](@ref), and say whether the callback was still there. A
 """
 function remove_callback!(callback::Callback)::Bool
     (@lock HOOKS_LOCK pop!(callback.pool.hooks, callback.hook, nothing)) === nothing && return false
-    @checked ebbpool_remove_hook(callback.pool::Ptr{Cvoid}, callback.hook::UInt64)
+    GC.@preserve callback remove_hook((@atomic callback.pool.handle), callback.hook)
     return true
 end

@@ -56,5 +56,5 @@ function add_collector(pool::Ptr{Cvoid})::UInt64
     collector, hook = @cfunction(collect_garbage, Cvoid, (Cint, Ptr{Cvoid})), Ref{UInt64}()
     @checked ebbpool_on_collect(
         pool::Ptr{Cvoid}, collector::Ptr{Cvoid}, C_NULL::Ptr{Cvoid}, C_NULL::Ptr{Cvoid}, hook::Ptr{UInt64})
-    return hook[]
+    return list_hook(pool, hook[])
 end

@@ -49,6 +49,8 @@ function out_of_memory(message::String, (requested, live, held, limit, pinned, f
     return OutOfDeviceMemoryError(message, requested, live, held, optional(limit), pinned, optional(free))
 end
 
+const OUT_OF_MEMORY = Cint(1)
+
 check(status::Cint)::Nothing = status == 0 ? nothing : throw(failure(status))
 
 @noinline function failure(status::Cint)::Exception
@@ -56,7 +58,7 @@ check(status::Cint)::Nothing = status == 0 ? nothing : throw(failure(status))
     GC.enable_finalizers(false)
     try
         message = unsafe_string(@unchecked ebbpool_last_error()::Cstring)
-        if status == 1
+        if status == OUT_OF_MEMORY
             lack = Ref{Lack}()
             @unchecked ebbpool_last_out_of_memory(lack::Ptr{Cvoid}, sizeof(Lack)::Csize_t)::Cvoid
             return out_of_memory(message, lack[])

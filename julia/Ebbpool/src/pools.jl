@@ -36,8 +36,6 @@ mutable struct Pool
     end
 end
 
-const HOOKS_LOCK = Threads.SpinLock()
-
 function Pool(; settings...)
     texts, out = String["$name=$value" for (name, value) in settings if value !== nothing], Ref{Ptr{Cvoid}}()
     # The conversion ends the list with a null pointer.
@@ -46,12 +44,9 @@ function Pool(; settings...)
 end
 
 function close_pool(pool::Pool)::Nothing
-    handle = @atomic pool.handle
-    # C code may go on using the pool, also once Julia has shut down. This fails only in the child of a fork.
-    for hook in @lock HOOKS_LOCK collect(keys(pool.hooks))
-        @unchecked ebbpool_remove_hook(handle::Ptr{Cvoid}, hook::UInt64)::Cint
-    end
     EXITING[] && return nothing
+    handle = @atomic pool.handle
+    foreach(hook -> remove_hook(handle, hook), @lock HOOKS_LOCK collect(keys(pool.hooks)))
     @atomic pool.handle = C_NULL
     @checked ebbpool_pool_release(handle::Ptr{Cvoid})
 end
