@@ -23,6 +23,7 @@ mod with_cudarc;
 
 use ebbpool::{Error, Result};
 
+const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 
