@@ -30,7 +30,7 @@ def connect() -> None:
         "stream_value": _streams.value_of,
         "to_numpy": _contents.to_numpy,
     }
-    _native.connect(functions, _scopes.innermost.get)
+    _native.connect(functions, _scopes.innermost.get, _default._pools)
 
 
 def _numpy_dtype(spelling: DTypeLike) -> np.dtype[Any]:

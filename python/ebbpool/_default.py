@@ -27,6 +27,8 @@ def default_pool(device: int | None = None) -> Pool:
 
     Until one is set, it is made on first use, from the `EBBPOOL_*` variables.
     """
+    if device is None and (known := _native.known_default()):
+        return known
     if device is not None and not 0 <= device < 2**31:
         raise ValueError(f"{device} is not the number of a GPU")
     number = _CURRENT_DEVICE if device is None else device
@@ -55,11 +57,7 @@ def _forget_all_but(pool: Pool) -> None:
             _pools.pop(key, None)
 
 
-def empty(
-    shape: int | Sequence[int], dtype: DTypeLike | None = None, *, stream: StreamLike = None
-) -> Array:
-    """`Pool.empty`, on the default pool."""
-    return default_pool().empty(shape, dtype, stream=stream)
+empty = _native.empty
 
 
 def zeros(

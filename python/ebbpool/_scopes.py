@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
 from ._errors import Error
-from ._native import Array
+from ._native import Array, count_scopes
 
 if TYPE_CHECKING:
     from ._pool import Pool
@@ -34,6 +34,7 @@ class _Open:
         self.outer = innermost.get()
         self.arrays: set[weakref.ref[Array]] = set()
         self._token = _probe.set(None)
+        count_scopes(1)
 
     def is_owned_here(self) -> bool:
         """Only the context that made a token can redeem it, whatever library runs the tasks."""
@@ -46,6 +47,7 @@ class _Open:
 
     def close(self) -> None:
         self.pool = None
+        count_scopes(-1)
         # Generators can leave their scopes out of order.
         current = innermost.get()
         while current and current.pool is None:

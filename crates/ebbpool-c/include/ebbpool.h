@@ -13,7 +13,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// For a `device`: the one that `EBBPOOL_DEVICE` names, or else the calling thread's current one.
+// For a `device`: the one that `EBBPOOL_DEVICE` names, or else the calling thread's current one. The
+// variable is not read again once it has led to a default pool.
 #define EBBPOOL_CURRENT_DEVICE -1
 
 // In a field of bytes: there is none, or it is not known.
@@ -170,6 +171,10 @@ typedef void (*ebbpool_callback)(const ebbpool_out_of_memory *lack, void *user);
 // memory is reused only after them all. For a stream that is not attached, those are waits for the whole device.
 typedef uint64_t ebbpool_buffer;
 
+// Must call `work(argument)` once, on this thread. A language can give up its global lock around that: the rest of the
+// call runs no hook, does not reach the driver, and waits for no thread that does. NULL runs the work as it is.
+typedef void (*ebbpool_blocking)(void (*work)(void *argument), void *argument);
+
 // What a buffer is.
 typedef struct {
   // Where it starts. Get it from `ebbpool_buffer_use` or `ebbpool_buffer_export` before you use the memory.
@@ -201,6 +206,10 @@ ebbpool_status ebbpool_pool_create(const char *const *settings, ebbpool_pool **o
 // Gives a count of the pool that the whole process shares on `device`, Python included. Until one is set, it is made
 // on first use, from the EBBPOOL_* variables.
 ebbpool_status ebbpool_default_pool(int32_t device, ebbpool_pool **out);
+
+// Says whether `ebbpool_default_pool` is known to give `pool` for `EBBPOOL_CURRENT_DEVICE`. If it is not, ask that.
+// This never blocks, so it is the fast way to check a pool that you have kept.
+ebbpool_status ebbpool_is_default_pool(const ebbpool_pool *pool, bool *out);
 
 // Makes `pool` the default one of its device. What came from the one before must still be freed there.
 ebbpool_status ebbpool_set_default_pool(const ebbpool_pool *pool);
@@ -304,6 +313,13 @@ ebbpool_status ebbpool_remove_hook(const ebbpool_pool *pool, ebbpool_hook hook);
 // Allocates `size` bytes for work on `stream`, with one reference.
 ebbpool_status ebbpool_buffer_create(const ebbpool_pool *pool, size_t size, ebbpool_stream stream, ebbpool_buffer *out);
 
+// As `ebbpool_buffer_create`, with whatever may block done through `blocking`.
+ebbpool_status ebbpool_buffer_create_with(const ebbpool_pool *pool,
+                                          size_t size,
+                                          ebbpool_stream stream,
+                                          ebbpool_blocking blocking,
+                                          ebbpool_buffer *out);
+
 // Makes a reference to `size` bytes of yours on the pool's device, which are ready for work on `stream`.
 //
 // They are never freed here. `done`, unless it is NULL, gets `user` when the last reference has gone, or when this
@@ -322,6 +338,9 @@ ebbpool_status ebbpool_buffer_view(ebbpool_buffer buffer, size_t offset, size_t 
 // Kills one reference. `returned`, unless it is NULL, says whether that put the memory back in the pool. It waits for
 // no stream, and a second free, or a free of 0, does nothing.
 ebbpool_status ebbpool_buffer_free(ebbpool_buffer buffer, bool *returned);
+
+// As `ebbpool_buffer_free`, with whatever may block done through `blocking`.
+ebbpool_status ebbpool_buffer_free_with(ebbpool_buffer buffer, ebbpool_blocking blocking, bool *returned);
 
 // Says what a live buffer is. With `out` NULL, it only checks that it is live.
 ebbpool_status ebbpool_buffer_describe(ebbpool_buffer buffer, ebbpool_buffer_info *out, size_t size);

@@ -2,10 +2,11 @@
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::sync::PoisonError;
+use std::sync::{Arc, PoisonError};
 
 use ebbpool::Buffer;
 
+use crate::blocking::{ebbpool_blocking, run_blocking};
 use crate::entry::{given, offer, report};
 use crate::globals::globals;
 use crate::hooks::{UserData, ebbpool_destructor};
@@ -43,11 +44,39 @@ pub unsafe extern "C" fn ebbpool_buffer_create(
     entry!(ebbpool_buffer_create(pool, size, stream, out) {
         let (pool, out) = (ebbpool_pool::usable(pool)?, given(out, "out")?);
         // SAFETY: the caller's promise.
-        let stream = unsafe { pool.streams.get(stream) };
-        let buffer = Buffer::new(Origin { pool: pool.share(), wrapped: None }, size, &stream)?;
-        out.write(globals().references.add(buffer.into_shared()));
+        out.write(unsafe { create(pool, size, stream, None) }?);
         Ok(())
     })
+}
+
+/// As `ebbpool_buffer_create`, with whatever may block done through `blocking`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_buffer_create_with(
+    pool: Option<&ebbpool_pool>,
+    size: usize,
+    stream: ebbpool_stream,
+    blocking: ebbpool_blocking,
+    out: Option<&mut MaybeUninit<ebbpool_buffer>>,
+) -> ebbpool_status {
+    entry!(ebbpool_buffer_create_with(pool, size, stream, blocking, out) {
+        let (pool, out) = (ebbpool_pool::usable(pool)?, given(out, "out")?);
+        // SAFETY: the caller's promise.
+        out.write(unsafe { create(pool, size, stream, blocking) }?);
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `stream` is alive, and `blocking` does as its type says.
+unsafe fn create(pool: &ebbpool_pool, size: usize, stream: ebbpool_stream, blocking: ebbpool_blocking) -> Result<u64> {
+    let origin = || Origin { pool: pool.share(), wrapped: None };
+    // SAFETY: the caller's promise, and an origin counts its pool and frees to it.
+    let warm = unsafe { pool.streams.seated(stream).and_then(|on| Reference::at_once(&pool.pool, size, on, origin)) };
+    // SAFETY: the caller's promise.
+    let in_general = || Ok(Buffer::new(origin(), size, &*unsafe { pool.streams.get(stream) })?.into_shared());
+    // SAFETY: the caller's promise.
+    let reference = warm.map_or_else(|| unsafe { run_blocking(blocking, in_general) }, Ok)?;
+    Ok(globals().references.add(reference))
 }
 
 /// Makes a reference to `size` bytes of yours on the pool's device, which are ready for work on `stream`.
@@ -101,11 +130,45 @@ pub unsafe extern "C" fn ebbpool_buffer_free(
     returned: Option<&mut MaybeUninit<bool>>,
 ) -> ebbpool_status {
     entry!(ebbpool_buffer_free(buffer, returned) {
-        let reference = globals().references.remove(buffer)?;
-        let is_ours = reference.as_ref().is_some_and(|reference| !is_wrapped(reference));
-        offer(returned, reference.map_or(Ok(false), Reference::free)? && is_ours);
-        Ok(())
+        // SAFETY: NULL is always allowed.
+        unsafe { free(buffer, None) }.map(|went_back| offer(returned, went_back))
     })
+}
+
+/// As `ebbpool_buffer_free`, with whatever may block done through `blocking`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_buffer_free_with(
+    buffer: ebbpool_buffer,
+    blocking: ebbpool_blocking,
+    returned: Option<&mut MaybeUninit<bool>>,
+) -> ebbpool_status {
+    entry!(ebbpool_buffer_free_with(buffer, blocking, returned) {
+        // SAFETY: the caller's promise.
+        unsafe { free(buffer, blocking) }.map(|went_back| offer(returned, went_back))
+    })
+}
+
+/// # Safety
+/// `blocking` does as its type says.
+unsafe fn free(handle: u64, blocking: ebbpool_blocking) -> Result<bool> {
+    let references = &globals().references;
+    let Some(reference) = references.remove(handle)? else { return Ok(false) };
+    let (is_ours, tracking) = (!is_wrapped(&reference), pool_of(&reference).info.tracking == 1);
+    if tracking || !is_ours {
+        let in_general = || {
+            tracking.then(|| references.track(handle));
+            Ok(reference.free()? && is_ours)
+        };
+        // SAFETY: the caller's promise.
+        return unsafe { run_blocking(blocking, in_general) };
+    }
+    let Some(buffer) = reference.into_last() else { return Ok(false) };
+    let freed = buffer.free_at_once(|origin| &origin.pool.pool);
+    match freed.map(|(origin, stream)| (stream, Arc::into_inner(origin.pool))) {
+        Ok((None, None)) => Ok(true),
+        // SAFETY: the caller's promise. The end of a stream or of a pool may block too.
+        rest => unsafe { run_blocking(blocking, || Ok(rest.map(drop).or_else(Buffer::free).map(|()| true)?)) },
+    }
 }
 
 /// Says what a live buffer is. With `out` NULL, it only checks that it is live.

@@ -2,10 +2,11 @@
 
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
 use ebbpool::Device;
 
+use crate::choice::Choice;
 use crate::pools::ebbpool_pool;
 use crate::references::References;
 use crate::status::Result;
@@ -15,11 +16,14 @@ use crate::streams::Streams;
 pub struct Globals {
     streams: Mutex<Vec<&'static Streams>>,
     pub default_pools: Mutex<Vec<Arc<ebbpool_pool>>>,
+    /// What the variables said when they first led to a default pool.
+    pub choice: OnceLock<Choice>,
     pub references: References,
 }
 
 static GLOBALS: AtomicPtr<Globals> = AtomicPtr::new(std::ptr::null_mut());
 
+#[inline]
 pub fn globals() -> &'static Globals {
     // SAFETY: what is published is never freed.
     unsafe { GLOBALS.load(Acquire).as_ref() }.unwrap_or_else(make)

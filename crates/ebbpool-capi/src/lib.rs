@@ -9,6 +9,7 @@
 mod entry;
 
 mod block_map;
+mod choice;
 mod first_copy;
 mod globals;
 mod pointers;
@@ -27,9 +28,12 @@ mod memory;
 
 mod hooks;
 
+mod blocking;
+
 mod buffers;
 mod contents;
 
+pub use blocking::*;
 pub use buffers::*;
 pub use contents::*;
 pub use hooks::*;

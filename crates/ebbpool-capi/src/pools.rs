@@ -2,10 +2,12 @@
 
 use std::ffi::{CStr, c_char};
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use ebbpool::{Backend, Device, HookId, Pool, Size};
 
+use crate::choice::Choice;
 use crate::entry::{given, report, strings};
 use crate::globals::{globals, locked};
 use crate::pointers::Pointers;
@@ -24,9 +26,12 @@ pub struct ebbpool_pool {
     /// How many hooks there have been, and those that are left.
     pub(crate) hooks: Mutex<(u64, Vec<(u64, HookId)>)>,
     pub(crate) info: ebbpool_pool_info,
+    /// Changes only under the lock of the default pools.
+    is_default: AtomicBool,
 }
 
-/// For a `device`: the one that `EBBPOOL_DEVICE` names, or else the calling thread's current one.
+/// For a `device`: the one that `EBBPOOL_DEVICE` names, or else the calling thread's current one. The
+/// variable is not read again once it has led to a default pool.
 pub const EBBPOOL_CURRENT_DEVICE: i32 = -1;
 
 impl ebbpool_pool {
@@ -47,6 +52,7 @@ impl ebbpool_pool {
             uses: RwLock::default(),
             hooks: Mutex::default(),
             info,
+            is_default: AtomicBool::new(false),
         }))
     }
 
@@ -109,7 +115,9 @@ pub unsafe extern "C" fn ebbpool_default_pool(
         if device < EBBPOOL_CURRENT_DEVICE {
             return Err(Failure::invalid(format!("{device} is not the number of a GPU")));
         }
-        let ordinal = settings.ordinal(u32::try_from(device).ok())?;
+        let current = || globals().choice.get().map_or_else(|| settings.choice(), |&choice| Ok(choice));
+        let choice = u32::try_from(device).map_or_else(|_| current(), |ordinal| Ok(Choice::Fixed(ordinal)))?;
+        let ordinal = choice.ordinal();
         let mut pools = locked(&globals().default_pools);
         let pool = match pools.iter().find(|pool| pool.info.device == u64::from(ordinal)) {
             Some(pool) => pool.clone(),
@@ -120,7 +128,26 @@ pub unsafe extern "C" fn ebbpool_default_pool(
                 same.map_or_else(|| ebbpool_pool::new(&settings, device).inspect(|new| pools.push(new.clone())), Ok)?
             }
         };
+        pool.is_default.store(true, Relaxed);
+        if device == EBBPOOL_CURRENT_DEVICE {
+            globals().choice.get_or_init(|| choice);
+        }
         out.write(Arc::into_raw(pool).cast_mut());
+        Ok(())
+    })
+}
+
+/// Says whether `ebbpool_default_pool` is known to give `pool` for `EBBPOOL_CURRENT_DEVICE`. If it is not, ask that.
+/// This never blocks, so it is the fast way to check a pool that you have kept.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_is_default_pool(
+    pool: Option<&ebbpool_pool>,
+    out: Option<&mut MaybeUninit<bool>>,
+) -> ebbpool_status {
+    entry!(ebbpool_is_default_pool(pool, out) {
+        let (pool, out) = (given(pool, "pool")?, given(out, "out")?);
+        let is_current = |choice: &Choice| u64::from(choice.ordinal()) == pool.info.device;
+        out.write(pool.is_default.load(Relaxed) && !pool.is_inherited() && globals().choice.get().is_some_and(is_current));
         Ok(())
     })
 }
@@ -131,6 +158,8 @@ pub unsafe extern "C" fn ebbpool_set_default_pool(pool: Option<&ebbpool_pool>) -
     entry!(ebbpool_set_default_pool(pool) {
         let (pool, mut pools) = (ebbpool_pool::usable(pool)?, locked(&globals().default_pools));
         let before = pools.extract_if(.., |other| other.info.device == pool.info.device).next();
+        before.iter().for_each(|before| before.is_default.store(false, Relaxed));
+        pool.is_default.store(true, Relaxed);
         pools.push(pool.share());
         // Closing it runs foreign code.
         drop(pools);

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use ebbpool::{After, Block, Device, FreeError, Pool, Resource, SharedBuffer, Stream, Trimmed, Wait};
+use ebbpool::{After, BiasedLock, Block, Device, FreeError, Pool, Resource, SharedBuffer, Stream, Trimmed, Wait};
 use rustc_hash::FxHashMap;
 
 use crate::globals::locked;
@@ -19,49 +19,57 @@ pub type Reference = SharedBuffer<u8, Origin>;
 /// With tracking on, where this many of the latest references were freed is remembered.
 const REMEMBERED: usize = 1024;
 
+/// Changes only under the lock of the live references.
 static NEXT: AtomicU64 = AtomicU64::new(1);
 
 pub struct References {
     /// Lower handles are a parent process's.
     first: u64,
-    live: Mutex<FxHashMap<u64, Reference>>,
+    live: BiasedLock<FxHashMap<u64, Reference>>,
     freed: Mutex<VecDeque<(u64, Arc<Backtrace>)>>,
 }
 
 impl Default for References {
     fn default() -> Self {
-        Self { first: NEXT.load(Relaxed), live: Mutex::default(), freed: Mutex::default() }
+        Self { first: NEXT.load(Relaxed), live: BiasedLock::new(FxHashMap::default()), freed: Mutex::default() }
     }
 }
 
 impl References {
+    #[inline]
     pub fn add(&self, reference: Reference) -> u64 {
-        let handle = NEXT.fetch_add(1, Relaxed);
-        locked(&self.live).insert(handle, reference);
+        let mut live = self.live.lock();
+        let handle = NEXT.load(Relaxed);
+        NEXT.store(handle + 1, Relaxed);
+        live.insert(handle, reference);
         handle
     }
 
     /// A count of its own, so that the memory outlasts the call even if another thread frees the handle.
     pub(crate) fn get(&self, handle: u64) -> Result<Reference> {
-        let found = locked(&self.live).get(&handle).cloned();
+        let found = self.live.lock().get(&handle).cloned();
         found.ok_or_else(|| self.explain(handle))
     }
 
     /// Kills the handle, and returns its reference if it was alive.
+    #[inline]
     pub(crate) fn remove(&self, handle: u64) -> Result<Option<Reference>> {
-        let found = locked(&self.live).remove(&handle);
-        if found.as_ref().is_some_and(|reference| pool_of(reference).info.tracking == 1) {
-            let (site, mut freed) = (Arc::new(Backtrace::force_capture()), locked(&self.freed));
-            freed.truncate(REMEMBERED - 1);
-            freed.push_front((handle, site));
-        }
+        let found = self.live.lock().remove(&handle);
         if handle < NEXT.load(Relaxed) { Ok(found) } else { Err(self.explain(handle)) }
+    }
+
+    /// Remembers that the handle was freed here.
+    #[cold]
+    pub fn track(&self, handle: u64) {
+        let (site, mut freed) = (Arc::new(Backtrace::force_capture()), locked(&self.freed));
+        freed.truncate(REMEMBERED - 1);
+        freed.push_front((handle, site));
     }
 
     /// One reference to the whole of each buffer whose memory is `pool`'s own.
     pub fn of(&self, pool: &ebbpool_pool) -> Vec<Reference> {
         let is_its = |one: &&Reference| std::ptr::eq(pool_of(one), pool) && !is_wrapped(one);
-        let mut all: Vec<_> = locked(&self.live).values().filter(is_its).map(Reference::whole).collect();
+        let mut all: Vec<_> = self.live.lock().values().filter(is_its).map(Reference::whole).collect();
         all.sort_unstable_by_key(Reference::address);
         all.dedup_by_key(|one| one.address());
         all

@@ -2,6 +2,7 @@
 
 use ebbpool::{Device, Pool, PoolBuilder, Release, Size, source};
 
+use crate::choice::Choice;
 use crate::status::{Failure, Result};
 
 const NAMES: [&str; 13] = [
@@ -39,13 +40,10 @@ impl Settings {
         arguments.iter().map(parse).collect::<Parsed<_>>().map(Self).map_err(Failure::invalid)
     }
 
-    /// The number of the GPU, unless it is `given`.
-    pub fn ordinal(&self, given: Option<u32>) -> Result<u32> {
+    pub fn choice(&self) -> Result<Choice> {
         let number = |text: &str| text.parse().map_err(|_| format!("{text:?} is not the number of a GPU, such as 0"));
-        let chosen = given.map_or_else(|| self.get("device", number), |ordinal| Ok(Some(ordinal)))?;
         let on_host = || self.find("backend").is_some_and(|(_, backend)| backend.eq_ignore_ascii_case("host"));
-        // Asking starts the driver, which a later fork could not use.
-        Ok(chosen.unwrap_or_else(|| if on_host() { 0 } else { Device::current_ordinal() }))
+        Ok(self.get("device", number)?.or_else(|| on_host().then_some(0)).map_or(Choice::OfTheThread, Choice::Fixed))
     }
 
     /// The device, and its number.
@@ -53,7 +51,7 @@ impl Settings {
         let open: [(_, fn(u32) -> _); 3] =
             [("auto", Device::auto), ("cuda", Device::cuda), ("host", |_| Device::host())];
         let open = self.get("backend", |text| choose(text, &open))?.unwrap_or(Device::auto);
-        let ordinal = self.ordinal(ordinal)?;
+        let ordinal = ordinal.map_or_else(|| self.choice().map(Choice::ordinal), Ok)?;
         Ok((open(ordinal).map_err(|error| self.blame(error))?, ordinal))
     }
 

@@ -30,8 +30,8 @@ impl Array {
     /// Makes it a Python object, which belongs to the scope that is open.
     #[inline]
     pub fn publish(self, py: Python<'_>) -> PyResult<Bound<'_, Self>> {
-        let (key, array, scope) = (self.home.key, Bound::new(py, self)?, package::current_scope(py)?);
-        if !scope.is_none() {
+        let (key, array) = (self.home.key, Bound::new(py, self)?);
+        if let Some(scope) = package::current_scope(py)? {
             package::call(py, "adopt", (scope, key, &array))?;
         }
         Ok(array)

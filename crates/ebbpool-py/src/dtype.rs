@@ -3,7 +3,7 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 
 use crate::package;
 
@@ -39,7 +39,16 @@ pub static DTYPES: [Dtype; 14] = [
 
 impl Dtype {
     /// From anything that `numpy.dtype` takes. NumPy is asked once about each spelling, and never about a name above.
+    #[inline]
     pub fn parse(spelling: &Bound<'_, PyAny>) -> PyResult<&'static Self> {
+        // A name that is written in a program is interned, so it is one of these very objects.
+        static NAMES: PyOnceLock<[Py<PyString>; DTYPES.len()]> = PyOnceLock::new();
+        let intern = || DTYPES.each_ref().map(|dtype| PyString::intern(spelling.py(), dtype.name).unbind());
+        let index = NAMES.get_or_init(spelling.py(), intern).iter().position(|name| spelling.is(name));
+        index.map_or_else(|| Self::look_up(spelling), |index| Ok(&DTYPES[index]))
+    }
+
+    fn look_up(spelling: &Bound<'_, PyAny>) -> PyResult<&'static Self> {
         static KNOWN: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
         let known = KNOWN.get_or_init(spelling.py(), || PyDict::new(spelling.py()).unbind()).bind(spelling.py());
         if let Ok(Some(index)) = known.get_item(spelling) {

@@ -1,10 +1,11 @@
 //! `ebbpool._native`: arrays, and the calls that the rest of the Python package is written over.
 //!
 //! It reaches pools only through the C interface, which it also exports. So Python shares them with every other copy of
-//! the C library in the process. The GIL is released around each call that may take one of a pool's locks.
+//! the C library in the process. The GIL is released around whatever may wait for one of a pool's locks.
 
 mod array;
 mod contents;
+mod default;
 mod dlpack;
 mod dtype;
 mod hooks;
@@ -39,7 +40,8 @@ mod _native {
     use crate::{
         array::Array,
         contents::{address, copy, fill, read, write},
-        package::connect,
+        default::{empty, known_default},
+        package::{connect, count_scopes},
         pool::{Pool, default_address},
         run_command,
         stream::Stream,

@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::mem::{forget, transmute};
+use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 
 use pyo3::exceptions::PyImportError;
 use pyo3::ffi::{self, PyObject};
@@ -12,22 +13,41 @@ use pyo3::types::{PyDict, PyTuple};
 struct Package {
     functions: Py<PyDict>,
     current_scope: Py<PyAny>,
+    default_pools: Py<PyDict>,
 }
 
 static PACKAGE: PyOnceLock<Package> = PyOnceLock::new();
 
-/// Gives the extension its Python functions by name, and a built-in that returns the innermost scope or `None`.
+static OPEN_SCOPES: AtomicIsize = AtomicIsize::new(0);
+
+/// Gives the extension its Python functions by name, a built-in that returns the innermost scope or `None`, and the
+/// dict whose values are the default pools.
 #[pyfunction]
-pub fn connect(py: Python<'_>, functions: Py<PyDict>, current_scope: Py<PyAny>) {
-    PACKAGE.get_or_init(py, || Package { functions, current_scope });
+pub fn connect(py: Python<'_>, functions: Py<PyDict>, current_scope: Py<PyAny>, default_pools: Py<PyDict>) {
+    PACKAGE.get_or_init(py, || Package { functions, current_scope, default_pools });
+}
+
+/// Changes the number of scopes that are open in the process. While there is none, a new array looks for none.
+#[pyfunction]
+pub fn count_scopes(change: isize) {
+    OPEN_SCOPES.fetch_add(change, Relaxed);
 }
 
 fn package(py: Python<'_>) -> PyResult<&Package> {
     PACKAGE.get(py).ok_or_else(|| PyImportError::new_err("the ebbpool package has not finished its import"))
 }
 
-pub fn current_scope(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-    package(py)?.current_scope.bind(py).call0()
+#[inline]
+pub fn current_scope(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
+    if OPEN_SCOPES.load(Relaxed) == 0 {
+        return Ok(None);
+    }
+    Ok(Some(package(py)?.current_scope.bind(py).call0()?).filter(|scope| !scope.is_none()))
+}
+
+#[inline]
+pub fn default_pools(py: Python<'_>) -> PyResult<&Bound<'_, PyDict>> {
+    Ok(package(py)?.default_pools.bind(py))
 }
 
 /// Calls one of the functions given to [`connect`].

@@ -10,7 +10,7 @@ use crate::array::Array;
 use crate::dtype::{DTYPES, Dtype};
 use crate::layout::{Layout, axes};
 use crate::reference::Reference;
-use crate::status::{check, fetch, fetch_address, run};
+use crate::status::{check, fetch, fetch_address, fetch_attached, run};
 use crate::stream::{RawStream, StreamArgument};
 use crate::{dlpack, hooks, package};
 
@@ -113,7 +113,7 @@ impl Pool {
 
     /// A new array in C order, for work on `stream`. Its contents are arbitrary. The default dtype is float64.
     #[pyo3(signature = (shape, dtype = None, *, stream = None))]
-    fn empty<'py>(
+    pub fn empty<'py>(
         &self,
         shape: &Bound<'py, PyAny>,
         dtype: Option<&Bound<'py, PyAny>>,
@@ -122,8 +122,9 @@ impl Pool {
         let layout = Layout::contiguous(axes(shape)?, dtype.map_or(Ok(&DTYPES[0]), Dtype::parse)?)?;
         let (py, size, stream) = (shape.py(), layout.bytes() as usize, RawStream::of(stream)?);
         // SAFETY: the pool is counted, and the stream is the caller's to vouch for.
-        let handle =
-            fetch(py, |out| unsafe { ebbpool_buffer_create(self.count.get(), size, stream.get(), Some(out)) })?;
+        let handle = fetch_attached(py, |blocking, out| unsafe {
+            ebbpool_buffer_create_with(self.count.get(), size, stream.get(), blocking, Some(out))
+        })?;
         Array { reference: Reference::new(handle, size), layout, home: self.home, readonly: false }.publish(py)
     }
 

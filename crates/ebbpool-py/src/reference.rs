@@ -11,7 +11,7 @@ use ebbpool_capi::*;
 use pyo3::prelude::*;
 
 use crate::package;
-use crate::status::{check, exception, fetch, fetch_address};
+use crate::status::{check, exception, fetch_address, fetch_attached, without_gil};
 
 pub struct Reference {
     handle: ebbpool_buffer,
@@ -77,7 +77,7 @@ impl Reference {
             return Ok(false);
         }
         // SAFETY: any handle may be passed.
-        fetch(py, |returned| unsafe { ebbpool_buffer_free(self.handle, Some(returned)) })
+        fetch_attached(py, |blocking, out| unsafe { ebbpool_buffer_free_with(self.handle, blocking, Some(out)) })
     }
 }
 
@@ -85,8 +85,10 @@ impl Drop for Reference {
     #[inline]
     fn drop(&mut self) {
         if self.is_alive() || self.lent.load(Relaxed) {
-            // SAFETY: any handle may be passed. There is nobody to tell of a failure.
-            package::detached(|| _ = unsafe { ebbpool_buffer_free(self.handle, None) });
+            // SAFETY: any handle may be passed, and the GIL is given up only where it is held. There is nobody to tell
+            // of a failure.
+            let free = |blocking| _ = unsafe { ebbpool_buffer_free_with(self.handle, blocking, None) };
+            Python::try_attach(|_| free(Some(without_gil))).unwrap_or_else(|| free(None));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Turning the C interface's status codes into exceptions.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 
 use ebbpool_capi::*;
@@ -24,6 +24,27 @@ pub fn fetch<T: Default + Send>(
     check(py, py.detach(|| call(&mut out)))?;
     // SAFETY: it was initialized, and the C interface writes only whole values.
     Ok(unsafe { out.assume_init() })
+}
+
+/// As [`fetch`], for a call that keeps the GIL, and says itself which parts may block.
+#[inline]
+pub fn fetch_attached<T: Default>(
+    py: Python<'_>,
+    call: impl FnOnce(ebbpool_blocking, &mut MaybeUninit<T>) -> ebbpool_status,
+) -> PyResult<T> {
+    let mut out = MaybeUninit::new(T::default());
+    check(py, call(Some(without_gil), &mut out))?;
+    // SAFETY: it was initialized, and the C interface writes only whole values.
+    Ok(unsafe { out.assume_init() })
+}
+
+/// # Safety
+/// This thread has the GIL, and `work` takes `argument`.
+pub unsafe extern "C" fn without_gil(work: unsafe extern "C" fn(*mut c_void), argument: *mut c_void) {
+    let argument = argument as usize;
+    // SAFETY: the caller's promise. The work stays on this thread. PyO3's own guard against the end of a daemon thread
+    // does not run once it is inlined into a C function.
+    package::park_if_ended(|| unsafe { Python::assume_attached().detach(|| work(argument as *mut c_void)) });
 }
 
 /// Makes a call with the GIL released.

@@ -140,6 +140,12 @@ impl Stream {
         }
     }
 
+    /// Drops it, but for the part that may block: that is left to the caller, if this was the last clone.
+    #[inline]
+    pub(crate) fn into_last(self) -> Option<Known> {
+        Arc::into_inner(self.known?)
+    }
+
     fn known(
         device: &Device,
         raw: RawStream,

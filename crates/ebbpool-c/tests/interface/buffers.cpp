@@ -136,3 +136,36 @@ TEST(buffers_keep_their_contents_while_another_thread_compacts) {
   });
   CHECK(rig.live() == 0);
 }
+
+TEST(only_what_may_block_goes_through_the_blocking_function) {
+  static int blocked;
+  const ebbpool_blocking counting = [](void (*work)(void*), void* argument) { ++blocked, work(argument); };
+  ebbpool_pool* pool;
+  ebbpool_stream stream;
+  OK(create({"release=never"}, &pool));
+  OK(ebbpool_stream_create(pool, 0, &stream));
+  const auto make = [&](ebbpool_stream on) {
+    ebbpool_buffer buffer;
+    OK(ebbpool_buffer_create_with(pool, 256, on, counting, &buffer));
+    return buffer;
+  };
+  const auto free_blocks = [&](ebbpool_buffer buffer) {
+    bool returned = false;
+    blocked = 0;
+    OK(ebbpool_buffer_free_with(buffer, counting, &returned));
+    CHECK(returned);
+    return blocked == 1;
+  };
+  const ebbpool_buffer last_of_pool = make(nullptr), last_of_stream = make(stream);
+  CHECK(blocked == 2);
+  const ebbpool_buffer warm = make(stream), on_two_streams = make(stream);
+  CHECK(blocked == 2 && !free_blocks(warm));
+  OK(ebbpool_buffer_use(on_two_streams, nullptr, false, nullptr));
+  CHECK(free_blocks(on_two_streams));
+  ebbpool_buffer none;
+  INVALID(ebbpool_buffer_create_with(pool, 64 * MiB, stream, [](void (*)(void*), void*) {}, &none), "`blocking`");
+  OK(ebbpool_stream_release(pool, stream));
+  CHECK(free_blocks(last_of_stream) && stats_of(pool).live_bytes == 256);
+  OK(ebbpool_pool_release(pool));
+  CHECK(free_blocks(last_of_pool));
+}

@@ -52,7 +52,16 @@ TEST(threads_get_one_default_pool_until_another_is_set) {
   on_threads(8, [&](int i) { OK(ebbpool_default_pool(i % 2 ? 0 : EBBPOOL_CURRENT_DEVICE, &found[i])); });
   for (ebbpool_pool* pool : found) CHECK(pool == found[0] && ebbpool_pool_release(pool) == EBBPOOL_OK);
   const Rig rig;
+  const auto is_default = [](const ebbpool_pool* pool) {
+    bool is;
+    OK(ebbpool_is_default_pool(pool, &is));
+    return is;
+  };
+  OK(ebbpool_pool_retain(found[0]));
+  CHECK(is_default(found[0]) && !is_default(rig.pool));
   OK(ebbpool_set_default_pool(rig.pool));
+  CHECK(!is_default(found[0]) && is_default(rig.pool));
+  CHECK(succeeds_in_a_child([&] { CHECK(!is_default(rig.pool)); }));
   OK(ebbpool_default_pool(0, found));
   CHECK(found[0] == rig.pool);
   INVALID(ebbpool_default_pool(-2, found), "-2");

@@ -5,6 +5,7 @@
 
 #[macro_use]
 mod region;
+mod at_once;
 #[cfg(doctest)]
 mod rules;
 mod scope;

@@ -29,7 +29,7 @@ use crate::stream::Stream;
 /// # Ok::<(), ebbpool::Error>(())
 /// ```
 pub struct SharedBuffer<T, R: Resource = Pool> {
-    buffer: Arc<Buffer<T, R>>,
+    pub(super) buffer: Arc<Buffer<T, R>>,
     range: Range<usize>,
 }
 

@@ -42,6 +42,7 @@ struct User {
 }
 
 impl User {
+    #[inline]
     fn new(stream: &Stream, role: Role) -> Result<Self> {
         let fleeting = (!stream.is_lasting()).then(|| stream.device().driver().identify(stream.driver_stream()));
         Ok(Self { stream: stream.clone(), fleeting: fleeting.transpose()?, role, exported: false })
@@ -58,8 +59,20 @@ pub(super) struct Uses {
 }
 
 impl Uses {
+    #[inline]
     pub fn new(home: &Stream) -> Result<Self> {
         Ok(Self { home: User::new(home, Role::Writer)?, others: Vec::new(), anyone: false, exported: false })
+    }
+
+    /// The stream that allocated it, if a free need wait for no other.
+    #[inline]
+    pub fn only_user(&self) -> Option<&Stream> {
+        (!self.anyone && self.others.is_empty()).then_some(&self.home.stream)
+    }
+
+    #[inline]
+    pub fn into_home(self) -> Stream {
+        self.home.stream
     }
 
     /// Orders the next work on `stream` after every use that it conflicts with. Returns its place in the list.

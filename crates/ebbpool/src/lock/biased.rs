@@ -46,6 +46,25 @@ impl<T> BiasedLock<T> {
         BiasedGuard { lock: self, release, stays_on_its_thread: PhantomData }
     }
 
+    /// The lock, if this thread can have it with no wait and no barrier.
+    #[inline(always)]
+    pub(crate) fn try_lock(&self) -> Option<BiasedGuard<'_, T>> {
+        let release = self.enter_by_bias().or_else(|| self.enter_if_nobody_is_favoured())?;
+        Some(BiasedGuard { lock: self, release, stays_on_its_thread: PhantomData })
+    }
+
+    #[inline(never)]
+    fn enter_if_nobody_is_favoured(&self) -> Option<&AtomicUsize> {
+        if self.held.swap(1, Acquire) != 0 {
+            return None;
+        }
+        if self.favoured.load(Relaxed).is_null() {
+            return Some(self.finish_entry());
+        }
+        self.held.store(0, Release);
+        None
+    }
+
     #[inline(always)]
     fn enter_by_bias(&self) -> Option<&AtomicUsize> {
         let me = threads::flag().filter(|me| me.0.load(Relaxed) == 0)?;
@@ -61,6 +80,12 @@ impl<T> BiasedLock<T> {
     #[inline(never)]
     fn enter_by_exchange(&self) -> &AtomicUsize {
         wait_until(|| self.held.load(Relaxed) == 0 && self.held.swap(1, Acquire) == 0);
+        self.finish_entry()
+    }
+
+    /// Under `held`: waits for the favoured thread to leave, and counts this one's streak.
+    #[inline(always)]
+    fn finish_entry(&self) -> &AtomicUsize {
         let me = threads::flag_or_make().map_or(ptr::null_mut(), |me| ptr::from_ref(me).cast_mut());
         let favoured = self.favoured.load(Relaxed);
         // SAFETY: flags are never freed.
@@ -152,6 +177,15 @@ mod tests {
         assert!(!favours_me(&lock));
         drop(lock.lock());
         assert_eq!(favours_me(&lock), threads::enable_bias());
+    }
+
+    #[test]
+    fn a_try_fails_while_another_thread_has_the_lock_with_or_without_the_favour() {
+        let lock = BiasedLock::new(());
+        for _ in 0..2 {
+            let _mine = lock.try_lock().unwrap();
+            assert!(thread::scope(|scope| scope.spawn(|| lock.try_lock().is_none()).join().unwrap()));
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! A warm operation locks the stream's own arena, and touches nothing else. All the rest is a miss.
 
 mod arena;
+mod at_once;
 mod audit;
 mod backing;
 mod builder;
