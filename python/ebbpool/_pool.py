@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
@@ -46,6 +47,8 @@ class Pool(_native.Pool):
         legacy_ipc: Whether its memory must work with `cudaIpcGetMemHandle`.
         shareable: Whether its pages get the flags that NCCL and GPUDirect RDMA need.
         track: Whether a dead array says where it was freed. That slows each free.
+        log: A file for each allocation and free, which `ebbpool replay` reads. "{pid}" and
+            "{device}" in its name are replaced.
     """
 
     __module__ = "ebbpool"
@@ -68,6 +71,7 @@ class Pool(_native.Pool):
         legacy_ipc: bool | None = None,
         shareable: bool | None = None,
         track: bool | None = None,
+        log: str | os.PathLike[str] | None = None,
     ) -> Self:
         settings = {
             "limit": limit,
@@ -83,6 +87,7 @@ class Pool(_native.Pool):
             "legacy_ipc": legacy_ipc,
             "shareable": shareable,
             "track": track,
+            "log": None if log is None else os.fspath(log),
         }
         given = [f"{name}={value}" for name, value in settings.items() if value is not None]
         pool = cls._open(given)

@@ -1,3 +1,4 @@
+import json
 import pickle
 from types import SimpleNamespace
 
@@ -100,3 +101,21 @@ def test_the_modules_functions_use_the_default_pool_and_numpy_is_imported_late(p
         wrapped = ebbpool.from_dlpack(ebbpool.from_numpy([1, 2]))
         assert pool.stats().live_bytes == 16
     """)
+
+
+def test_a_log_is_complete_at_exit_and_replays_to_the_same_peak(python, tmp_path):
+    log = tmp_path / "run.csv"
+    program = """
+        import pathlib, sys, ebbpool
+        pool = ebbpool.Pool(log=pathlib.Path(sys.argv[1]))
+        ebbpool.set_default_pool(pool)
+        kept = ebbpool.workspace(1000)
+        pool.flush_log()
+        assert pathlib.Path(sys.argv[1]).read_text().count("allocate") == 1
+        for size in (5000, 70000, 300):
+            pool.workspace(size)
+    """
+    python(program, log)
+    replay = "import sys, ebbpool.__main__ as command; sys.exit(command.main())"
+    report = json.loads(python(replay, "replay", log, "--backend", "host", "--json"))
+    assert (log.read_text().count("allocate"), report["peak_live_bytes"]) == (4, 71000)

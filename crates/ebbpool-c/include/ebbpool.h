@@ -199,8 +199,8 @@ void ebbpool_last_out_of_memory(ebbpool_out_of_memory *out, size_t size);
 // Makes a pool, with one count.
 //
 // `settings` is NULL, or strings such as "limit=4GiB" followed by NULL. The names are backend, device, limit,
-// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable and track. One that is
-// not given is read from its variable, such as EBBPOOL_LIMIT.
+// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable, track and log. One
+// that is not given is read from its variable, such as EBBPOOL_LIMIT.
 ebbpool_status ebbpool_pool_create(const char *const *settings, ebbpool_pool **out);
 
 // Gives a count of the pool that the whole process shares on `device`, Python included. Until one is set, it is made
@@ -241,6 +241,21 @@ ebbpool_status ebbpool_trim(const ebbpool_pool *pool, uint64_t keep, bool wait, 
 // copies any live memory: nothing may start to use the pool's memory until it returns, and none may be registered with
 // NCCL or for RDMA. Either way, work on an address from `ebbpool_buffer_use` must be queued before it begins.
 ebbpool_status ebbpool_compact(const ebbpool_pool *pool, bool force, ebbpool_compacted *out, size_t size);
+
+// Changes the most that the pool may hold. `EBBPOOL_NONE` removes the limit. If more is held, it trims what it can,
+// waiting as `ebbpool_trim` does, and does not grow until it is under the limit.
+ebbpool_status ebbpool_set_limit(const ebbpool_pool *pool, uint64_t bytes);
+
+// Lowers `peak_live_bytes` and `peak_held_bytes` to what is live and held now.
+ebbpool_status ebbpool_reset_peaks(const ebbpool_pool *pool);
+
+// Lets the GPU `peer_device` use the pool's memory, present and future, at the same addresses. Its streams cannot
+// allocate or free here. For the pool's own device, and on the host backend, it does nothing.
+ebbpool_status ebbpool_share_with(const ebbpool_pool *pool, int32_t peer_device);
+
+// Writes the rows so far to the file that the `log` setting names, if any. The pool's end and the process's exit do so
+// too. If writing has ever failed, the log stops there, and this says why.
+ebbpool_status ebbpool_flush_log(const ebbpool_pool *pool);
 
 // Creates a stream for all pools on this one's device. It does not synchronize with the default stream, and must not
 // capture a graph. End it with `ebbpool_stream_release`.
@@ -284,6 +299,13 @@ ebbpool_status ebbpool_free(const ebbpool_pool *pool, void *pointer);
 // As `ebbpool_free`, after the work now queued on `stream`. Work on the memory on any other stream must already be
 // ordered before this point.
 ebbpool_status ebbpool_free_on(const ebbpool_pool *pool, void *pointer, ebbpool_stream stream);
+
+// As `ebbpool_free`, after the work now queued on each of `count` streams, which must be at least 1. List the one that
+// allocated it too. No stream is made to wait: the memory is set aside until all of them have passed this point.
+ebbpool_status ebbpool_free_after(const ebbpool_pool *pool, void *pointer, const ebbpool_stream *streams, size_t count);
+
+// As `ebbpool_free`, after all the work now queued on the device.
+ebbpool_status ebbpool_free_after_device(const ebbpool_pool *pool, void *pointer);
 
 // Registers a garbage collector that may free the pool's memory.
 //

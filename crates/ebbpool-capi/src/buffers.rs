@@ -71,7 +71,12 @@ pub unsafe extern "C" fn ebbpool_buffer_create_with(
 unsafe fn create(pool: &ebbpool_pool, size: usize, stream: ebbpool_stream, blocking: ebbpool_blocking) -> Result<u64> {
     let origin = || Origin { pool: pool.share(), wrapped: None };
     // SAFETY: the caller's promise, and an origin counts its pool and frees to it.
-    let warm = unsafe { pool.streams.seated(stream).and_then(|on| Reference::at_once(&pool.pool, size, on, origin)) };
+    let warm = unsafe {
+        pool.streams
+            .seated(stream)
+            .filter(|_| pool.log.is_none())
+            .and_then(|on| Reference::at_once(&pool.pool, size, on, origin))
+    };
     // SAFETY: the caller's promise.
     let in_general = || Ok(Buffer::new(origin(), size, &*unsafe { pool.streams.get(stream) })?.into_shared());
     // SAFETY: the caller's promise.
@@ -154,7 +159,7 @@ unsafe fn free(handle: u64, blocking: ebbpool_blocking) -> Result<bool> {
     let references = &globals().references;
     let Some(reference) = references.remove(handle)? else { return Ok(false) };
     let (is_ours, tracking) = (!is_wrapped(&reference), pool_of(&reference).info.tracking == 1);
-    if tracking || !is_ours {
+    if tracking || !is_ours || pool_of(&reference).log.is_some() {
         let in_general = || {
             tracking.then(|| references.track(handle));
             Ok(reference.free()? && is_ours)

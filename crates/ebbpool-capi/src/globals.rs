@@ -2,11 +2,12 @@
 
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError, Weak};
 
 use ebbpool::Device;
 
 use crate::choice::Choice;
+use crate::log::PoolLog;
 use crate::pools::ebbpool_pool;
 use crate::references::References;
 use crate::status::Result;
@@ -18,6 +19,8 @@ pub struct Globals {
     pub default_pools: Mutex<Vec<Arc<ebbpool_pool>>>,
     /// What the variables said when they first led to a default pool.
     pub choice: OnceLock<Choice>,
+    /// Those to flush at exit.
+    pub logs: Mutex<Vec<Weak<PoolLog>>>,
     pub references: References,
 }
 

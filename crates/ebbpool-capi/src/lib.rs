@@ -12,6 +12,7 @@ mod block_map;
 mod choice;
 mod first_copy;
 mod globals;
+mod log;
 mod pointers;
 mod references;
 mod settings;
@@ -21,6 +22,8 @@ mod status;
 
 mod pools;
 mod reports;
+
+mod controls;
 
 mod streams;
 
@@ -36,6 +39,7 @@ mod contents;
 pub use blocking::*;
 pub use buffers::*;
 pub use contents::*;
+pub use controls::*;
 pub use hooks::*;
 pub use memory::*;
 pub use pools::*;

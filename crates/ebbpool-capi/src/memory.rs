@@ -3,9 +3,11 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use ebbpool::{Block, FreeError};
+use ebbpool::{After, Block, FreeError, Stream};
 
 use crate::entry::given;
+use crate::globals::locked;
+use crate::log::PoolLog;
 use crate::pools::ebbpool_pool;
 use crate::status::{Failure, Result, ebbpool_status};
 use crate::streams::ebbpool_stream;
@@ -29,6 +31,7 @@ pub unsafe extern "C" fn ebbpool_allocate(
         let (pool, out) = (given(pool, "pool")?, given(out, "out")?);
         // SAFETY: the caller's promise.
         if let Some(stream) = unsafe { pool.streams.seated(stream) }
+            && pool.log.is_none()
             && let Some(block) = pool.pool.allocate_warm(size as u64, stream)
         {
             out.write(block.address() as *mut c_void);
@@ -67,7 +70,7 @@ pub unsafe extern "C" fn ebbpool_allocate_aligned(
 pub unsafe extern "C" fn ebbpool_free(pool: Option<&ebbpool_pool>, pointer: *mut c_void) -> ebbpool_status {
     entry!(ebbpool_free(pool, pointer) {
         let pool = given(pool, "pool")?;
-        free_with(pool, pointer, #[inline(always)] |block| pool.pool.free_where_allocated(block))
+        free_with(pool, pointer, None, #[inline(always)] |block| pool.pool.free_where_allocated(block))
     })
 }
 
@@ -83,10 +86,50 @@ pub unsafe extern "C" fn ebbpool_free_on(
         let pool = given(pool, "pool")?;
         // SAFETY: the caller's promise.
         match unsafe { pool.streams.seated(stream) } {
-            Some(stream) => free_with(pool, pointer, #[inline(always)] |block| pool.pool.free(block, stream)),
+            Some(on) => free_with(pool, pointer, Some(stream), #[inline(always)] |block| pool.pool.free(block, on)),
             // SAFETY: the caller's promise.
-            None => free_any(pool, pointer, &|block| pool.pool.free(block, &*unsafe { pool.streams.get(stream) })),
+            None => free_any(pool, pointer, Some(stream), &|block| unsafe {
+                pool.pool.free(block, &pool.streams.get(stream))
+            }),
         }
+    })
+}
+
+/// As `ebbpool_free`, after the work now queued on each of `count` streams, which must be at least 1. List the one that
+/// allocated it too. No stream is made to wait: the memory is set aside until all of them have passed this point.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_free_after(
+    pool: Option<&ebbpool_pool>,
+    pointer: *mut c_void,
+    streams: *const ebbpool_stream,
+    count: usize,
+) -> ebbpool_status {
+    entry!(ebbpool_free_after(pool, pointer, streams, count) {
+        let pool = given(pool, "pool")?;
+        if count == 0 {
+            return Err(Failure::invalid("`count` is 0: list at least the stream that allocated the pointer".into()));
+        }
+        // SAFETY: the caller's promise.
+        let streams = given((!streams.is_null()).then(|| unsafe { std::slice::from_raw_parts(streams, count) }), "streams")?;
+        free_any(pool, pointer, None, &|block| {
+            // SAFETY: the caller's promise.
+            let all: Vec<_> = streams.iter().map(|&stream| unsafe { pool.streams.get(stream) }.into_owned()).collect();
+            pool.pool.free_after(block, &all[0], After::Streams(&all[1..]))
+        })
+    })
+}
+
+/// As `ebbpool_free`, after all the work now queued on the device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_free_after_device(
+    pool: Option<&ebbpool_pool>,
+    pointer: *mut c_void,
+) -> ebbpool_status {
+    entry!(ebbpool_free_after_device(pool, pointer) {
+        let pool = given(pool, "pool")?;
+        // SAFETY: the default stream is always alive.
+        let stream = unsafe { pool.streams.get(std::ptr::null_mut()) };
+        free_any(pool, pointer, None, &|block| pool.pool.free_after(block, &stream, After::Device))
     })
 }
 
@@ -101,31 +144,74 @@ unsafe fn allocate_in_general(
 ) -> Result<*mut c_void> {
     // SAFETY: the caller's promise.
     let stream = unsafe { ebbpool_pool::usable(Some(pool))?.streams.get(stream) };
-    let block = pool.pool.allocate_aligned(size as u64, align as u64, &stream)?;
-    let pointer = block.address() as *mut c_void;
-    if size > 0 {
-        pool.pointers.insert(block);
-    }
-    Ok(pointer)
+    hand_out(pool, size, &stream, pool.pool.allocate_aligned(size as u64, align as u64, &stream))
 }
 
-/// A block leaves the table before it is freed, as another thread may then get its address.
+/// Logs the `outcome` of a request for `size` bytes, and lists its block, so that any of the free functions takes it.
+pub(crate) fn hand_out(
+    pool: &ebbpool_pool,
+    size: usize,
+    stream: &Stream,
+    outcome: ebbpool::Result<Block>,
+) -> Result<*mut c_void> {
+    if let Some(log) = pool.log.as_ref().filter(|_| size > 0) {
+        log.rows.allocated(&outcome, size as u64, stream.as_raw());
+    }
+    let block = outcome?;
+    let address = block.address();
+    match &pool.log {
+        _ if size == 0 => {}
+        Some(log) => _ = locked(&log.pointers).insert(address, (block, stream.as_raw())),
+        None => pool.pointers.insert(block),
+    }
+    Ok(address as *mut c_void)
+}
+
+/// A block leaves the table before it is freed, as another thread may then get its address. `on` is the stream to log
+/// the free on, unless that is the one that allocated it.
 #[inline(always)]
-fn free_with(pool: &ebbpool_pool, pointer: *mut c_void, free: impl Fn(Block) -> Freed) -> Result<()> {
+fn free_with(
+    pool: &ebbpool_pool,
+    pointer: *mut c_void,
+    on: Option<ebbpool_stream>,
+    free: impl Fn(Block) -> Freed,
+) -> Result<()> {
     if !pool.is_inherited()
         && let Some(block) = pool.pointers.remove_mine(pointer as u64)
     {
         return free(block).map_err(|failed| relist(pool, failed));
     }
-    free_any(pool, pointer, &free)
+    free_any(pool, pointer, on, &free)
 }
 
 #[inline(never)]
-fn free_any(pool: &ebbpool_pool, pointer: *mut c_void, free: &dyn Fn(Block) -> Freed) -> Result<()> {
+fn free_any(
+    pool: &ebbpool_pool,
+    pointer: *mut c_void,
+    on: Option<ebbpool_stream>,
+    free: &dyn Fn(Block) -> Freed,
+) -> Result<()> {
     if pointer.is_null() || pool.is_inherited() {
         return Ok(());
     }
+    if let Some(log) = &pool.log {
+        return free_logged(log, pointer, on, free);
+    }
     free(pool.pointers.remove(pointer as u64).ok_or_else(|| not_live(pointer))?).map_err(|failed| relist(pool, failed))
+}
+
+fn free_logged(
+    log: &PoolLog,
+    pointer: *mut c_void,
+    on: Option<ebbpool_stream>,
+    free: &dyn Fn(Block) -> Freed,
+) -> Result<()> {
+    let (block, home) = locked(&log.pointers).remove(&(pointer as u64)).ok_or_else(|| not_live(pointer))?;
+    log.rows.free(block, on.map_or(home, |on| on as usize), free).map_err(|failed| {
+        let failure = failed.error().clone().into();
+        locked(&log.pointers).insert(pointer as u64, (failed.into_block(), home));
+        failure
+    })
 }
 
 #[cold]

@@ -10,6 +10,7 @@ use ebbpool::{Backend, Device, HookId, Pool, Size};
 use crate::choice::Choice;
 use crate::entry::{given, report, strings};
 use crate::globals::{globals, locked};
+use crate::log::PoolLog;
 use crate::pointers::Pointers;
 use crate::reports::*;
 use crate::settings::Settings;
@@ -20,6 +21,7 @@ use crate::streams::Streams;
 pub struct ebbpool_pool {
     pub(crate) pool: Pool,
     pub(crate) pointers: Pointers,
+    pub(crate) log: Option<Arc<PoolLog>>,
     pub(crate) streams: &'static Streams,
     /// Shared by each use of a buffer, and taken whole to compact.
     pub(crate) uses: RwLock<()>,
@@ -48,6 +50,7 @@ impl ebbpool_pool {
         Ok(Arc::new(Self {
             pool,
             pointers: Pointers::new(),
+            log: settings.log(info.device)?,
             streams,
             uses: RwLock::default(),
             hooks: Mutex::default(),
@@ -88,8 +91,8 @@ impl Drop for ebbpool_pool {
 /// Makes a pool, with one count.
 ///
 /// `settings` is NULL, or strings such as "limit=4GiB" followed by NULL. The names are backend, device, limit,
-/// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable and track. One that is
-/// not given is read from its variable, such as EBBPOOL_LIMIT.
+/// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable, track and log. One
+/// that is not given is read from its variable, such as EBBPOOL_LIMIT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_pool_create(
     settings: *const *const c_char,
@@ -199,8 +202,14 @@ pub unsafe extern "C" fn ebbpool_pool_describe(
     size: usize,
 ) -> ebbpool_status {
     entry!(ebbpool_pool_describe(pool, out, size) {
+        let pool = given(pool, "pool")?;
+        let mut info = pool.info;
+        if !pool.is_inherited() {
+            info.limit_bytes = pool.pool.limit().unwrap_or(EBBPOOL_NONE);
+        }
         // SAFETY: the caller's promise.
-        given(pool, "pool").map(|pool| unsafe { report(out, size, pool.info) })
+        unsafe { report(out, size, info) };
+        Ok(())
     })
 }
 

@@ -108,12 +108,17 @@ type Freed = std::result::Result<(), FreeError>;
 
 impl Origin {
     /// No handle is left to try again with. So if a stream cannot be fenced, the memory waits for the whole device.
-    fn free_with(&self, stream: &Stream, free: impl FnOnce(&Pool) -> Freed) -> Freed {
+    fn free_with(&self, block: Block, stream: &Stream, free: impl FnOnce(&Pool, Block) -> Freed) -> Freed {
         if self.wrapped.is_some() {
             return Ok(());
         }
         let pool = &self.pool.pool;
-        free(pool).or_else(|failed| pool.free_after(failed.into_block(), stream, After::Device))
+        let free =
+            |block| free(pool, block).or_else(|failed| pool.free_after(failed.into_block(), stream, After::Device));
+        match &self.pool.log {
+            Some(log) => log.rows.free(block, stream.as_raw(), free),
+            None => free(block),
+        }
     }
 }
 
@@ -127,16 +132,22 @@ unsafe impl Resource for Origin {
         match self.wrapped {
             // SAFETY: the address was checked, and the block is freed nowhere.
             Some((address, _)) => Ok(unsafe { Block::from_raw(address, size) }),
-            None => self.pool.pool.allocate_aligned(size, align, stream),
+            None => {
+                let outcome = self.pool.pool.allocate_aligned(size, align, stream);
+                if let Some(log) = self.pool.log.as_ref().filter(|_| size > 0) {
+                    log.rows.allocated(&outcome, size, stream.as_raw());
+                }
+                outcome
+            }
         }
     }
 
     fn free(&self, block: Block, stream: &Stream) -> Freed {
-        self.free_with(stream, |pool| pool.free(block, stream))
+        self.free_with(block, stream, |pool, block| pool.free(block, stream))
     }
 
     fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Freed {
-        self.free_with(stream, |pool| pool.free_after(block, stream, others))
+        self.free_with(block, stream, |pool, block| pool.free_after(block, stream, others))
     }
 
     fn trim_with(&self, keep: u64, wait: Wait) -> ebbpool::Result<Trimmed> {

@@ -1,11 +1,14 @@
 //! A pool's settings as text, from arguments and from `EBBPOOL_*` variables. An error names the one at fault.
 
+use std::sync::Arc;
+
 use ebbpool::{Device, Pool, PoolBuilder, Release, Size, source};
 
 use crate::choice::Choice;
+use crate::log::PoolLog;
 use crate::status::{Failure, Result};
 
-const NAMES: [&str; 13] = [
+const NAMES: [&str; 14] = [
     "backend",
     "device",
     "limit",
@@ -19,6 +22,7 @@ const NAMES: [&str; 13] = [
     "legacy_ipc",
     "shareable",
     "track",
+    "log",
 ];
 
 type Parsed<T> = std::result::Result<T, String>;
@@ -61,6 +65,11 @@ impl Settings {
 
     pub fn tracking(&self) -> Result<bool> {
         Ok(self.get("track", switch)?.unwrap_or(false))
+    }
+
+    /// Opens the log of a pool on the GPU of this number.
+    pub fn log(&self, device: u64) -> Result<Option<Arc<PoolLog>>> {
+        self.get("log", |name| PoolLog::open(name, device).map_err(|error| format!("cannot write {name:?}: {error}")))
     }
 
     pub fn pool(&self, device: &Device) -> Result<Pool> {

@@ -91,9 +91,6 @@ fn report<T: Default + Send>(py: Python<'_>, call: impl FnOnce(*mut T, usize) ->
 pub struct Pool {
     pub count: Count,
     pub home: Home,
-    /// The most that it may hold, or `None`.
-    #[pyo3(get)]
-    limit_bytes: Option<u64>,
 }
 
 #[pymethods]
@@ -108,7 +105,7 @@ impl Pool {
         let info = report(py, |out, size| unsafe { ebbpool_pool_describe(count.get(), out, size) })?;
         let gpu = (info.on_gpu == 1).then_some(info.device as i32);
         let home = Home { key: count.0, gpu, tracking: info.tracking == 1 };
-        Ok(Self { count, home, limit_bytes: Some(info.limit_bytes).filter(|&bytes| bytes != EBBPOOL_NONE) })
+        Ok(Self { count, home })
     }
 
     /// A new array in C order, for work on `stream`. Its contents are arbitrary. The default dtype is float64.
@@ -138,6 +135,20 @@ impl Pool {
     #[getter]
     fn device(&self) -> i32 {
         self.home.gpu.unwrap_or(0)
+    }
+
+    /// The most that it may hold, or `None`.
+    #[getter]
+    fn limit_bytes(&self, py: Python<'_>) -> PyResult<Option<u64>> {
+        // SAFETY: as in `new`.
+        let info = report(py, |out, size| unsafe { ebbpool_pool_describe(self.count.get(), out, size) })?;
+        Ok(Some(info.limit_bytes).filter(|&bytes| bytes != EBBPOOL_NONE))
+    }
+
+    /// Writes the rows so far to its log, if it has one. The pool's end and the process's exit do so too.
+    fn flush_log(&self, py: Python<'_>) -> PyResult<()> {
+        // SAFETY: the pool is counted.
+        run(py, || unsafe { ebbpool_flush_log(self.count.get()) })
     }
 
     #[getter(_key)]

@@ -138,3 +138,19 @@ TEST(of_threads_that_race_to_free_the_pointers_of_others_exactly_one_succeeds) {
   });
   CHECK(freed == pointers.size() && rig.live() == 0);
 }
+
+TEST(a_pointer_can_be_freed_after_several_streams_or_the_device) {
+  const Rig rig({"limit=8MiB"});
+  const ebbpool_stream streams[] = {rig.stream, rig.new_stream(), rig.foreign_stream(), nullptr};
+  for (std::size_t count = 1; count <= 4; ++count) {
+    void* pointer = rig.allocate(8 * MiB);
+    INVALID(ebbpool_free_after(rig.pool, pointer, streams, 0), "`count`");
+    INVALID(ebbpool_free_after(rig.pool, pointer, nullptr, count), "`streams`");
+    OK(ebbpool_free_after(rig.pool, pointer, streams, count));
+    INVALID(ebbpool_free_after_device(rig.pool, pointer), "not a live pointer");
+    OK(ebbpool_free_after_device(rig.pool, rig.allocate(8 * MiB)));
+  }
+  OK(ebbpool_free_after(rig.pool, nullptr, streams, 1));
+  OK(ebbpool_free_after_device(rig.pool, nullptr));
+  CHECK(rig.live() == 0);
+}

@@ -134,3 +134,24 @@ TEST(a_null_argument_is_named_and_takes_nothing) {
   ebbpool_last_out_of_memory(nullptr, sizeof(ebbpool_out_of_memory));
   CHECK(returns(live) && rig.live() == 0);
 }
+
+TEST(the_limit_and_the_peaks_can_change_in_use) {
+  const Rig rig;
+  rig.allocate(4 * MiB);
+  OK(ebbpool_free(rig.pool, rig.allocate(64 * MiB)));
+  OK(ebbpool_set_limit(rig.pool, 2 * MiB));
+  void* pointer;
+  FAILS(ebbpool_allocate(rig.pool, 8 * MiB, rig.stream, &pointer), OUT_OF_MEMORY, "limit");
+  CHECK(info_of(rig.pool).limit_bytes == 2 * MiB && stats_of(rig.pool).peak_live_bytes == 68 * MiB);
+  OK(ebbpool_reset_peaks(rig.pool));
+  CHECK(stats_of(rig.pool).peak_live_bytes == 4 * MiB && stats_of(rig.pool).peak_held_bytes == 4 * MiB);
+  OK(ebbpool_set_limit(rig.pool, EBBPOOL_NONE));
+  CHECK(info_of(rig.pool).limit_bytes == EBBPOOL_NONE && rig.allocate(8 * MiB) != nullptr);
+}
+
+TEST(a_peer_is_a_gpu) {
+  const Rig rig;
+  OK(ebbpool_share_with(rig.pool, static_cast<std::int32_t>(info_of(rig.pool).device)));
+  INVALID(ebbpool_share_with(rig.pool, -1), "-1");
+  if (on_gpu(rig.pool)) FAILS(ebbpool_share_with(rig.pool, 999), UNAVAILABLE, "999");
+}

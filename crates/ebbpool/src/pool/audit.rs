@@ -99,7 +99,7 @@ impl Central {
         assert_eq!(all, units, "live, free and pending ranges do not tile the held memory");
         let between = self.pages.unreleased() + self.transfers.leaving;
         assert_eq!(range::total(&units) + between, self.held());
-        assert!(self.held() <= self.policy.most, "more is held than the limit allows");
+        assert!(self.held() <= self.policy.most.max(self.policy.held_before), "more is held than the limit allows");
     }
 
     /// All free memory, whoever owns it and whatever it waits for, merged and by address.

@@ -159,6 +159,7 @@ impl PoolBuilder {
             page,
             limit,
             most: limit.unwrap_or(u64::MAX).min(capacity) / page * page,
+            held_before: 0,
             slack: self.slack,
             initial,
             release: self.release,

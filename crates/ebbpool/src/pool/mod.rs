@@ -14,6 +14,7 @@ mod heap;
 mod hooks;
 mod late_free;
 mod lenders;
+mod limits;
 mod miss;
 mod policy;
 mod reclaim;

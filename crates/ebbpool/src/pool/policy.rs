@@ -33,6 +33,8 @@ pub(super) struct Policy {
     pub limit: Option<u64>,
     /// The limit or the device, whichever is less, in whole pages.
     pub most: u64,
+    /// What was held when the limit last changed, which live blocks may keep above it.
+    pub held_before: u64,
     pub slack: Option<f64>,
     /// What is held from the start, and released only on request.
     pub initial: u64,

@@ -13,6 +13,8 @@ cases!(on [sim, host, cuda]:
     slack_gives_way_when_moving_is_not_enough,
     the_out_of_memory_error_states_each_figure,
     a_request_beyond_the_limit_takes_nothing_from_the_device,
+    a_lowered_limit_trims_and_stops_growth_until_it_is_lifted,
+    a_limit_can_be_raised_far_above_the_first,
 );
 // The host's figures are shared with the cases that run meanwhile.
 cases!(on [sim, cuda]: the_driver_agrees_on_what_is_held_and_gets_it_all_back);
@@ -155,4 +157,31 @@ fn settings_that_make_no_sense_are_refused() {
             assert!(matches!(settings.clone().build(), Err(Error::InvalidArgument(_))), "{settings:?}");
         }
     });
+}
+
+fn a_lowered_limit_trims_and_stops_growth_until_it_is_lifted(rig: &Rig) {
+    for legacy_ipc in [false, true] {
+        let (pool, stream) = (rig.builder().legacy_ipc(legacy_ipc).build().unwrap(), rig.stream());
+        let live = rig.filled(&pool, 64 * MIB, &stream);
+        pool.free(pool.allocate(128 * MIB, &stream).unwrap(), &stream).unwrap();
+        for limit in [32 * MIB, 0] {
+            pool.set_limit(Some(limit.into())).unwrap();
+            assert_eq!((pool.stats().held_bytes, pool.limit()), (64 * MIB, Some(limit)));
+            assert_eq!(out_of_memory(pool.allocate(MIB, &stream)).limit_bytes, Some(limit));
+            pool.check();
+        }
+        assert!(matches!(pool.set_limit(Some(Size::Share(-1.0))), Err(Error::InvalidArgument(_))));
+        pool.set_limit(None).unwrap();
+        assert!(rig.is_intact(&rig.filled(&pool, 128 * MIB, &stream), &stream) && rig.is_intact(&live, &stream));
+    }
+}
+
+fn a_limit_can_be_raised_far_above_the_first(rig: &Rig) {
+    let (pool, stream) = (rig.pool_within(4 * MIB), rig.stream());
+    let mut live = vec![rig.filled(&pool, 2 * MIB, &stream), rig.filled(&pool, KIB, &stream)];
+    pool.set_limit(Some((128 * MIB).into())).unwrap();
+    live.extend([100 * MIB].into_iter().chain([256 * KIB; 40]).map(|size| rig.filled(&pool, size, &stream)));
+    assert_eq!(out_of_memory(pool.allocate(32 * MIB, &stream)).limit_bytes, Some(128 * MIB));
+    assert!(live.iter().all(|filled| rig.is_intact(filled, &stream)));
+    pool.check();
 }

@@ -7,6 +7,7 @@ cases!(on [sim, host, cuda]:
     the_figures_are_exact_on_one_stream,
     peak_live_on_several_streams_lies_between_the_truth_and_peak_held,
     empty_blocks_are_not_counted,
+    peaks_start_again_from_the_present,
     touched_bytes_are_the_pages_under_live_blocks,
 );
 cases!(on [sim]: a_live_block_costs_at_most_64_bytes_of_bookkeeping);
@@ -76,4 +77,20 @@ fn a_live_block_costs_at_most_64_bytes_of_bookkeeping(rig: &Rig) {
     }
     let bytes = pool.stats().bookkeeping_bytes;
     assert!((8 * BLOCKS..=64 * BLOCKS).contains(&bytes), "{bytes} bytes for {BLOCKS} blocks");
+}
+
+fn peaks_start_again_from_the_present(rig: &Rig) {
+    let (pool, stream) = (rig.quiet_pool(), rig.stream());
+    let burst = |size, stream: &ebbpool::Stream| pool.free(pool.allocate(size, stream).unwrap(), stream).unwrap();
+    let _live = pool.allocate(KIB, &stream).unwrap();
+    burst(64 * MIB, &stream);
+    burst(128 * MIB, &rig.stream());
+    let held = pool.trim(0).unwrap().held_bytes;
+    pool.reset_peaks();
+    assert_eq!((pool.stats().peak_live_bytes, pool.stats().peak_held_bytes), (KIB, held));
+    burst(8 * MIB, &stream);
+    assert_eq!((pool.stats().peak_live_bytes, pool.stats().peak_held_bytes), (8 * MIB + KIB, held + 8 * MIB));
+    pool.reset_peaks();
+    burst(KIB, &stream);
+    assert_eq!(pool.stats().peak_live_bytes, 2 * KIB);
 }

@@ -52,7 +52,7 @@ pub use aligned::Aligned;
 pub use failure_callback::{Failure, FailureCallback, Recovery};
 pub use guarded::Guarded;
 pub use limit::Limit;
-pub use logging::Logging;
+pub use logging::{Log, Logging};
 pub use prefetch::Prefetch;
 pub use statistics::{Statistics, StatisticsScope, Tally};
 pub use tracking::{LiveBlock, Tracking};

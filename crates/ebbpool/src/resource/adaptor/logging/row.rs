@@ -4,7 +4,6 @@ use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use crate::backend::thread_number;
-use crate::stream::Stream;
 
 pub(super) const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream\n";
 
@@ -26,9 +25,9 @@ pub(super) struct Row {
 
 impl Row {
     /// What the calling thread does now.
-    pub fn now(action: Action, address: u64, size: u64, stream: &Stream) -> Self {
+    pub fn now(action: Action, address: u64, size: u64, stream: usize) -> Self {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { thread: thread_number(), since_epoch, action, address, size, stream: stream.as_raw() }
+        Self { thread: thread_number(), since_epoch, action, address, size, stream }
     }
 }
 

@@ -1,0 +1,45 @@
+//! Adjusting a pool that is in use: its limit, its peaks, its peers and its log.
+
+use ebbpool::Device;
+
+use crate::pools::ebbpool_pool;
+use crate::reports::EBBPOOL_NONE;
+use crate::status::{Failure, ebbpool_status};
+
+/// Changes the most that the pool may hold. `EBBPOOL_NONE` removes the limit. If more is held, it trims what it can,
+/// waiting as `ebbpool_trim` does, and does not grow until it is under the limit.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_set_limit(pool: Option<&ebbpool_pool>, bytes: u64) -> ebbpool_status {
+    entry!(ebbpool_set_limit(pool, bytes) {
+        Ok(ebbpool_pool::usable(pool)?.pool.set_limit((bytes != EBBPOOL_NONE).then(|| bytes.into()))?)
+    })
+}
+
+/// Lowers `peak_live_bytes` and `peak_held_bytes` to what is live and held now.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_reset_peaks(pool: Option<&ebbpool_pool>) -> ebbpool_status {
+    entry!(ebbpool_reset_peaks(pool) {
+        ebbpool_pool::usable(pool).map(|pool| pool.pool.reset_peaks())
+    })
+}
+
+/// Lets the GPU `peer_device` use the pool's memory, present and future, at the same addresses. Its streams cannot
+/// allocate or free here. For the pool's own device, and on the host backend, it does nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_share_with(pool: Option<&ebbpool_pool>, peer_device: i32) -> ebbpool_status {
+    entry!(ebbpool_share_with(pool, peer_device) {
+        let pool = ebbpool_pool::usable(pool)?;
+        let negative = |_| Failure::invalid(format!("{peer_device} is not the number of a GPU"));
+        let ordinal = u32::try_from(peer_device).map_err(negative)?;
+        if pool.info.on_gpu == 1 { Ok(pool.pool.share_with(&Device::cuda(ordinal)?)?) } else { Ok(()) }
+    })
+}
+
+/// Writes the rows so far to the file that the `log` setting names, if any. The pool's end and the process's exit do so
+/// too. If writing has ever failed, the log stops there, and this says why.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_flush_log(pool: Option<&ebbpool_pool>) -> ebbpool_status {
+    entry!(ebbpool_flush_log(pool) {
+        ebbpool_pool::usable(pool)?.log.as_ref().map_or(Ok(()), |log| log.flush())
+    })
+}

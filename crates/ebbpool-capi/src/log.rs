@@ -1,0 +1,80 @@
+//! A pool's log file.
+//!
+//! A logged pool lists its pointers here, and not in the threads' tables. So every free of one takes the general path,
+//! and the warm path of a free has no test for a log. The child of a fork reaches no log of its parent's: inherited
+//! pools do nothing and are never dropped, and its list of logs to flush starts empty.
+
+use std::fs::File;
+use std::io::{self, BufWriter};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use ebbpool::Block;
+use ebbpool::adaptor::Log;
+use rustc_hash::FxHashMap;
+
+use crate::globals::{globals, locked};
+use crate::status::{Failure, Result, ebbpool_status};
+
+pub struct PoolLog {
+    pub rows: Log,
+    /// By address, each live pointer's block and the stream that allocated it.
+    pub pointers: Mutex<FxHashMap<u64, (Block, usize)>>,
+}
+
+impl PoolLog {
+    pub(crate) fn open(pattern: &str, device: u64) -> io::Result<Arc<Self>> {
+        let name = pattern.replace("{pid}", &std::process::id().to_string()).replace("{device}", &device.to_string());
+        let rows = Log::new(BufWriter::with_capacity(1 << 16, claim(Path::new(&name))?)).map_err(io::Error::other)?;
+        let log = Arc::new(Self { rows, pointers: Mutex::default() });
+        let mut all = locked(&globals().logs);
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&log));
+        static REGISTERED: AtomicBool = AtomicBool::new(false);
+        if !REGISTERED.swap(true, Relaxed) {
+            // SAFETY: the library is never unloaded.
+            unsafe { libc::atexit(flush_all) };
+        }
+        Ok(log)
+    }
+
+    pub(crate) fn flush(&self) -> Result<()> {
+        self.rows.flush().map_err(|error| Failure::new(ebbpool_status::EBBPOOL_DRIVER_ERROR, error.to_string()))
+    }
+}
+
+/// Empties the file at `path`. If another pool is writing that, in any process, it takes `run.2.csv` for `run.csv`, and
+/// so on.
+fn claim(path: &Path) -> io::Result<File> {
+    let (mut name, mut number) = (path.to_owned(), 1);
+    loop {
+        let file = File::options().append(true).create(true).open(&name)?;
+        if !file.metadata()?.is_file() {
+            return Ok(file);
+        }
+        // SAFETY: the file is open.
+        let refused = unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } != 0;
+        // A file system with no locks is written all the same.
+        if !refused || io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock {
+            return file.set_len(0).map(|()| file);
+        }
+        number += 1;
+        name = numbered(path, number);
+    }
+}
+
+fn numbered(path: &Path, number: u64) -> PathBuf {
+    let extension = path.extension().map(|extension| format!(".{}", extension.display()));
+    path.with_extension(format!("{number}{}", extension.unwrap_or_default()))
+}
+
+extern "C" fn flush_all() {
+    let _ = std::panic::catch_unwind(|| {
+        let logs: Vec<_> = locked(&globals().logs).iter().filter_map(|log| log.upgrade()).collect();
+        for error in logs.iter().filter_map(|log| log.rows.flush().err()) {
+            eprintln!("ebbpool: {error}");
+        }
+    });
+}
