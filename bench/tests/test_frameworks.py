@@ -1,0 +1,204 @@
+"""The framework harness: its logic on scripted workers, and its processes on stand-in libraries."""
+
+import contextlib
+import io
+import os
+import tempfile
+import unittest
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from framebench import catalog, cli, measures, tables
+from framebench.catalog import DEFAULT, EXPANDABLE, OURS, OUT_OF_MEMORY, Program
+from framebench.measures import Row
+from framebench.workers import Outcome
+
+PROGRAM = Program("toy", Path("toy.py"), ("torch",))
+LACK = {"failure": OUT_OF_MEMORY, "detail": ""}
+CRASH = {"failure": "error", "detail": ""}
+MIB = 1 << 20
+
+
+class Scripted:
+    def __init__(self, device: "Device", allocator: str) -> None:
+        self.device, self.allocator = device, allocator
+
+    def await_imports(self) -> None:
+        self.device.order.append("imported")
+
+    def run(self, **request: object) -> Outcome:
+        self.device.order.append(self.allocator)
+        return self.device.script(self, request)
+
+    def close(self) -> None:
+        self.device.held.pop(self, None)
+
+
+class Device:
+    """A gauge, whose workers all answer through `script`."""
+
+    def __init__(self, script: Callable[[Scripted, dict[str, Any]], Outcome]) -> None:
+        self.script = script
+        self.held: dict[Scripted, int] = {}
+        self.order: list[str] = []
+        self.bench = measures.Bench(self.start, self, rounds=3, idle_seconds=60)
+
+    def start(self, _program: Program, allocator: str, _variables: Mapping[str, str]) -> Scripted:
+        return Scripted(self, allocator)
+
+    def used_bytes(self) -> int:
+        return 7 + sum(list(self.held.values()))
+
+
+def lines(measure: str, row: Row) -> list[str]:
+    text = tables.render({f"{measure}/toy": row})
+    return [line for line in text.splitlines() if line.startswith("| toy")]
+
+
+class Measures(unittest.TestCase):
+    def test_timed_runs_take_turns_after_a_first_that_gives_only_the_peak(self) -> None:
+        def script(worker: Scripted, _: object) -> Outcome:
+            is_first = worker not in device.held
+            device.held[worker] = {OURS: 10, DEFAULT: 30, EXPANDABLE: 20}[worker.allocator] * MIB
+            return {
+                "seconds": 99 if is_first else {OURS: 2.04, DEFAULT: 3}.get(worker.allocator, 2)
+            }
+
+        device = Device(script)
+        row = measures.wall_time(device.bench, PROGRAM)
+        self.assertEqual(device.order[:3], ["imported"] * 3)
+        self.assertEqual(device.order[6::3], [OURS, DEFAULT, EXPANDABLE])
+        self.assertEqual(row[DEFAULT]["seconds"], [3, 3, 3])
+        time, peak = lines("time", row)
+        self.assertTrue(time.endswith("| +2.0% | NO |"), time)
+        self.assertEqual(peak, "| toy | 10 | 30 | 20 | yes |")
+
+    def test_the_search_finds_every_rung_and_the_top(self) -> None:
+        for need in (*measures.LADDER, None):
+
+            def script(_: object, request: dict[str, Any], need: float | None = need) -> Outcome:
+                fits = "cap" not in request or request["cap"] >= int((need or 9) * MIB)
+                return {"live_bytes": MIB} if fits else LACK
+
+            row = measures.smallest_cap(Device(script).bench, PROGRAM)
+            self.assertEqual(row[OURS]["multiple"], need)
+            self.assertTrue(lines("cap", row)[0].endswith("| yes |" if need else "| NO |"))
+
+    def test_a_peers_crash_is_not_taken_for_a_lack_of_memory(self) -> None:
+        def script(worker: Scripted, _: object) -> Outcome:
+            return CRASH if worker.allocator == EXPANDABLE else {"live_bytes": MIB, "seconds": 1}
+
+        for name in ("time", "cap", "phases"):
+            line = lines(name, measures.MEASURES[name](Device(script).bench, PROGRAM))[0]
+            self.assertRegex(line, r"\| error \|.* unknown \|$")
+        row: Row = {OURS: {}, DEFAULT: LACK}
+        self.assertTrue(lines("phases", row)[0].endswith("| yes |"))
+
+    def test_results_are_compared_where_the_default_allocator_repeats_them(self) -> None:
+        def verdict(ours: str, default: str, again: str) -> str:
+            given = {OURS: ours, DEFAULT: default, measures.REPEAT: again}
+            row = {name: {"digests": dict(zip("ab", given[name], strict=False))} for name in given}
+            return lines("results", row)[0].removeprefix("| toy ")
+
+        self.assertEqual(verdict("11", "12", "13"), "| same | same | n/a | a | b | yes |")
+        self.assertEqual(verdict("1", "12", "12"), "| differs: b | same | n/a | a, b |  | NO |")
+        self.assertTrue(verdict("", "", "").endswith("| unknown |"))
+
+    def test_the_second_process_runs_while_the_first_is_alive_and_idle(self) -> None:
+        def script(worker: Scripted, _: object) -> Outcome:
+            if device.used_bytes() > 40 * MIB:
+                return LACK
+            device.held[worker] = 60 * MIB
+            return {}
+
+        def sleep(_: float) -> None:
+            for worker in device.held:
+                device.held[worker] -= 7 * MIB * (worker.allocator == OURS)
+
+        device = Device(script)
+        device.bench.sleep = sleep
+        peer = "60 MiB after 7.0 s: out of memory"
+        self.assertEqual(
+            lines("idle", measures.idle(device.bench, PROGRAM)),
+            [f"| toy | 4 MiB after 2.0 s: completes | {peer} | {peer} | yes |"],
+        )
+
+    def test_a_pattern_names_a_measure_a_program_or_a_row(self) -> None:
+        self.assertEqual(
+            list(catalog.rows(Path(), ["idle", "small_*", "cap/*lora"])),
+            [
+                "time/small_batch_generate",
+                "results/small_batch_generate",
+                "cap/llama_lora",
+                "idle/burst",
+            ],
+        )
+
+
+STAND_INS = {
+    "torchvision.py": "",
+    "torch.py": """
+class OutOfMemoryError(RuntimeError): ...
+class cuda:
+    cap = 1e9
+    synchronize = empty_cache = lambda: None
+    mem_get_info = lambda: (0, 4096)
+    max_memory_allocated = lambda: 1000
+    def set_per_process_memory_fraction(share): cuda.cap = share * 4096
+""",
+    "ebbpool/__init__.py": """
+import os, types
+trim = lambda: None
+stats = lambda: types.SimpleNamespace(allocations=1)
+default_pool = lambda: types.SimpleNamespace(limit_bytes=int(os.environ["EBBPOOL_LIMIT"]))
+""",
+    "ebbpool/__main__.py": """
+import runpy, sys
+assert sys.argv[1:3] == ["run", "-m"]
+del sys.argv[:3]
+runpy.run_module(sys.argv[0], run_name="__main__")
+""",
+    "programs.py": """
+import os, sys, torch
+assert sys.argv[1:] == ["resnet_train", "-"]
+print("not a reply")
+need = 1010 if "ebbpool" in sys.modules else 1100 if os.getenv("PYTORCH_ALLOC_CONF") else 1400
+if float(os.getenv("EBBPOOL_LIMIT", torch.cuda.cap)) < need:
+    raise torch.OutOfMemoryError
+""",
+}
+
+
+class Processes(unittest.TestCase):
+    def setUp(self) -> None:
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        (self.folder / "ebbpool").mkdir()
+        for name, text in STAND_INS.items():
+            (self.folder / name).write_text(text)
+        strays = {"PYTORCH_ALLOC_CONF": "x", "EBBPOOL_LIMIT": "1"}
+        self.enterContext(mock.patch.dict(os.environ, strays, PYTHONPATH=str(self.folder)))
+        self.enterContext(contextlib.redirect_stdout(io.StringIO()))
+        self.errors = self.enterContext(contextlib.redirect_stderr(io.StringIO()))
+
+    def measure(self, file: str, *arguments: str) -> int:
+        paths = [str(self.folder / "programs.py"), "--json", str(self.folder / file)]
+        return cli.measure(cli.parse(["run", *paths, *arguments]), Device(lambda *_: {}), "a toy")
+
+    def test_each_allocator_gets_its_own_settings_and_cap(self) -> None:
+        self.assertEqual(self.measure("a.json", "--only", "cap/resnet*"), 0)
+        row = cli.load([self.folder / "a.json"])["cap/resnet_train"]["outcomes"]
+        found = {name: outcome.get("multiple", outcome) for name, outcome in row.items()}
+        self.assertEqual(found, {OURS: 1.01, DEFAULT: 1.5, EXPANDABLE: 1.1})
+
+    def test_saved_rows_are_skipped_and_outlast_the_budget_and_later_files_win(self) -> None:
+        self.assertEqual(self.measure("a.json", "--only", "time/resnet*"), 0)
+        self.assertEqual(self.measure("a.json", "--only", "resnet*", "--budget", "0"), 1)
+        self.assertIn("--only results/resnet_train cap/resnet_train", self.errors.getvalue())
+        (self.folder / "torchvision.py").write_text("raise ImportError('no such wheel')")
+        self.measure("b.json", "--only", "time/resnet*")
+        self.assertIn("no such wheel", self.errors.getvalue())
+        first, second = self.folder / "a.json", self.folder / "b.json"
+        self.assertIn("exit status 1", cli.report(cli.load([first, second])))
+        self.assertNotIn("exit status", cli.report(cli.load([second, first])))
