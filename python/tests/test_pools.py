@@ -119,3 +119,21 @@ def test_a_log_is_complete_at_exit_and_replays_to_the_same_peak(python, tmp_path
     replay = "import sys, ebbpool.__main__ as command; sys.exit(command.main())"
     report = json.loads(python(replay, "replay", log, "--backend", "host", "--json"))
     assert (log.read_text().count("allocate"), report["peak_live_bytes"]) == (4, 71000)
+
+
+def test_other_threads_run_while_an_allocation_or_a_free_blocks(python):
+    python("""
+        import os, threading, ebbpool
+        reader, writer = os.pipe()
+        pool = ebbpool.Pool(log=f"/proc/self/fd/{writer}")
+
+        def drain():
+            while os.read(reader, 512):
+                pass
+
+        # The pipe fills up, and then only that thread lets a call return.
+        threading.Thread(target=drain, daemon=True).start()
+        arrays = [pool.empty(1) for _ in range(20_000)]
+        assert all(array.free() for array in arrays[:10_000])
+        del arrays
+    """)

@@ -35,6 +35,7 @@ impl<R: Resource> Buffer<u8, R> {
     /// Frees it to the warm path of its resource's `pool`, or else gives it back. What may block as it is dropped is left
     /// to the caller: the resource, and the stream if nothing else has it.
     #[inline]
+    #[allow(clippy::result_large_err, reason = "the error is the buffer, which a box would move to the heap")]
     pub fn free_at_once(mut self, pool: fn(&R) -> &Pool) -> Result<(R, Option<impl Send + use<R>>), Self> {
         let uses = self.uses.get_mut().unwrap_or_else(PoisonError::into_inner);
         if !uses.only_user().is_some_and(|stream| pool(&self.resource).free_at_once(&mut self.block, stream)) {
