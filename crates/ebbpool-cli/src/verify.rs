@@ -58,8 +58,8 @@ impl Watcher for Verifier<'_> {
             stream.wait_for(&self.streams[usize::from(marked_on)])?;
         }
         match self.kernels {
-            // SAFETY: the stream is live, and the block's free is ordered after this on it.
             Some(kernels) => {
+                // SAFETY: the stream is live, and the block's free is ordered after this on it.
                 Ok(unsafe { kernels.check_moved(stream.as_raw(), origin, block.address(), block.size(), tag) }?)
             }
             None => read_back(stream, block, origin, tag),
