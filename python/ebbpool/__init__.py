@@ -19,6 +19,7 @@ from ._default import (
 )
 from ._errors import Error, OutOfMemoryError, UseAfterFreeError
 from ._hooks import Hook
+from ._install import install
 from ._native import Array, Stream
 from ._paths import include_dir, library_path
 from ._pool import Pool
@@ -43,6 +44,7 @@ __all__ = [
     "from_dlpack",
     "from_numpy",
     "include_dir",
+    "install",
     "library_path",
     "scope",
     "set_default_pool",

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import sys
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from . import _contents, _default, _errors, _native, _scopes, _streams
+from . import _contents, _default, _errors, _hooks, _native, _scopes, _streams
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,6 +20,7 @@ _PACKAGE = Path(__file__).parent
 def connect() -> None:
     functions = {
         "adopt": _scopes.adopt,
+        "collect": _hooks.collect,
         "copy_from": _contents.copy_from,
         "default_pool": _default.default_pool,
         "dtype_name": _dtype_name,
@@ -31,6 +33,7 @@ def connect() -> None:
         "to_numpy": _contents.to_numpy,
     }
     _native.connect(functions, _scopes.innermost.get)
+    atexit.register(_native.close_helpers)
 
 
 def _numpy_dtype(spelling: DTypeLike) -> np.dtype[Any]:

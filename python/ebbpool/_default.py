@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from . import _native
-from ._hooks import collect
 from ._native import Array
 from ._pool import Pool, SupportsDLPack
 from ._reports import Compacted, Stats, Trimmed
@@ -35,7 +34,7 @@ def default_pool(device: int | None = None) -> Pool:
     opened = Pool._open(number)
     pool = _pools.setdefault(opened._key, opened)
     if pool is opened:
-        pool._on_collect(collect)
+        _native.adopt(pool)
         _forget_all_but(pool)
     return pool
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from . import _native
 from ._errors import OutOfMemoryError
-from ._hooks import Hook, collect
+from ._hooks import Hook
 from ._native import Array
 from ._reports import Compacted, Stats, Trimmed
 from ._scopes import Scope
@@ -86,7 +86,7 @@ class Pool(_native.Pool):
         }
         given = [f"{name}={value}" for name, value in settings.items() if value is not None]
         pool = cls._open(given)
-        pool._on_collect(collect)
+        _native.adopt(pool)
         return pool
 
     @classmethod
@@ -176,8 +176,9 @@ class Pool(_native.Pool):
     def on_out_of_memory(self, callback: Callable[[OutOfMemoryError], object]) -> Hook:
         """Adds a last resort, such as emptying a cache, for when a full collection is not enough.
 
-        Callbacks run in order, on the allocating thread, and the request is tried again after
-        each. One may free and allocate. What it raises goes to `sys.unraisablehook`.
+        Callbacks run in order, and the request is tried again after each. They run on the
+        allocating thread, or for another library's request on a thread of their own. One may free
+        and allocate. What it raises goes to `sys.unraisablehook`.
         """
         if not callable(callback):
             raise TypeError(f"a {type(callback).__name__} cannot be called")

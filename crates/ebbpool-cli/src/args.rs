@@ -1,5 +1,6 @@
 //! The command line. The doc comments here are its help text.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Parser, Subcommand, ValueEnum, value_parser};
@@ -24,6 +25,13 @@ pub enum Command {
     Replay(ReplayArgs),
     /// Time the pool on the random grid, on several streams and threads, and with many live blocks
     Bench(BenchArgs),
+    /// Run a Python program with PyTorch, CuPy, Numba and RMM on one pool (needs the Python package)
+    #[command(override_usage = "ebbpool run [--limit SIZE] [--log FILE] [--stats] (SCRIPT | -m MODULE) [ARGS]...")]
+    #[command(disable_help_flag = true)]
+    Run {
+        #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
 }
 
 #[derive(clap::Args)]

@@ -22,7 +22,7 @@ use std::panic;
 use clap::Parser;
 
 use crate::args::{Args, Command};
-use crate::failure::{DONE, OTHER, USAGE};
+use crate::failure::{DONE, Failure, OTHER, USAGE};
 
 /// Runs the command with these arguments, which do not include the program's name.
 ///
@@ -39,6 +39,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     let outcome = panic::catch_unwind(|| match &command {
         Command::Replay(args) => replay::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Run { .. } => Err(Failure::NeedsPython),
     });
     match outcome {
         Ok(Ok(())) => DONE,

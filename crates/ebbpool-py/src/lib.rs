@@ -3,18 +3,23 @@
 //! It reaches pools only through the C interface, which it also exports. So Python shares them with every other copy of
 //! the C library in the process. The GIL is released around each call that may take one of a pool's locks.
 
+mod adoption;
 mod array;
+mod aside;
 mod contents;
+mod cupy;
 mod dlpack;
 mod dtype;
 mod hooks;
 mod indexing;
 mod layout;
 mod package;
+mod per_process;
 mod pool;
 mod reference;
 mod status;
 mod stream;
+mod unordered;
 
 use std::ffi::{CStr, OsString};
 
@@ -37,12 +42,16 @@ fn version() -> String {
 mod _native {
     #[pymodule_export]
     use crate::{
+        adoption::{adopt, devices_in_use},
         array::Array,
+        aside::close_helpers,
         contents::{address, copy, fill, read, write},
+        cupy::CupyAllocator,
         package::connect,
         pool::{Pool, default_address},
         run_command,
         stream::Stream,
+        unordered::Unordered,
         version,
     };
 }

@@ -79,3 +79,27 @@ pub fn is_running() -> bool {
 pub fn detached(work: impl Fn() + Sync) {
     Python::try_attach(|py| py.detach(&work)).unwrap_or_else(&work);
 }
+
+/// Runs `work` with the GIL, from any thread, unless the interpreter is finalizing.
+pub fn attached(work: impl FnOnce(Python<'_>)) {
+    if is_running() {
+        // SAFETY: the interpreter is running, and the calls are paired. PyO3 alone would not know if foreign code
+        // between one of our frames and this one had released the GIL.
+        unsafe {
+            let state = ffi::PyGILState_Ensure();
+            Python::try_attach(work);
+            ffi::PyGILState_Release(state);
+        }
+    }
+}
+
+/// Drops a reference to an object whose finalizer may run Python.
+pub fn release(object: Bound<'_, PyAny>) {
+    type Plain = unsafe extern "C" fn(*mut PyObject);
+    type Unwinding = unsafe extern "C-unwind" fn(*mut PyObject);
+    // SAFETY: as in `call_object`, and the reference is ours to give up.
+    unsafe {
+        let release = black_box(transmute::<Plain, Unwinding>(ffi::Py_DecRef));
+        park_if_ended(|| release(object.into_ptr()));
+    }
+}

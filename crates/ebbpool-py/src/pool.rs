@@ -179,18 +179,10 @@ impl Pool {
         Ok(fields!(compacted, released_bytes, held_bytes, copied_bytes, skipped_bytes))
     }
 
-    fn _on_collect(&self, py: Python<'_>, hook: Py<PyAny>) -> PyResult<ebbpool_hook> {
+    fn _on_out_of_memory(&self, py: Python<'_>, hook: Py<PyAny>) -> PyResult<ebbpool_hook> {
         // SAFETY: the pool is counted, and `done` gives up the reference to the function.
         fetch(py, |out| unsafe {
-            let user = hook.into_ptr().cast();
-            ebbpool_on_collect(self.count.get(), Some(hooks::collect), Some(hooks::done), user, Some(out))
-        })
-    }
-
-    fn _on_out_of_memory(&self, py: Python<'_>, hook: Py<PyAny>) -> PyResult<ebbpool_hook> {
-        // SAFETY: as above.
-        fetch(py, |out| unsafe {
-            let user = hook.into_ptr().cast();
+            let user = hooks::user(hook);
             ebbpool_on_out_of_memory(self.count.get(), Some(hooks::out_of_memory), Some(hooks::done), user, Some(out))
         })
     }

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use ebbpool_capi::*;
 use pyo3::prelude::*;
 
-use crate::package;
+use crate::{hooks, package};
 
 /// Call it on the thread that got `status`, before anything else can fail there.
 #[inline]
@@ -21,7 +21,7 @@ pub fn fetch<T: Default + Send>(
     call: impl FnOnce(&mut MaybeUninit<T>) -> ebbpool_status + Send,
 ) -> PyResult<T> {
     let mut out = MaybeUninit::new(T::default());
-    check(py, py.detach(|| call(&mut out)))?;
+    check(py, py.detach(|| hooks::own_call(|| call(&mut out))))?;
     // SAFETY: it was initialized, and the C interface writes only whole values.
     Ok(unsafe { out.assume_init() })
 }

@@ -1,0 +1,100 @@
+//! Running Python on another thread, for a caller that may hold a framework's lock and so must not wait for the GIL.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::mem::transmute;
+use std::sync::{Condvar, Mutex, PoisonError, mpsc};
+use std::time::Duration;
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use crate::package;
+use crate::per_process::{PerProcess, locked};
+
+/// How long the exit waits for helpers that are still at work.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+/// Python's own threads get this much, and finalizers may count on it.
+const STACK: usize = 8 << 20;
+
+#[derive(Default)]
+struct Helpers {
+    state: Mutex<State>,
+    ended: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    running: usize,
+    closed: bool,
+}
+
+static HELPERS: PerProcess<Helpers> = PerProcess::new();
+
+thread_local!(static IS_HELPER: Cell<bool> = const { Cell::new(false) });
+
+/// One of `State::running`.
+struct Place(&'static Helpers);
+
+impl Place {
+    fn take() -> Option<Self> {
+        let helpers = HELPERS.get();
+        let mut state = locked(&helpers.state);
+        (!state.closed).then(|| {
+            state.running += 1;
+            Self(helpers)
+        })
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        locked(&self.0.state).running -= 1;
+        self.0.ended.notify_all();
+    }
+}
+
+/// Starts `work` on a new thread, and waits for it for at most `patience`, without the GIL. It does nothing at exit,
+/// or from inside other such work.
+pub fn run(patience: Duration, work: impl FnOnce(Python<'_>) + Send + 'static) {
+    let Some(place) = (!IS_HELPER.get() && package::is_running()).then(Place::take).flatten() else { return };
+    let (working, ended) = mpsc::channel::<()>();
+    // If there is no thread to be had, the channel closes at once.
+    let _ = std::thread::Builder::new().name("ebbpool-collect".into()).stack_size(STACK).spawn(move || {
+        IS_HELPER.set(true);
+        package::attached(work);
+        drop((place, working));
+    });
+    let ended = Mutex::new(ended);
+    let wait = || _ = locked(&ended).recv_timeout(patience);
+    if holds_gil() { package::detached(wait) } else { wait() }
+}
+
+pub fn is_busy() -> bool {
+    locked(&HELPERS.get().state).running > 0
+}
+
+/// Starts no more helpers, and lets those at work finish: one that began later could find the interpreter gone.
+#[pyfunction]
+pub fn close_helpers(py: Python<'_>) {
+    py.detach(|| {
+        let helpers = HELPERS.get();
+        let mut state = locked(&helpers.state);
+        state.closed = true;
+        let wait = helpers.ended.wait_timeout_while(state, EXIT_PATIENCE, |state| state.running > 0);
+        drop(wait.unwrap_or_else(PoisonError::into_inner));
+    });
+}
+
+/// `PyGILState_Check` says yes to every thread once there has been a second interpreter.
+fn holds_gil() -> bool {
+    type Current = unsafe extern "C" fn() -> *mut ffi::PyThreadState;
+    // SAFETY: these are one function's names from 3.13 on and before it. It, and the last call, need no GIL.
+    unsafe {
+        [c"PyThreadState_GetUnchecked", c"_PyThreadState_UncheckedGet"]
+            .into_iter()
+            .find_map(|name| transmute::<*mut c_void, Option<Current>>(libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr())))
+            .map(|current| current())
+            .is_some_and(|state| !state.is_null() && state == ffi::PyGILState_GetThisThreadState())
+    }
+}

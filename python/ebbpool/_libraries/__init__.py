@@ -1,0 +1,17 @@
+"""One module a library. Its `install` takes the imported library, and must not start CUDA."""
+
+import re
+
+from .._errors import Error
+
+
+def require_version(name: str, version: str, oldest: tuple[int, int]) -> None:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+        raise Error(f"{name} {version} is too old: upgrade it to {oldest[0]}.{oldest[1]} or later")
+
+
+def no_ipc_handle(cause: Exception) -> Error:
+    return Error(
+        f"cannot make an IPC handle ({cause}). ebbpool's memory has one only with the setting "
+        "legacy_ipc: set EBBPOOL_LEGACY_IPC=1 before the first allocation"
+    )

@@ -1,0 +1,106 @@
+"""CuPy: its allocator, its default memory pool, its graph captures and its IPC handles."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from .. import _calls, _native
+from .._default import default_pool
+from .._errors import OutOfMemoryError
+from . import no_ipc_handle, require_version
+from .cupy_pool import memory_pool
+
+_PER_THREAD_STREAM = 2
+_INVALID_VALUE = 1
+
+
+def install(module: ModuleType) -> None:
+    require_version("CuPy", module.__version__, (13, 0))
+    cuda = module.cuda
+    if cuda.runtime.is_hip:
+        return
+    allocator = _native.CupyAllocator(
+        SimpleNamespace(
+            current_device=cuda.runtime.getDevice,
+            current_stream=cuda.get_current_stream,
+            external_stream=getattr(cuda, "ExternalStream", ()),
+            unowned_memory=cuda.UnownedMemory,
+            memory_pointer=cuda.MemoryPointer,
+            first_use=functools.partial(_share, cuda.runtime, set()),
+            translate=functools.partial(_translate, cuda.memory.OutOfMemoryError),
+        )
+    )
+    pool = memory_pool(module, allocator)
+    cuda.set_allocator(allocator)
+    vars(module)["_default_memory_pool"] = pool
+    _announce_captures(cuda)
+    _explain_ipc(cuda.runtime)
+
+
+def _translate(lack: Callable[[int, int, int], Exception], error: Exception) -> Exception:
+    if not isinstance(error, OutOfMemoryError):
+        return error
+    theirs = lack(error.requested_bytes, error.live_bytes, error.limit_bytes or 0)
+    theirs.__cause__ = error
+    return theirs
+
+
+def _share(runtime: Any, used: set[int], device: int) -> None:
+    """CuPy's kernels may read a peer's arrays, and its own request covers only `cudaMalloc`'s."""
+    used.add(device)
+    for other in used - {device}:
+        for owner, peer in ((device, other), (other, device)):
+            if runtime.deviceCanAccessPeer(peer, owner):
+                _calls.share_with(default_pool(owner), peer)
+
+
+def _announce_captures(cuda: Any) -> None:
+    base = next(kind for kind in cuda.Stream.__mro__ if "begin_capture" in vars(kind))
+    begin, end = base.begin_capture, base.end_capture
+    # What takes back each announcement. It also runs if the stream dies in mid-capture.
+    endings: dict[tuple[int, int], Callable[[], object]] = {}
+
+    def key(stream: Any) -> tuple[int, int]:
+        return stream.ptr, threading.get_ident() if stream.ptr == _PER_THREAD_STREAM else 0
+
+    @functools.wraps(begin)
+    def begin_capture(self: Any, *arguments: object, **options: object) -> object:
+        pool = default_pool(self.device_id if self.device_id >= 0 else cuda.runtime.getDevice())
+        _calls.capture_begin(pool)
+        ending = weakref.finalize(self, _calls.capture_end, pool)
+        ending.atexit = False
+        try:
+            result = begin(self, *arguments, **options)
+        except BaseException:
+            ending()
+            raise
+        endings[key(self)] = ending
+        return result
+
+    @functools.wraps(end)
+    def end_capture(self: Any, *arguments: object, **options: object) -> object:
+        try:
+            return end(self, *arguments, **options)
+        finally:
+            if ending := endings.pop(key(self), None):
+                ending()
+
+    base.begin_capture, base.end_capture = begin_capture, end_capture
+
+
+def _explain_ipc(runtime: Any) -> None:
+    original = runtime.ipcGetMemHandle
+
+    @functools.wraps(original)
+    def get_handle(*arguments: object, **options: object) -> object:
+        try:
+            return original(*arguments, **options)
+        except runtime.CUDARuntimeError as error:
+            if error.status != _INVALID_VALUE:
+                raise
+            raise no_ipc_handle(error) from error
+
+    runtime.ipcGetMemHandle = get_handle

@@ -1,0 +1,95 @@
+"""`ebbpool run`. The process becomes a plain `python`, which finds `_startup` on its path."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from . import _session
+from ._pool import Pool
+
+_STARTUP = str(Path(__file__).absolute().with_name("_startup"))
+
+
+def main(arguments: list[str]) -> int:
+    """Returns only if the program cannot be started."""
+    parser = _parser()
+    ours, program = _split(arguments)
+    options = parser.parse_args(ours)
+    if program in ([], ["-m"], ["--"]):
+        parser.error("give a script, or -m and a module")
+    if os.pathsep in _STARTUP:
+        parser.error(f"PYTHONPATH cannot name {_STARTUP}: call ebbpool.install() in the program")
+
+    variables = dict(os.environ)
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.getenv("PYTHONPATH")]))
+    variables[_session.FIRST_PROCESS] = str(os.getpid())
+    if options.limit is not None:
+        variables["EBBPOOL_LIMIT"] = options.limit
+    if options.stats:
+        variables[_session.STATS] = "1"
+    if log := options.log or variables.get(_session.LOG):
+        variables[_session.LOG] = str(Path(log).absolute())
+    try:
+        os.execve(sys.executable, [sys.executable, *program], variables)
+    except OSError as error:
+        print(f"error: cannot start {sys.executable}: {error}", file=sys.stderr)
+        return 3
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ebbpool run",
+        usage="%(prog)s [--limit SIZE] [--log FILE] [--stats] (SCRIPT | -m MODULE) [ARGS]...",
+        description="Run a Python program, and the Python processes that it starts, with PyTorch, "
+        "CuPy, Numba and RMM on one pool a device. The exit status is the program's.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--limit",
+        metavar="SIZE",
+        type=_size,
+        help="the most that each process may hold on a device: 8GiB, or 80%%",
+    )
+    parser.add_argument(
+        "--log",
+        metavar="FILE",
+        type=_log,
+        help="log every allocation and free. A child process adds its id to the name",
+    )
+    parser.add_argument(
+        "--stats", action="store_true", help="print each pool's figures on standard error at exit"
+    )
+    return parser
+
+
+def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Our options, and the rest, which `argparse` would not leave exactly as it is."""
+    index = 0
+    while index < len(arguments):
+        word = arguments[index]
+        if word in ("-", "--") or word.startswith("-m") or not word.startswith("-"):
+            break
+        index += 2 if word in ("--limit", "--log") else 1
+    return arguments[:index], arguments[index:]
+
+
+def _size(text: str) -> str:
+    # The pool that reads the size must not act on the program's settings, such as its log.
+    hidden = {name: os.environ.pop(name) for name in [*os.environ] if name.startswith("EBBPOOL_")}
+    try:
+        Pool(backend="host")._parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    finally:
+        os.environ.update(hidden)
+    return text
+
+
+def _log(text: str) -> str:
+    path = Path(text)
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is a directory")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no directory {str(path.parent)!r}")
+    return text

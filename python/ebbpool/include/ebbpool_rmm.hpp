@@ -1,0 +1,1 @@
+../../../crates/ebbpool-c/include/ebbpool_rmm.hpp
