@@ -34,7 +34,7 @@ def python():
             text=True,
             timeout=120,
         )
-        assert (done.returncode, done.stderr) == (0, "")
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
         return done.stdout
 
     return run

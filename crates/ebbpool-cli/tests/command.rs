@@ -305,3 +305,13 @@ fn only_immediate_release_thrashes() {
     assert_eq!(number(&immediate, "end_held_bytes"), 0);
     run("replay --workload random:5:1 --release sometimes").refused(2, "immediate");
 }
+
+#[test]
+fn run_says_how_to_get_the_python_package() {
+    assert!(run("--help").stdout.contains("Run a Python program"));
+    for args in ["run", "run --help", "run --stats -m train --epochs 3"] {
+        let outcome = run(args);
+        assert_eq!(outcome.status, 2, "{args}");
+        assert!(outcome.stderr.contains("pip install"), "{args}: {}", outcome.stderr);
+    }
+}

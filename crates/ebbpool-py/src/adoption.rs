@@ -27,11 +27,12 @@ pub unsafe extern "C" fn ebbpool_python_adopt(pool: *const ebbpool_pool) {
         let mut info = ebbpool_pool_info::default();
         // SAFETY: the caller's promise, and the size is the structure's. `forget` only uses the address as a key.
         unsafe {
-            ebbpool_pool_describe(pool.as_ref(), &raw mut info, size_of_val(&info));
+            let _ = ebbpool_pool_describe(pool.as_ref(), &raw mut info, size_of_val(&info));
             let is_new = locked(ADOPTED.get()).insert(pool as usize, info.device).is_none();
             LATEST.store(pool as usize, Relaxed);
             if is_new {
-                ebbpool_on_collect(pool.as_ref(), Some(hooks::collect), Some(forget), pool.cast_mut().cast(), None);
+                let key = pool.cast_mut().cast();
+                let _ = ebbpool_on_collect(pool.as_ref(), Some(hooks::collect), Some(forget), key, None);
             }
         }
     }

@@ -130,11 +130,11 @@ impl Drop for Block {
         // SAFETY: the pool is counted until the last call, and the stream is alive. There is nobody to tell of a failure.
         package::detached(|| unsafe {
             let (pool, address) = (self.pool as *mut ebbpool_pool, self.address as *mut c_void);
-            match stream {
+            let _ = match stream {
                 Some(stream) => ebbpool_free_on(pool.as_ref(), address, stream as ebbpool_stream),
                 None => ebbpool_free(pool.as_ref(), address),
             };
-            ebbpool_pool_release(pool);
+            let _ = ebbpool_pool_release(pool);
         });
         if let Order::Stream(_, object) = std::mem::replace(&mut self.order, Order::Device) {
             Python::try_attach(|py| package::release(object.into_bound(py)));

@@ -27,7 +27,9 @@ def install(module: ModuleType) -> None:
                 f"it is too late, as the program has chosen a {type(found).__name__}: remove that, "
                 "or call ebbpool.install() first"
             )
-    bind = ctypes.PyDLL(str(_build(module.__version__))).ebbpool_rmm_bind
+    source = Path(__file__).with_suffix(".cpp")
+    piece = _native_build.build("rmm", [source], compile_flags(), module.__version__)
+    bind = ctypes.PyDLL(str(piece)).ebbpool_rmm_bind
     bind.argtypes = [ctypes.py_object, ctypes.c_size_t, ctypes.c_int]
     bind.restype = ctypes.c_bool
     kind = type("EbbpoolMemoryResource", (mr.DeviceMemoryResource,), {})
@@ -49,7 +51,7 @@ def _most_devices() -> int:
     return len(list(Path("/dev").glob("nvidia[0-9]*"))) or _DEVICES
 
 
-def _build(version: str) -> Path:
+def compile_flags() -> list[str]:
     root = _root("librmm", "include/rmm/error.hpp")
     logger = _root("rapids_logger", "include/rapids_logger")
     libraries = next(root.glob("lib*/librmm.so"), None)
@@ -57,12 +59,11 @@ def _build(version: str) -> Path:
         raise Error(f"cannot find librmm.so under {root}: reinstall RMM")
     # RMM's own copy of CCCL must come before any other.
     includes = [root / "include/rapids", root / "include", logger / "include"]
-    flags = [
+    return [
         "-std=c++20",
         *(f"-isystem{path}" for path in (*includes, *_native_build.cuda_includes())),
         str(libraries),
     ]
-    return _native_build.build("rmm", [Path(__file__).with_suffix(".cpp")], flags, version)
 
 
 def _root(package: str, part: str) -> Path:

@@ -1,0 +1,155 @@
+import gc
+import threading
+import time
+
+import cupy
+from common import LARGE, MIB, SLOW_FILL, expect, halve_until_it_fits, live, main, raises
+
+import ebbpool
+
+
+def empty(size):
+    return cupy.empty(size, "uint8")
+
+
+def catch_and_retry():
+    halve_until_it_fits(empty, cupy.cuda.memory.OutOfMemoryError)
+    expect(cupy.zeros((0, 3)).get().shape, (0, 3))
+    pool, array = cupy.get_default_memory_pool(), empty(LARGE)
+    expect(pool.used_bytes(), LARGE)
+    del array
+    pool.free_all_blocks()
+    expect(pool.total_bytes(), 0)
+    pool.set_limit(64 * MIB)
+    with raises(cupy.cuda.memory.OutOfMemoryError, "limit set to: 67,108,864"):
+        empty(LARGE)
+
+
+def dead_cycles():
+    gc.disable()
+    for _ in range(80):
+        cycle = [empty(64 * MIB)]
+        cycle.append(cycle)
+    assert ebbpool.stats().collections > 0
+
+
+def stream_order():
+    slow_fill = cupy.RawKernel(SLOW_FILL, "slow_fill")
+    for make in (lambda: cupy.cuda.Stream(non_blocking=True), lambda: cupy.cuda.Stream.ptds):
+        with make():
+            first = empty(LARGE)
+            slow_fill((1,), (32,), (first,))
+        # The array has the last reference to a new stream.
+        del first
+        with cupy.cuda.Stream(non_blocking=True):
+            second = cupy.zeros(LARGE, "uint8")
+        cupy.cuda.Device().synchronize()
+        expect(int(second.get().sum()), 0)
+        del second
+
+
+def arrays_from_a_scope():
+    with ebbpool.scope():
+        ours = ebbpool.zeros(MIB, "uint8")
+        ours.fill(3)
+        theirs = cupy.from_dlpack(ours)
+    expect((ours.alive, live()), (False, MIB))
+    other = cupy.zeros(MIB, "uint8")
+    expect(int(theirs.get().sum()), 3 * MIB)
+    del theirs, other
+    expect(live(), 0)
+
+
+def churn():
+    with cupy.cuda.Stream(non_blocking=True):
+        for size in (MIB, 30 * MIB, 1000):
+            cupy.cuda.alloc(size).memset_async(255, size)
+    ebbpool.trim(wait=False)
+
+
+def replay(graph, stream, source, result, factor):
+    for value in (1, 2):
+        churn()
+        ebbpool.trim()
+        with stream:
+            bystander = cupy.zeros(8 * MIB, "int32")
+            source.set(source.get() * 0 + value)
+            graph.launch(stream)
+            expect(set(result.get()[::1000].tolist()), {factor * value})
+            expect(int(bystander.get().any()), 0)
+
+
+def warmed_up():
+    source = cupy.zeros(MIB, "int32")
+    cupy.add(source, source)
+    cupy.cuda.Device().synchronize()
+    return source
+
+
+def capture_beside_housekeeping():
+    source, stream, stop = warmed_up(), cupy.cuda.Stream(non_blocking=True), threading.Event()
+    rounds, errors = threading.Semaphore(0), []
+
+    def housekeeping():
+        while not stop.is_set():
+            try:
+                churn()
+            except Exception as error:
+                errors.append(error)
+            rounds.release()
+
+    thread = threading.Thread(target=housekeeping, daemon=True)
+    thread.start()
+    for _ in range(10):
+        with stream:
+            stream.begin_capture()
+            double = source + source
+            while rounds.acquire(blocking=False):
+                pass
+            rounds.acquire()
+            rounds.acquire()
+            result = double + double + source
+            del double
+            graph = stream.end_capture()
+    stop.set()
+    thread.join()
+    expect(errors, [])
+    replay(graph, stream, source, result, 5)
+
+
+def capture_that_forks():
+    source, stream, side = warmed_up(), *(cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    with stream:
+        stream.begin_capture()
+        side.wait_event(stream.record())
+        with side:
+            triple = source + source + source
+        stream.wait_event(side.record())
+        result = triple + source
+        del triple
+        graph = stream.end_capture()
+    replay(graph, stream, source, result, 4)
+    del graph, result, source
+    # The driver tells of a graph's end on a thread of its own.
+    for _ in range(1000):
+        cupy.cuda.Device().synchronize()
+        if ebbpool.trim().held_bytes == 0:
+            break
+        time.sleep(0.01)
+    expect(ebbpool.stats().held_bytes, 0)
+
+
+def ipc_names_the_setting():
+    array = empty(MIB)
+    with raises(ebbpool.Error, "EBBPOOL_LEGACY_IPC"):
+        cupy.cuda.runtime.ipcGetMemHandle(array.data.ptr)
+    expect(cupy.zeros(3).get().tolist(), [0, 0, 0])
+
+
+def ipc_works():
+    array = empty(MIB)
+    expect(len(cupy.cuda.runtime.ipcGetMemHandle(array.data.ptr)), 64)
+
+
+if __name__ == "__main__":
+    main(globals())

@@ -1,0 +1,90 @@
+"""CuPy, Numba and RMM on the pool. Each program of `gpu_programs` has a process of its own."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ebbpool
+
+PROGRAMS = Path(__file__).with_name("gpu_programs")
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("EBBPOOL_TEST_GPU") == "required" else pytest.skip)(reason)
+
+
+def run(program, name, needs, **variables):
+    if ebbpool.Pool(backend="auto").backend != "cuda":
+        missing("there is no GPU")
+    for library in needs:
+        if not importlib.util.find_spec(library):
+            missing(f"{library} is not installed")
+    command = ["-m", "ebbpool", "run", "--limit", "256MiB", "--stats", PROGRAMS / program, name]
+    done = subprocess.run(
+        [sys.executable, *command],
+        env={**os.environ, "EBBPOOL_BACKEND": "cuda", "PYTHONFAULTHANDLER": "1", **variables},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    report = f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    assert done.returncode == 0 and "Exception ignored" not in done.stderr, report
+    assert "peak live" in done.stderr and "keeps its own allocator" not in done.stderr, report
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "catch_and_retry",
+        "dead_cycles",
+        "stream_order",
+        "arrays_from_a_scope",
+        "capture_beside_housekeeping",
+        "capture_that_forks",
+        "ipc_names_the_setting",
+    ],
+)
+def test_cupy(name):
+    run("with_cupy.py", name, ["cupy"])
+
+
+def test_cupy_ipc_in_legacy_mode():
+    run("with_cupy.py", "ipc_works", ["cupy"], EBBPOOL_LEGACY_IPC="1")
+
+
+@pytest.mark.parametrize(
+    "name", ["catch_and_retry", "frees_are_ordered", "frees_spare_a_capture", "ipc_names_the_setting"]
+)
+def test_numba(name):
+    run("with_numba.py", name, ["numba_cuda", "cupy"])
+
+
+def test_numba_ipc_in_legacy_mode():
+    run("with_numba.py", "ipc_works", ["numba_cuda", "cupy"], EBBPOOL_LEGACY_IPC="1")
+
+
+@pytest.mark.parametrize("name", ["catch_and_retry", "cpp_sees_it", "reinitialize_warns"])
+def test_rmm(name):
+    run("with_rmm.py", name, ["rmm"])
+
+
+def test_each_library_reuses_what_another_freed():
+    run("with_all.py", "in_turn", ["cupy", "numba_cuda", "rmm", "torch"])
+
+
+def test_it_is_too_late_once_numba_has_a_context(python):
+    if ebbpool.Pool(backend="auto").backend != "cuda" or not importlib.util.find_spec("numba_cuda"):
+        missing("there is no GPU, or no numba-cuda")
+    assert "too late" in python("""
+        import ebbpool
+        from numba import cuda
+        cuda.current_context()
+        try:
+            ebbpool.install()
+        except ebbpool.Error as error:
+            print(error)
+    """)

@@ -1,0 +1,186 @@
+"""`install`, and CuPy's allocator, over a stand-in for CuPy."""
+
+import textwrap
+from pathlib import Path
+
+import pytest
+
+STANDINS = Path(__file__).with_name("standins")
+
+
+@pytest.fixture
+def program(python):
+    def run(text, first=STANDINS, start="import ebbpool"):
+        start = f"import gc, sys, warnings; sys.path.insert(0, sys.argv[1]); {start}\n"
+        return python(start + textwrap.dedent(text), first, EBBPOOL_LIMIT="64MiB")
+
+    return run
+
+
+@pytest.fixture
+def with_cupy(program):
+    start = "import ebbpool; ebbpool.install(); import cupy; from cupy import cuda"
+    return lambda text: program(text, start=start)
+
+
+@pytest.fixture
+def old_cupy(tmp_path):
+    (tmp_path / "cupy.py").write_text("__version__ = '9.6.0'")
+    return tmp_path
+
+
+def test_a_library_is_hooked_at_its_import_and_nothing_is_started(program):
+    program("""
+        ebbpool.install()
+        assert not {"cupy", "numba", "rmm", "torch", "numpy"} & set(sys.modules)
+        import cupy
+        assert cupy.cuda.alloc and cupy.log == [] and ebbpool._native.devices_in_use() == []
+        assert type(cupy.__loader__).__name__ == "SourceFileLoader"
+        assert cupy.__spec__.loader is cupy.__loader__
+    """)
+
+
+def test_an_imported_library_is_hooked_once(program):
+    program("""
+        import cupy
+        ebbpool.install()
+        allocator, finders = cupy.cuda.alloc, len(sys.meta_path)
+        ebbpool.install()
+        assert allocator and cupy.cuda.alloc is allocator and len(sys.meta_path) == finders
+    """)
+
+
+def test_looking_for_a_library_does_not_use_up_its_hook(program):
+    program("""
+        import importlib.util
+        ebbpool.install()
+        assert importlib.util.find_spec("cupy").loader.get_filename().endswith("cupy.py")
+        import cupy
+        assert cupy.cuda.alloc
+    """)
+
+
+def test_an_unsupported_version_is_an_error_once_imported(program, old_cupy):
+    text = """
+        import cupy
+        try:
+            ebbpool.install()
+        except ebbpool.Error as error:
+            print(error)
+    """
+    assert "CuPy 9.6.0 is too old: upgrade it to 13.0" in program(text, old_cupy)
+
+
+def test_an_unsupported_version_is_a_warning_at_its_import(program, old_cupy):
+    text = """
+        ebbpool.install()
+        with warnings.catch_warnings(record=True) as caught:
+            import cupy
+        print(caught[0].message)
+    """
+    assert "keeps its own allocator: CuPy 9.6.0 is too old" in program(text, old_cupy)
+
+
+def test_cupy_memory_returns_with_its_owner(with_cupy):
+    with_cupy("""
+        memory, nothing = cuda.alloc(1000), cuda.alloc(0)
+        assert (memory.size, nothing.ptr, ebbpool.stats().live_bytes) == (1000, 0, 1000)
+        del memory, nothing
+        assert ebbpool.stats().live_bytes == 0
+    """)
+
+
+def test_cupy_memory_goes_back_to_a_pool_that_has_been_replaced(with_cupy):
+    with_cupy("""
+        first, memory = ebbpool.default_pool(), cuda.alloc(1000)
+        ebbpool.set_default_pool(ebbpool.Pool())
+        other = cuda.alloc(24)
+        del memory
+        assert (first.stats().live_bytes, ebbpool.stats().live_bytes) == (0, 24)
+    """)
+
+
+def test_a_stream_outlives_its_memory_even_in_a_dead_cycle(with_cupy):
+    with_cupy("""
+        class Stream(cuda.Stream):
+            def __del__(self):
+                cupy.log.append(ebbpool.stats().live_bytes)
+
+        default, cuda.current = cuda.current, Stream(0x1000)
+        cycle = [cuda.current, cuda.alloc(1000)]
+        cycle.append(cycle)
+        cuda.current = default
+        cupy.log.clear()
+        del cycle
+        gc.collect()
+        assert cupy.log == [0], cupy.log
+    """)
+
+
+def test_cupy_gets_its_own_error_and_goes_on(with_cupy):
+    with_cupy("""
+        try:
+            cuda.alloc(65 << 20)
+        except cupy.OutOfMemoryError as error:
+            assert error.args == (65 << 20, 0, 64 << 20), error.args
+            assert isinstance(error.__cause__, ebbpool.OutOfMemoryError)
+        else:
+            sys.exit("it fitted")
+        cuda.alloc(32 << 20)
+    """)
+
+
+def test_cupy_memory_in_dead_cycles_is_collected(with_cupy):
+    with_cupy("""
+        gc.disable()
+        for _ in range(160):
+            cycle = [cuda.alloc(8 << 20)]
+            cycle.append(cycle)
+    """)
+
+
+def test_cupys_default_pool_speaks_for_ours(with_cupy):
+    with_cupy("""
+        pool = cupy.get_default_memory_pool()
+        memory = pool.malloc(4 << 20)
+        assert (pool.used_bytes(), pool.get_limit()) == (4 << 20, 64 << 20)
+        del memory
+        assert pool.free_bytes() == pool.total_bytes() >= 4 << 20
+        pool.free_all_blocks()
+        assert pool.total_bytes() == 0 and "freed its own blocks" in cupy.log
+    """)
+
+
+def test_cupys_default_pool_sets_our_limit(with_cupy):
+    with_cupy("""
+        pool = cupy.get_default_memory_pool()
+        pool.set_limit(128 << 20)
+        assert pool.get_limit() == 128 << 20
+        cuda.alloc(100 << 20)
+    """)
+
+
+def test_a_capture_is_announced_for_just_as_long_as_it_lasts(with_cupy):
+    with_cupy("""
+        import contextlib
+
+        def announced():
+            try:
+                ebbpool.compact()
+            except (ebbpool.Error, ValueError):
+                return True
+            return False
+
+        with contextlib.suppress(RuntimeError):
+            cuda.Stream(0).begin_capture()
+        assert not announced()
+        stream = cuda.Stream(0x1000)
+        stream.begin_capture()
+        assert announced()
+        with contextlib.suppress(RuntimeError):
+            stream.end_capture()
+        assert not announced()
+        stream.begin_capture()
+        del stream
+        assert not announced()
+    """)

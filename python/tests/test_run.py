@@ -1,0 +1,141 @@
+"""`ebbpool run`."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import venv
+from pathlib import Path
+
+import pytest
+
+RUN = [sys.executable, "-m", "ebbpool", "run"]
+STANDINS = Path(__file__).with_name("standins")
+
+DESCRIBE = """
+import sys
+print(__name__, __file__, sys.argv, sys.path, repr(sys.stdin.read()))
+sys.exit(7)
+"""
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Writes `main.py` in a new directory, and runs a command there."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EBBPOOL_BACKEND", "host")
+    for directory in (STANDINS, tmp_path / "site"):
+        monkeypatch.setenv("PYTHONPATH", str(directory), prepend=os.pathsep)
+
+    def run(program, *command):
+        Path("main.py").write_text(textwrap.dedent(program))
+        return subprocess.run(command, input="typed", capture_output=True, text=True, timeout=120)
+
+    return run
+
+
+def output(done):
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+@pytest.mark.parametrize("target", [["main.py"], ["-m", "main"], ["-mmain"], ["--", "main.py"]])
+def test_a_program_sees_what_it_would_under_python(start, target):
+    arguments = [*target, "--stats", "--", "-h", "a b", "$(echo);*", ""]
+    plain, ours = start(DESCRIBE, sys.executable, *arguments), start(DESCRIBE, *RUN, *arguments)
+    assert "'typed'" in plain.stdout
+    assert (ours.returncode, ours.stdout, ours.stderr) == (7, plain.stdout, "")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_it_as_it_would_python(start, number):
+    program = f"import signal; signal.raise_signal({int(number)})"
+    plain, ours = start(program, sys.executable, "main.py"), start(program, *RUN, "main.py")
+    assert (ours.returncode, ours.stderr) == (plain.returncode, plain.stderr)
+
+
+def test_children_are_hooked_and_limited(start):
+    program = """
+        import multiprocessing, subprocess, sys
+        import cupy
+
+        def show():
+            print(bool(cupy.cuda.alloc), cupy.get_default_memory_pool().get_limit(), flush=True)
+
+        if __name__ == "__main__":
+            show()
+            child = multiprocessing.get_context("spawn").Process(target=show)
+            child.start()
+            child.join()
+            subprocess.run([sys.executable, "-c", "import main; main.show()"])
+    """
+    assert output(start(program, *RUN, "--limit", "8MiB", "main.py")) == f"True {8 << 20}\n" * 3
+
+
+def test_the_users_sitecustomize_still_runs(start):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("mark = 5")
+    program = "import cupy, sys; print(sys.modules['sitecustomize'].mark, bool(cupy.cuda.alloc))"
+    assert output(start(program, *RUN, "main.py")) == "5 True\n"
+
+
+def test_a_python_without_ebbpool_is_left_alone(start):
+    venv.create("bare", symlinks=True)
+    program = """
+        import os, subprocess, sys
+        path = os.environ["PYTHONPATH"].split(os.pathsep)[0]
+        check = "import sys; print('sitecustomize' in sys.modules, 'ebbpool' in sys.modules)"
+        subprocess.run(["bare/bin/python", "-c", check], env={**os.environ, "PYTHONPATH": path})
+    """
+    assert output(start(program, *RUN, "main.py")) == "True False\n"
+
+
+def test_each_process_has_a_log_of_its_own(start):
+    program = """
+        import os, subprocess, sys
+        import ebbpool
+
+        os.chdir("/")
+        subprocess.run([sys.executable, "-c", "import ebbpool; ebbpool.empty(222, 'uint8')"])
+        if os.fork() == 0:
+            ebbpool.empty(333, "uint8")
+            sys.exit()
+        os.wait()
+        ebbpool.empty(111, "uint8")
+    """
+    output(start(program, *RUN, "--log", "my log.csv", "main.py"))
+    sizes = {
+        log.name: {line.split(",")[4] for line in log.read_text().splitlines()[1:]}
+        for log in Path().glob("my log*.csv")
+    }
+    assert sizes.pop("my log.csv", None) == {"111"}
+    assert sorted(map(list, sizes.values())) == [["222"], ["333"]]
+
+
+def test_stats_follow_an_error_on_standard_error(start):
+    done = start("import cupy; cupy.cuda.alloc(3 << 20); 1 / 0", *RUN, "--stats", "main.py")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "peak live 3.0 MiB" in done.stderr.partition("ZeroDivisionError")[2]
+
+
+def test_stats_say_when_nothing_used_the_pool(start):
+    assert "nothing was allocated" in start("", *RUN, "--stats", "main.py").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ([], "give a script"),
+        (["-m"], "give a script"),
+        (["--limit"], "expected one argument"),
+        (["--limit", "lots", "main.py"], "lots"),
+        (["--log", "nowhere/log.csv", "main.py"], "no directory 'nowhere'"),
+        (["--fast", "main.py"], "--fast"),
+        (["absent.py"], "absent.py"),
+    ],
+)
+def test_bad_usage_names_its_cause_and_runs_nothing(start, arguments, reason):
+    done = start("print('ran')", *RUN, *arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert reason in done.stderr
