@@ -53,7 +53,7 @@ def test_a_pool_gets_one_collector_however_often_it_is_adopted(native):
         library.ebbpool_python_adopt(pool)
         ebbpool.default_pool()
         kept, runs = allocate(), []
-        gc.callbacks.append(lambda phase, info: phase == "start" and runs.append(info["generation"]))
+        gc.callbacks.append(lambda step, info: step == "start" and runs.append(info["generation"]))
         assert not allocate()
         assert runs == [1, 2], runs
     """)

@@ -57,7 +57,8 @@ def test_cupy_ipc_in_legacy_mode():
 
 
 @pytest.mark.parametrize(
-    "name", ["catch_and_retry", "frees_are_ordered", "frees_spare_a_capture", "ipc_names_the_setting"]
+    "name",
+    ["catch_and_retry", "frees_are_ordered", "frees_spare_a_capture", "ipc_names_the_setting"],
 )
 def test_numba(name):
     run("with_numba.py", name, ["numba_cuda", "cupy"])

@@ -49,8 +49,9 @@ def test_replacing_the_resource_warns_and_wrapping_it_does_not(program):
     program("""
         ebbpool.install()
         from rmm import mr
+        ours = mr.get_per_device_resource(0)
         with warnings.catch_warnings(record=True) as caught:
-            mr.set_per_device_resource(0, mr.StatisticsResourceAdaptor(mr.get_per_device_resource(0)))
+            mr.set_per_device_resource(0, mr.StatisticsResourceAdaptor(ours))
             assert not caught
             mr.set_per_device_resource(0, mr.CudaMemoryResource())
         assert "takes RMM off ebbpool" in str(caught[0].message)

@@ -56,7 +56,7 @@ struct python_resource {
   std::ptrdiff_t references;
   void* type;
   void* methods;
-  std::optional<rmm::device_async_resource_ref> resource;
+  std::optional<std::optional<rmm::device_async_resource_ref>> resource;
 };
 
 }  // namespace
@@ -65,6 +65,6 @@ struct python_resource {
 extern "C" bool ebbpool_rmm_bind(void* object, std::size_t size, int device) noexcept {
   auto* wrapper = static_cast<python_resource*>(object);
   if (size != sizeof *wrapper || wrapper->methods == nullptr || wrapper->resource.has_value()) return false;
-  wrapper->resource.emplace(*new lazy_resource(device));
+  wrapper->resource.emplace(rmm::device_async_resource_ref(*new lazy_resource(device)));
   return true;
 }

@@ -46,7 +46,11 @@ def frees_are_ordered():
 def frees_spare_a_capture():
     import cupy
 
-    array, target, stream = empty(LARGE), cupy.zeros(4, "uint8"), cupy.cuda.Stream(non_blocking=True)
+    array, target, stream = (
+        empty(LARGE),
+        cupy.zeros(4, "uint8"),
+        cupy.cuda.Stream(non_blocking=True),
+    )
     cuda.synchronize()
     stream.begin_capture()
     target.data.memset_async(7, 4, stream)
