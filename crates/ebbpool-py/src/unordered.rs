@@ -25,12 +25,10 @@ impl Unordered {
     #[new]
     fn new(py: Python<'_>, pool: &Pool, size: usize, stream: &Bound<'_, PyAny>) -> PyResult<Self> {
         let (stream, mut out) = (RawStream::of(Some(stream))?, MaybeUninit::new(0));
-        // Not through `fetch`, as the caller is a framework.
         // SAFETY: the pool is counted, and the stream is the caller's to vouch for.
-        check(
-            py,
-            py.detach(|| unsafe { ebbpool_buffer_create(pool.count.get(), size, stream.get(), Some(&mut out)) }),
-        )?;
+        let create = || unsafe { ebbpool_buffer_create(pool.count.get(), size, stream.get(), Some(&mut out)) };
+        // Not through `fetch`, as the caller is a framework.
+        check(py, py.detach(create))?;
         // SAFETY: it was initialized.
         let mut memory = Self { handle: unsafe { out.assume_init() }, ptr: 0, size };
         let handle = memory.handle;
