@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import _calls, _native
+from .. import _calls
 from .._default import default_pool
 from .._pool import Pool
 
@@ -43,8 +43,7 @@ class _View:
         return stats.held_bytes - stats.live_bytes
 
     def get_limit(self) -> int:
-        # A pool's object knows the limit as it was when the object was made.
-        return _native.Pool(self._runtime.getDevice()).limit_bytes or 0
+        return self._pool().limit_bytes or 0
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         if fraction is not None:

@@ -1,6 +1,6 @@
 import gc
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import cupy
 from common import LARGE, MIB, SLOW_FILL, expect, halve_until_it_fits, live, main, raises
@@ -87,33 +87,19 @@ def warmed_up():
 
 
 def capture_beside_housekeeping():
-    source, stream, stop = warmed_up(), cupy.cuda.Stream(non_blocking=True), threading.Event()
-    rounds, errors = threading.Semaphore(0), []
-
-    def housekeeping():
-        while not stop.is_set():
-            try:
-                churn()
-            except Exception as error:
-                errors.append(error)
-            rounds.release()
-
-    thread = threading.Thread(target=housekeeping, daemon=True)
-    thread.start()
-    for _ in range(10):
-        with stream:
+    source, stream = warmed_up(), cupy.cuda.Stream(non_blocking=True)
+    with ThreadPoolExecutor(1) as other_thread, stream:
+        for _ in range(10):
+            # The first round races with the start of the capture, and the second is inside it.
+            rounds = [other_thread.submit(churn)]
             stream.begin_capture()
             double = source + source
-            while rounds.acquire(blocking=False):
-                pass
-            rounds.acquire()
-            rounds.acquire()
+            rounds.append(other_thread.submit(churn))
+            for each in rounds:
+                each.result()
             result = double + double + source
             del double
             graph = stream.end_capture()
-    stop.set()
-    thread.join()
-    expect(errors, [])
     replay(graph, stream, source, result, 5)
 
 
