@@ -3,8 +3,11 @@
 //! It reaches pools only through the C interface, which it also exports. So Python shares them with every other copy of
 //! the C library in the process. The GIL is released around whatever may wait for one of a pool's locks.
 
+mod adoption;
 mod array;
+mod aside;
 mod contents;
+mod cupy;
 mod default;
 mod dlpack;
 mod dtype;
@@ -12,10 +15,12 @@ mod hooks;
 mod indexing;
 mod layout;
 mod package;
+mod per_process;
 mod pool;
 mod reference;
 mod status;
 mod stream;
+mod unordered;
 
 use std::ffi::{CStr, OsString};
 
@@ -38,13 +43,17 @@ fn version() -> String {
 mod _native {
     #[pymodule_export]
     use crate::{
+        adoption::{adopt, devices_in_use},
         array::Array,
+        aside::close_helpers,
         contents::{address, copy, fill, read, write},
+        cupy::CupyAllocator,
         default::{empty, known_default},
         package::{connect, count_scopes},
         pool::{Pool, default_address},
         run_command,
         stream::Stream,
+        unordered::Unordered,
         version,
     };
 }

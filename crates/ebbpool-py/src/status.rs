@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use ebbpool_capi::*;
 use pyo3::prelude::*;
 
-use crate::package;
+use crate::{hooks, package};
 
 /// Call it on the thread that got `status`, before anything else can fail there.
 #[inline]
@@ -21,7 +21,7 @@ pub fn fetch<T: Default + Send>(
     call: impl FnOnce(&mut MaybeUninit<T>) -> ebbpool_status + Send,
 ) -> PyResult<T> {
     let mut out = MaybeUninit::new(T::default());
-    check(py, py.detach(|| call(&mut out)))?;
+    check(py, py.detach(|| hooks::own_call(|| call(&mut out))))?;
     // SAFETY: it was initialized, and the C interface writes only whole values.
     Ok(unsafe { out.assume_init() })
 }
@@ -44,7 +44,9 @@ pub unsafe extern "C" fn without_gil(work: unsafe extern "C" fn(*mut c_void), ar
     let argument = argument as usize;
     // SAFETY: the caller's promise. The work stays on this thread. PyO3's own guard against the end of a daemon thread
     // does not run once it is inlined into a C function.
-    package::park_if_ended(|| unsafe { Python::assume_attached().detach(|| work(argument as *mut c_void)) });
+    package::park_if_ended(|| unsafe {
+        Python::assume_attached().detach(|| hooks::own_call(|| work(argument as *mut c_void)))
+    });
 }
 
 /// Makes a call with the GIL released.
