@@ -1,0 +1,40 @@
+// How a failure reaches the program: as PyTorch's exception, or on standard error where none may be thrown.
+#pragma once
+
+#include <c10/util/Exception.h>
+#include <ebbpool.h>
+
+#include <atomic>
+#include <cstdio>
+#include <exception>
+#include <string>
+
+namespace ebbpool_torch {
+
+// Libraries that retry with a smaller batch look for these first words.
+[[noreturn]] inline void throw_out_of_memory(const std::string &cause) {
+  C10_THROW_ERROR(OutOfMemoryError, "CUDA out of memory. ebbpool: " + cause);
+}
+
+inline void check(ebbpool_status status, const char *action) {
+  if (status == EBBPOOL_OUT_OF_MEMORY) throw_out_of_memory(ebbpool_last_error());
+  TORCH_CHECK(status == EBBPOOL_OK, "ebbpool could not ", action, ": ", ebbpool_last_error());
+}
+
+// For what destructors call. Only the first failure is told, as a fault on the device makes every later free fail.
+template <class Action>
+void without_throwing(Action action) noexcept {
+  static std::atomic<bool> told{false};
+  const auto tell = [](const char *message) {
+    if (!told.exchange(true)) std::fprintf(stderr, "warning: %s\n", message);
+  };
+  try {
+    action();
+  } catch (const c10::Error &error) {
+    tell(error.what_without_backtrace());
+  } catch (const std::exception &error) {
+    tell(error.what());
+  }
+}
+
+}  // namespace ebbpool_torch

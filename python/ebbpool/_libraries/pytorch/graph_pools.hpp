@@ -1,0 +1,155 @@
+// PyTorch's private pools on one device, each of which is a graph pool, and which allocations now go to them.
+//
+// A capture is announced to the pool for as long as its route exists.
+#pragma once
+
+#include <c10/cuda/CUDAStream.h>
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "pool.hpp"
+#include "streams.hpp"
+
+namespace ebbpool_torch {
+
+class GraphPools {
+ public:
+  using Id = c10::MempoolId_t;
+  using Filter = std::function<bool(cudaStream_t)>;
+
+  explicit GraphPools(Pool &pool) : pool_(pool) {}
+
+  // Adds a use, and makes the graph pool for the first.
+  ebbpool_graph_pool retain(Id id) {
+    const ebbpool_pool *pool = pool_.get();
+    const std::lock_guard lock(mutex_);
+    auto found = entries_.find(id);
+    if (found == entries_.end()) {
+      ebbpool_graph_pool created = 0;
+      check(ebbpool_graph_pool_create(pool, &created), "create a graph pool");
+      found = entries_.emplace(id, Entry{created, 0}).first;
+    }
+    ++found->second.uses;
+    return found->second.graph_pool;
+  }
+
+  void release(Id id) {
+    std::unique_lock lock(mutex_);
+    if (--entry(id).uses > 0) return;
+    const ebbpool_graph_pool graph_pool = entry(id).graph_pool;
+    entries_.erase(id);
+    lock.unlock();
+    check(ebbpool_graph_pool_release(pool_.get(), graph_pool), "release a graph pool");
+  }
+
+  int uses(Id id) {
+    const std::lock_guard lock(mutex_);
+    return entry(id).uses;
+  }
+
+  ebbpool_graph_pool get(Id id) {
+    const std::lock_guard lock(mutex_);
+    return entry(id).graph_pool;
+  }
+
+  // {0, 0}, as for ordinary memory, once PyTorch has released it.
+  Id id_of(ebbpool_graph_pool graph_pool) {
+    const std::lock_guard lock(mutex_);
+    for (const auto &[id, entry] : entries_) {
+      if (entry.graph_pool == graph_pool) return id;
+    }
+    return {0, 0};
+  }
+
+  // Adds a use, and sends it the allocations that `filter` accepts. PyTorch does not say whether `current` is about to
+  // capture. But a capture's filter accepts no stream until it has begun, and every other accepts the current one.
+  void begin(Id id, Filter filter, c10::cuda::CUDAStream current) {
+    end_failed_captures();
+    const bool captures = !filter(current.stream());
+    const ebbpool_graph_pool graph_pool = retain(id);
+    if (captures) check(ebbpool_capture_begin(pool_.get()), "announce a capture");
+    const std::lock_guard lock(mutex_);
+    routes_.push_back({id, graph_pool, std::move(filter), captures, current, std::this_thread::get_id()});
+    any_route_ = true;
+  }
+
+  void end(Id id) {
+    const auto self = std::this_thread::get_id();
+    const bool ended = end_last([&](const Route &route) { return route.id == id && route.thread == self; }) ||
+                       end_last([&](const Route &route) { return route.id == id; });
+    TORCH_CHECK(ended, "nothing is being allocated to the memory pool (", id.first, ", ", id.second, ")");
+  }
+
+  // Where an allocation on `stream` goes, if not to the pool itself. The innermost route wins.
+  std::optional<ebbpool_graph_pool> route(cudaStream_t stream) {
+    if (!any_route_.load()) return std::nullopt;
+    end_failed_captures();
+    const std::lock_guard lock(mutex_);
+    for (auto route = routes_.rbegin(); route != routes_.rend(); ++route) {
+      if (route->filter(stream)) return route->graph_pool;
+    }
+    return std::nullopt;
+  }
+
+  // PyTorch never ends the route of a capture that failed, and the pool would hold back its fences and collectors for
+  // ever. Only the thread that began one can tell it from a capture that is just starting.
+  void end_failed_captures() {
+    const auto self = std::this_thread::get_id();
+    end_last([&](const Route &route) {
+      if (!route.captures || route.thread != self || is_external(route.stream)) return false;
+      cudaStreamCaptureStatus status{};
+      C10_CUDA_CHECK(cudaStreamIsCapturing(route.stream.stream(), &status));
+      return status == cudaStreamCaptureStatusNone;
+    });
+  }
+
+ private:
+  struct Entry {
+    ebbpool_graph_pool graph_pool;
+    int uses;
+  };
+
+  struct Route {
+    Id id;
+    ebbpool_graph_pool graph_pool;
+    Filter filter;
+    bool captures;
+    c10::cuda::CUDAStream stream;
+    std::thread::id thread;
+  };
+
+  Entry &entry(Id id) {
+    const auto found = entries_.find(id);
+    TORCH_CHECK(found != entries_.end(), "there is no memory pool (", id.first, ", ", id.second, ") on device ",
+                int{pool_.device()}, ": it was never used there, or has been released");
+    return found->second;
+  }
+
+  template <class Matches>
+  bool end_last(Matches matches) {
+    std::unique_lock lock(mutex_);
+    const auto found = std::find_if(routes_.rbegin(), routes_.rend(), matches);
+    if (found == routes_.rend()) return false;
+    const bool captured = found->captures;
+    routes_.erase(std::next(found).base());
+    any_route_ = !routes_.empty();
+    lock.unlock();
+    if (captured) check(ebbpool_capture_end(pool_.get()), "end a capture");
+    return true;
+  }
+
+  Pool &pool_;
+  std::atomic<bool> any_route_{false};
+  std::mutex mutex_;
+  std::map<Id, Entry> entries_;
+  std::vector<Route> routes_;
+};
+
+}  // namespace ebbpool_torch

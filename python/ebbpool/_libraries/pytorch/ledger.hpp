@@ -1,0 +1,120 @@
+// PyTorch's live blocks, and their exact totals. The pool's own figures include other libraries' blocks.
+//
+// Nothing is called with the lock held, so a collector may free tensors in the middle of an allocation.
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/cuda/CUDAStream.h>
+#include <c10/util/flat_hash_map.h>
+#include <ebbpool.h>
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+namespace ebbpool_torch {
+
+struct Block {
+  void *pointer;
+  size_t size;
+  // The stream that allocated it, which also gives its device.
+  c10::cuda::CUDAStream stream;
+  std::optional<ebbpool_graph_pool> graph_pool;
+  // The others that `record_stream` has named.
+  std::vector<c10::cuda::CUDAStream> users;
+
+  c10::DeviceIndex device() const { return stream.device_index(); }
+
+  // Where PyTorch's statistics draw the line.
+  bool is_large() const { return size > (1 << 20); }
+};
+
+struct Totals {
+  c10::CachingAllocator::StatArray blocks, bytes;
+};
+
+class Ledger {
+ public:
+  void add(Block block) {
+    const std::lock_guard lock(mutex_);
+    count(block, [](Stat &stat, size_t amount) { stat.increase(amount); });
+    void *pointer = block.pointer;
+    blocks_.emplace(pointer, std::move(block));
+  }
+
+  std::optional<Block> remove(void *pointer) {
+    const std::lock_guard lock(mutex_);
+    const auto found = blocks_.find(pointer);
+    if (found == blocks_.end()) return std::nullopt;
+    std::optional<Block> block = std::move(found->second);
+    blocks_.erase(found);
+    count(*block, [](Stat &stat, size_t amount) { stat.decrease(amount); });
+    return block;
+  }
+
+  // Ignores memory that is not PyTorch's, such as that of a tensor from DLPack.
+  void add_user(void *pointer, c10::cuda::CUDAStream stream) {
+    const std::lock_guard lock(mutex_);
+    const auto found = blocks_.find(pointer);
+    if (found == blocks_.end() || found->second.stream == stream) return;
+    auto &users = found->second.users;
+    if (std::find(users.begin(), users.end(), stream) == users.end()) users.push_back(stream);
+  }
+
+  Block find(void *pointer) {
+    const std::lock_guard lock(mutex_);
+    const auto found = blocks_.find(pointer);
+    TORCH_CHECK(found != blocks_.end(), pointer, " is not memory that PyTorch allocated from ebbpool: clone the tensor");
+    return found->second;
+  }
+
+  std::vector<Block> all() {
+    return select([](const Block &) { return true; });
+  }
+
+  std::vector<Block> in_graph_pool(c10::DeviceIndex device, ebbpool_graph_pool graph_pool) {
+    return select([&](const Block &block) { return block.graph_pool == graph_pool && block.device() == device; });
+  }
+
+  Totals totals(c10::DeviceIndex device) {
+    const std::lock_guard lock(mutex_);
+    return totals_[device];
+  }
+
+  void reset(c10::DeviceIndex device, void (c10::CachingAllocator::Stat::*reset)()) {
+    const std::lock_guard lock(mutex_);
+    for (Stat &stat : totals_[device].blocks) (stat.*reset)();
+    for (Stat &stat : totals_[device].bytes) (stat.*reset)();
+  }
+
+ private:
+  using Stat = c10::CachingAllocator::Stat;
+  using StatType = c10::CachingAllocator::StatType;
+
+  template <class Change>
+  void count(const Block &block, Change change) {
+    Totals &totals = totals_[block.device()];
+    for (StatType type : {StatType::AGGREGATE, block.is_large() ? StatType::LARGE_POOL : StatType::SMALL_POOL}) {
+      change(totals.blocks[static_cast<size_t>(type)], 1);
+      change(totals.bytes[static_cast<size_t>(type)], block.size);
+    }
+  }
+
+  template <class Wanted>
+  std::vector<Block> select(Wanted wanted) {
+    const std::lock_guard lock(mutex_);
+    std::vector<Block> chosen;
+    for (const auto &entry : blocks_) {
+      if (wanted(entry.second)) chosen.push_back(entry.second);
+    }
+    return chosen;
+  }
+
+  std::mutex mutex_;
+  ska::flat_hash_map<void *, Block> blocks_;
+  std::array<Totals, C10_COMPILE_TIME_MAX_GPUS> totals_;
+};
+
+}  // namespace ebbpool_torch

@@ -1,0 +1,98 @@
+// The default pool of one device, taken on first use and kept until the process ends.
+#pragma once
+
+#include <c10/cuda/CUDAGuard.h>
+#include <ebbpool.h>
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "errors.hpp"
+
+extern "C" void ebbpool_python_adopt(const ebbpool_pool *pool);
+
+namespace ebbpool_torch {
+
+// What the driver has left on the current device. Asking also gives the thread its context, and is safe in a capture.
+inline size_t device_free_bytes() {
+  size_t free = 0, total = 0;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+  return free;
+}
+
+class Pool {
+ public:
+  explicit Pool(c10::DeviceIndex device) : device_(device) {}
+
+  c10::DeviceIndex device() const { return device_; }
+
+  bool is_open() const { return pool_.load() != nullptr; }
+
+  const ebbpool_pool *get() {
+    const ebbpool_pool *pool = pool_.load();
+    return pool ? pool : open();
+  }
+
+  // Zeros until the pool is used: asking about a device must not make a context on it.
+  ebbpool_stats stats() {
+    ebbpool_stats stats{};
+    if (is_open()) check(ebbpool_get_stats(get(), &stats, sizeof stats), "read the pool's figures");
+    return stats;
+  }
+
+  // About the largest request that can succeed. Free memory need not be in one piece.
+  size_t room() {
+    const c10::cuda::CUDAGuard guard(device_);
+    const uint64_t limit = describe(get()).limit_bytes;
+    const ebbpool_stats now = stats();
+    const uint64_t most = std::min(limit, now.held_bytes + device_free_bytes());
+    return most - std::min(most, now.live_bytes);
+  }
+
+  double fraction() const { return fraction_; }
+
+  // A fraction never raises the limit that the pool came with.
+  void set_fraction(double fraction) {
+    TORCH_CHECK(fraction >= 0 && fraction <= 1, "the memory fraction must be from 0 to 1, not ", fraction);
+    const auto total = static_cast<double>(describe(get()).device_total_bytes);
+    const uint64_t limit = fraction < 1 ? static_cast<uint64_t>(fraction * total) : EBBPOOL_NONE;
+    check(ebbpool_set_limit(get(), std::min(limit, own_limit_.load())), "set the memory fraction");
+    fraction_ = fraction;
+  }
+
+ private:
+  static ebbpool_pool_info describe(const ebbpool_pool *pool) {
+    ebbpool_pool_info info{};
+    check(ebbpool_pool_describe(pool, &info, sizeof info), "describe the pool");
+    return info;
+  }
+
+  const ebbpool_pool *open() {
+    const c10::cuda::CUDAGuard guard(device_);
+    device_free_bytes();
+    ebbpool_pool *pool = nullptr;
+    check(ebbpool_default_pool(device_, &pool), "make the device's pool");
+    std::unique_ptr<ebbpool_pool, decltype(&ebbpool_pool_release)> count(pool, ebbpool_pool_release);
+    const ebbpool_pool_info info = describe(pool);
+    TORCH_CHECK(info.on_gpu, "PyTorch needs GPU memory, but ebbpool's default pool is on the host backend: ",
+                "unset EBBPOOL_BACKEND");
+    ebbpool_python_adopt(pool);
+
+    const std::lock_guard lock(opening_);
+    if (!is_open()) {
+      own_limit_ = info.limit_bytes;
+      pool_ = count.release();
+    }
+    return pool_;
+  }
+
+  const c10::DeviceIndex device_;
+  std::mutex opening_;
+  std::atomic<const ebbpool_pool *> pool_{nullptr};
+  std::atomic<uint64_t> own_limit_{EBBPOOL_NONE};
+  std::atomic<double> fraction_{1};
+};
+
+}  // namespace ebbpool_torch

@@ -1,0 +1,53 @@
+// Memory that is used from another device, or another process.
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include "pool.hpp"
+
+namespace ebbpool_torch {
+
+// The pool grants access to its pages. The runtime grants it to chunks, and to memory that is not the pool's.
+inline void share_with_device(Pool &pool, c10::DeviceIndex peer) {
+  check(ebbpool_share_with(pool.get(), peer), "give another device access");
+  const c10::cuda::CUDAGuard guard(peer);
+  const cudaError_t error = cudaDeviceEnablePeerAccess(pool.device(), 0);
+  if (error == cudaErrorPeerAccessAlreadyEnabled) {
+    cudaGetLastError();
+    return;
+  }
+  C10_CUDA_CHECK(error);
+}
+
+// The runtime has no call for this, and the driver's library is not there to link to on every machine.
+inline char *start_of_chunk(void *pointer) {
+  static void *const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  void *const symbol = driver ? dlsym(driver, "cuMemGetAddressRange_v2") : nullptr;
+  TORCH_CHECK(symbol, "ebbpool could not find cuMemGetAddressRange in libcuda.so.1");
+  CUdeviceptr start = 0;
+  size_t size = 0;
+  const CUresult result =
+      reinterpret_cast<decltype(&cuMemGetAddressRange)>(symbol)(&start, &size, reinterpret_cast<CUdeviceptr>(pointer));
+  TORCH_CHECK(result == CUDA_SUCCESS, "cuMemGetAddressRange failed for ", pointer, " with error ", int{result});
+  return reinterpret_cast<char *>(start);
+}
+
+// A bare legacy handle, which a process that does not use ebbpool can open too.
+inline c10::cuda::CUDACachingAllocator::ShareableHandle share_with_process(Pool &pool, void *pointer) {
+  constexpr const char *ADVICE = "set EBBPOOL_LEGACY_IPC=1 in the process that sends it, or send tensor.cpu()";
+  TORCH_CHECK(pool.stats().chunked, "ebbpool's pages cannot share a CUDA tensor with another process: ", ADVICE);
+  const c10::cuda::CUDAGuard guard(pool.device());
+  // A queue pickles on a thread of its own, which has no context yet.
+  device_free_bytes();
+  char *const start = start_of_chunk(pointer);
+  cudaIpcMemHandle_t handle{};
+  if (cudaIpcGetMemHandle(&handle, start) != cudaSuccess) {
+    TORCH_CHECK(false, "cannot share a CUDA tensor (", cudaGetErrorString(cudaGetLastError()), "): ", ADVICE);
+  }
+  return {static_cast<char *>(pointer) - start, std::string(handle.reserved, sizeof handle.reserved)};
+}
+
+}  // namespace ebbpool_torch

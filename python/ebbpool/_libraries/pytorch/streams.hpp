@@ -1,0 +1,79 @@
+// Tells one device's pool about PyTorch's streams, and frees a block after all those that have used it.
+#pragma once
+
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "ledger.hpp"
+#include "pool.hpp"
+
+namespace ebbpool_torch {
+
+// PyTorch numbers its own streams with small odd ids, and the default one 0. An external one's id is its address.
+constexpr c10::StreamId STREAM_IDS = 1 << 10;
+
+// An external stream may be destroyed at any time. PyTorch's own never are.
+inline bool is_external(c10::cuda::CUDAStream stream) {
+  const c10::StreamId id = stream.id();
+  return id != 0 && (id % 2 != 1 || id >= STREAM_IDS);
+}
+
+class Streams {
+ public:
+  explicit Streams(Pool &pool) : pool_(pool) {}
+
+  // NCCL takes its streams from the same set as the program, and allocates on them, so any of them may be waiting for
+  // another process. A lazy fence would make the next owner of its memory wait for that too.
+  ebbpool_stream attach(c10::cuda::CUDAStream stream) {
+    cudaStream_t handle = stream.stream();
+    if (handle && !is_external(stream) && !attached_[stream.id()].load()) {
+      check(ebbpool_stream_attach(pool_.get(), handle, EBBPOOL_FENCE_EVERY_FREE), "attach a stream");
+      attached_[stream.id()] = true;
+    }
+    return handle;
+  }
+
+  void free(const Block &block) {
+    check(block.users.empty() ? ebbpool_free(pool_.get(), block.pointer) : free_shared(block), "free a tensor");
+  }
+
+ private:
+  ebbpool_status free_shared(const Block &block) {
+    std::vector<ebbpool_stream> streams{attach(block.stream)};
+    bool may_be_gone = is_external(block.stream);
+    for (c10::cuda::CUDAStream user : block.users) {
+      const bool is_here = user.device_index() == pool_.device();
+      streams.push_back(is_here ? attach(user) : follow(user));
+      may_be_gone |= is_here && is_external(user);
+    }
+    return may_be_gone ? ebbpool_free_after_device(pool_.get(), block.pointer)
+                       : ebbpool_free_after(pool_.get(), block.pointer, streams.data(), streams.size());
+  }
+
+  // A stream of this device that waits for what is now queued on one of another device.
+  ebbpool_stream follow(c10::cuda::CUDAStream remote) {
+    const std::lock_guard lock(following_);
+    if (!follower_) check(ebbpool_stream_create(pool_.get(), EBBPOOL_FENCE_EVERY_FREE, &follower_), "create a stream");
+    c10::cuda::CUDAGuard guard(remote.device_index());
+    cudaEvent_t event = nullptr;
+    C10_CUDA_CHECK(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    const std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> owner(event, cudaEventDestroy);
+    C10_CUDA_CHECK(cudaEventRecord(event, remote.stream()));
+    guard.set_index(pool_.device());
+    C10_CUDA_CHECK(cudaStreamWaitEvent(static_cast<cudaStream_t>(follower_), event, 0));
+    return follower_;
+  }
+
+  Pool &pool_;
+  std::array<std::atomic<bool>, STREAM_IDS> attached_{};
+  std::mutex following_;
+  ebbpool_stream follower_ = nullptr;
+};
+
+}  // namespace ebbpool_torch

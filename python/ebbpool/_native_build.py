@@ -1,0 +1,147 @@
+"""Compiles the C++ pieces, which must match an installed library, on first use, and caches them."""
+
+import fcntl
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ._errors import Error
+from ._paths import include_dir, library_path
+
+_COMPILERS = ("g++", "c++", "clang++")
+_DEFAULT_FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC")
+_MOST_OUTPUT = 6000
+
+# Under a directory of packages. Triton comes with PyTorch, and has what NVIDIA's runtime lacks.
+_WHEEL_INCLUDES = (
+    "nvidia/cu[0-9]*/include",
+    "nvidia/cuda_runtime/include",
+    "nvidia/cuda_nvcc/include",
+    "triton/backends/nvidia/include",
+)
+_NEEDED_HEADERS = {
+    "cuda_runtime_api.h": "nvidia-cuda-runtime",
+    "crt/host_defines.h": "nvidia-cuda-crt",
+}
+
+
+def build(name: str, sources: Sequence[Path], flags: Sequence[str], key: str) -> Path:
+    """A shared object of `sources`, linked to the package's library.
+
+    `flags` follow the sources, so they may name libraries. `key` stands for whatever else the
+    result depends on, such as a library's version. Headers beside the sources count by themselves.
+    """
+    arguments = [
+        *_DEFAULT_FLAGS,
+        f"-I{include_dir()}",
+        *map(str, sources),
+        *flags,
+        str(library_path()),
+    ]
+    cache = _cache_dir()
+    target = cache / f"{name}-{_digest(sources, [key, os.environ.get('CXX', ''), *arguments])}.so"
+    if target.exists():
+        return target
+    command = [*_compiler(name), *arguments]
+    try:
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with target.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not target.exists():
+                _compile(name, command, target)
+    except OSError as error:
+        raise Error(
+            f"cannot build ebbpool's piece for {name} in {cache}: {error}. "
+            "XDG_CACHE_HOME chooses another directory"
+        ) from error
+    return target
+
+
+def cuda_includes() -> list[Path]:
+    """The directories of the CUDA runtime's headers, from NVIDIA's wheels or else a toolkit."""
+    wheels = [
+        found
+        for pattern in _WHEEL_INCLUDES
+        for entry in sys.path
+        for found in sorted(Path(entry).absolute().glob(pattern), reverse=True)
+    ]
+    roots = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
+    if nvcc := shutil.which("nvcc"):
+        roots.append(str(Path(nvcc).resolve().parent.parent))
+    toolkits = [
+        found
+        for root in (*roots, "/usr/local/cuda")
+        if root
+        for found in (Path(root, "include"), *sorted(Path(root).glob("targets/*/include")))
+    ]
+    chosen = []
+    for header, wheel in _NEEDED_HEADERS.items():
+        holder = next((path for path in wheels + toolkits if (path / header).is_file()), None)
+        if holder is None:
+            raise Error(
+                f"cannot find CUDA's header {header}: pip install {wheel}, "
+                "or set CUDA_HOME to a CUDA toolkit"
+            )
+        chosen.append(holder)
+    return list(dict.fromkeys(chosen))
+
+
+def _cache_dir() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".cache") / "ebbpool"
+
+
+def _digest(sources: Sequence[Path], words: Sequence[str]) -> str:
+    directories = {include_dir(), *(source.parent for source in sources)}
+    headers = [
+        header
+        for directory in directories
+        for pattern in ("*.h", "*.hpp")
+        for header in directory.glob(pattern)
+    ]
+    digest = hashlib.sha256(ascii(list(words)).encode())
+    for file in (*sources, *sorted(headers)):
+        digest.update(hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()[:20]
+
+
+def _compiler(name: str) -> list[str]:
+    if chosen := shlex.split(os.environ.get("CXX", "")):
+        if shutil.which(chosen[0]):
+            return chosen
+        problem = f"CXX names {chosen[0]!r}, which is not a program"
+    elif found := next(filter(None, map(shutil.which, _COMPILERS)), None):
+        return [found]
+    else:
+        problem = f"none of {', '.join(_COMPILERS)} is on the PATH"
+    raise Error(
+        f"ebbpool needs a C++ compiler once, to build its piece for {name}, but {problem}. "
+        "Install g++, or set CXX"
+    )
+
+
+def _compile(name: str, command: list[str], target: Path) -> None:
+    """The target appears whole or not at all, as others load it without the lock."""
+    partial = target.with_suffix(f".{os.getpid()}.partial")
+    try:
+        done = subprocess.run(
+            [*command, "-o", str(partial)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode != 0:
+            raise Error(
+                f"ebbpool's piece for {name} did not compile:\n"
+                f"{shlex.join(command)}\n{done.stdout[:_MOST_OUTPUT]}"
+            )
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
