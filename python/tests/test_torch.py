@@ -1,0 +1,270 @@
+"""PyTorch's tensors, figures, streams and processes, on the pool."""
+
+import ctypes
+import gc
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+
+import ebbpool
+from torch_process import MIB, filled, network, on_ebbpool
+
+STALL_CYCLES = 500_000_000
+
+
+@on_ebbpool()
+def test_figures_are_exact_and_empty_cache_trims(torch):
+    cuda = torch.cuda
+    other_library = ebbpool.empty(10 * MIB, "uint8")
+    large, small = filled(torch, 300), torch.empty(1001, dtype=torch.uint8, device="cuda")
+    assert cuda.memory_allocated() == 300 * MIB + 1001
+    assert ebbpool.stats().live_bytes == 310 * MIB + 1001
+    assert cuda.memory_reserved() >= 310 * MIB
+    stats = cuda.memory_stats()
+    assert stats["allocated_bytes.small_pool.current"] == 1001
+    assert stats["allocation.all.current"] == 2
+    assert "Allocated memory" in cuda.memory_summary()
+    assert {s["address"] for s in cuda.memory_snapshot()} == {large.data_ptr(), small.data_ptr()}
+
+    del large
+    other_library.free()
+    cuda.empty_cache()
+    assert (cuda.memory_allocated(), cuda.max_memory_allocated()) == (1001, 300 * MIB + 1001)
+    assert cuda.memory_reserved() <= 64 * MIB < 310 * MIB <= cuda.max_memory_reserved()
+    cuda.reset_peak_memory_stats()
+    assert cuda.max_memory_allocated() == torch.accelerator.max_memory_allocated() == 1001
+    assert cuda.max_memory_reserved() <= 64 * MIB
+    cuda.reset_accumulated_memory_stats()
+    assert cuda.memory_stats()["allocated_bytes.all.freed"] == 0
+
+    raw = cuda.caching_allocator_alloc(999)
+    assert cuda.memory_allocated() == 2000
+    cuda.caching_allocator_delete(raw)
+    with pytest.raises(RuntimeError, match="already freed"):
+        cuda.caching_allocator_delete(raw)
+
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        kept = filled(torch, 3)
+    assert kept.nbytes in {event.device_memory_usage for event in profile.function_events}
+
+
+@on_ebbpool(EBBPOOL_LIMIT="512MiB")
+def test_a_program_halves_its_batch_after_running_out(torch):
+    assert torch.empty(0, device="cuda").add(1).numel() == 0
+    observed, mib = [], 1600
+    torch._C._cuda_attach_out_of_memory_observer(lambda *figures: observed.append(figures[1]))
+    while True:
+        try:
+            assert (filled(torch, mib, 1) + 1)[-1].item() == 2
+            break
+        except torch.OutOfMemoryError as error:
+            assert str(error).startswith("CUDA out of memory.")
+            mib //= 2
+    assert (mib, observed) == (200, [1600 * MIB, 800 * MIB, 400 * MIB])
+    assert torch.cuda.memory_stats()["num_ooms"] == 3
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(1 << 60, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.memory_allocated() == ebbpool.stats().live_bytes == 0
+
+
+@on_ebbpool(EBBPOOL_LIMIT="1GiB")
+def test_a_memory_fraction_lowers_the_limit_and_never_raises_it(torch):
+    fraction = 256 * MIB / torch.cuda.mem_get_info()[1]
+    filled(torch, 600)
+    torch.cuda.synchronize()
+    torch.cuda.set_per_process_memory_fraction(fraction)
+    assert torch.cuda.get_per_process_memory_fraction() == fraction
+    filled(torch, 200)
+    with pytest.raises(torch.OutOfMemoryError):
+        filled(torch, 300)
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    filled(torch, 600)
+    with pytest.raises(torch.OutOfMemoryError):
+        filled(torch, 1100)
+
+
+def read_late(torch, stream):
+    """A tensor that two of do not fit, and its last byte as a stalled `stream` will read it."""
+    # Loading a kernel waits for the device.
+    torch.cuda._sleep(1)
+    tensor, seen = filled(torch, 300, 1), filled(torch, 1)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(STALL_CYCLES)
+        seen.copy_(tensor[-MIB:])
+    tensor.record_stream(stream)
+    return tensor, seen
+
+
+def assert_read_before_reuse(torch, seen):
+    filled(torch, 480, 2)
+    torch.cuda.synchronize()
+    assert seen.cpu().unique().tolist() == [1]
+
+
+@on_ebbpool(EBBPOOL_LIMIT="512MiB")
+def test_reuse_waits_for_a_recorded_stream(torch):
+    tensor, seen = read_late(torch, torch.cuda.Stream())
+    del tensor
+    assert_read_before_reuse(torch, seen)
+
+
+@on_ebbpool(EBBPOOL_LIMIT="512MiB")
+def test_an_external_stream_may_be_destroyed_before_its_tensors(torch):
+    filled(torch, 1)
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert driver.cuStreamCreate(ctypes.byref(handle), 1) == 0
+    stream = torch.cuda.ExternalStream(handle.value)
+    with torch.cuda.stream(stream):
+        its_own = filled(torch, 1)
+    tensor, seen = read_late(torch, stream)
+    assert driver.cuStreamDestroy_v2(handle) == 0
+    del tensor, its_own
+    assert_read_before_reuse(torch, seen)
+
+
+@on_ebbpool(EBBPOOL_LIMIT="512MiB")
+def test_memory_from_a_side_stream_does_not_wait_for_its_later_work(torch):
+    """That work waits for the next owner here, as a receive does for its own process's send."""
+    driver, side = ctypes.CDLL("libcuda.so.1"), torch.cuda.Stream()
+    gate = torch.zeros(1, dtype=torch.int32).pin_memory()
+    filled(torch, 1)[0].item()
+    with torch.cuda.stream(side):
+        filled(torch, 300)
+    words = ctypes.c_void_p(side.cuda_stream), ctypes.c_void_p(gate.data_ptr())
+    assert driver.cuStreamWaitValue32_v2(*words, 1, 0) == 0
+    rescue = threading.Timer(20, gate.fill_, [1])
+    rescue.start()
+    assert filled(torch, 300, 7)[-1].item() == 7
+    assert not side.query()
+    rescue.cancel()
+    gate.fill_(1)
+
+
+@on_ebbpool(EBBPOOL_LIMIT="512MiB", EBBPOOL_PRESSURE="100%")
+def test_a_dead_cycle_is_collected_inside_a_backward_pass(torch):
+    class Cycle:
+        def __init__(self):
+            self.me, self.tensor = self, filled(torch, 300)
+
+        def __del__(self):
+            collectors.append((threading.get_ident(), filled(torch, 1, 5)))
+
+    collectors = []
+    gc.disable()
+    # Its gradient takes 300 MiB, which autograd allocates on its own thread and without the GIL.
+    x = torch.ones(1, device="cuda", requires_grad=True)
+    loss = x.expand(75 * MIB)[7]
+    dead = weakref.ref(Cycle())
+    assert dead() is not None
+    loss.backward()
+    assert x.grad.item() == 1
+    ((thread, made_meanwhile),) = collectors
+    assert thread != threading.get_ident()
+    assert made_meanwhile[0].item() == 5
+
+
+@on_ebbpool()
+def test_a_tensor_keeps_the_array_of_a_scope(torch):
+    with ebbpool.scope():
+        array = ebbpool.empty(MIB, "float32")
+        array.fill(3)
+        tensor = torch.from_dlpack(array)
+    assert not array.alive
+    assert (ebbpool.stats().live_bytes, torch.cuda.memory_allocated()) == (4 * MIB, 0)
+    tensor.record_stream(torch.cuda.Stream())
+    filled(torch, 4, 0xFF)
+    assert tensor.cpu().unique().tolist() == [3]
+    del tensor
+    assert ebbpool.stats().live_bytes == 0
+
+
+@on_ebbpool(EBBPOOL_LIMIT="256MiB")
+def test_cudnn_benchmarks_within_the_limit(torch):
+    torch.backends.cudnn.benchmark = True
+    layer, x = torch.nn.Conv2d(32, 32, 5), torch.randn(8, 32, 48, 48)
+    expected = layer(x)
+    result = layer.cuda()(x.cuda())
+    result.sum().backward()
+    torch.testing.assert_close(result.cpu(), expected, atol=0.02, rtol=0.02)
+
+
+@on_ebbpool()
+def test_forked_workers_drop_the_tensors_that_they_inherit(torch):
+    inherited = [filled(torch, 8, 3)]
+    loader = torch.utils.data.DataLoader(
+        range(64),
+        batch_size=8,
+        num_workers=2,
+        pin_memory=True,
+        multiprocessing_context="fork",
+        worker_init_fn=lambda _: inherited.clear(),
+    )
+    assert sum(batch.cuda(non_blocking=True).sum() for batch in loader).item() == 63 * 32
+    assert inherited[0].cpu().unique().tolist() == [3]
+
+
+@on_ebbpool(NCCL_SOCKET_IFNAME="lo")
+def test_nccl_reduces_gradients(torch):
+    dist, x = torch.distributed, torch.randn(16, 64, device="cuda")
+    with tempfile.TemporaryDirectory() as directory:
+        dist.init_process_group("nccl", f"file://{directory}/store", rank=0, world_size=1)
+        alone, shared = network(torch), torch.nn.parallel.DistributedDataParallel(network(torch))
+        for model in (alone, shared) * 3:
+            model(x).square().sum().backward()
+            torch.cuda.empty_cache()
+        gathered = [torch.empty_like(x)]
+        dist.all_gather(gathered, x * 2, async_op=True).wait()
+        assert torch.equal(gathered[0], x * 2)
+        for ours, theirs in zip(shared.parameters(), alone.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, theirs.grad)
+        dist.destroy_process_group()
+
+
+@on_ebbpool()
+def test_two_devices_copy_and_record_each_others_streams(torch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("there is only one GPU")
+    source = filled(torch, 64, 9)
+    copy = source.to(1)
+    source.record_stream(torch.cuda.Stream(1))
+    del source
+    assert (torch.cuda.memory_allocated(0), torch.cuda.memory_allocated(1)) == (0, 64 * MIB)
+    assert copy.to(0).cpu().unique().tolist() == [9]
+
+
+@on_ebbpool()
+def test_what_cannot_work_names_the_alternative(torch):
+    with pytest.raises(RuntimeError, match="EBBPOOL_LEGACY_IPC=1"):
+        ForkingPickler.dumps(filled(torch, 1))
+    with pytest.raises(RuntimeError, match="--log FILE"):
+        torch.cuda.memory._record_memory_history(stacks="python")
+    torch.cuda.memory._record_memory_history(None)
+    never_called = torch.cuda.memory.CUDAPluggableAllocator("libc.so.6", "malloc", "free")
+    with pytest.raises(RuntimeError, match=r"MemPool\(\) with none"):
+        torch.cuda.MemPool(never_called.allocator())
+    assert filled(torch, 1, 4)[0].item() == 4
+
+
+@on_ebbpool(EBBPOOL_LEGACY_IPC="1")
+def test_another_process_writes_to_a_tensor_in_the_legacy_mode(torch):
+    before, tensor = filled(torch, 1, 1), filled(torch, 1, 2)
+    receiver = """if True:
+        import ebbpool, pickle, sys
+        ebbpool.install()
+        import torch
+        tensor = pickle.load(sys.stdin.buffer)
+        tensor += 5
+        torch.cuda.synchronize()
+    """
+    message = bytes(ForkingPickler.dumps(tensor, pickle.HIGHEST_PROTOCOL))
+    variables = {**os.environ, "EBBPOOL_LEGACY_IPC": "0"}
+    subprocess.run([sys.executable, "-c", receiver], input=message, env=variables, check=True)
+    assert (before.cpu().unique().tolist(), tensor.cpu().unique().tolist()) == ([1], [7])

@@ -1,0 +1,206 @@
+// The allocator on PyTorch's real libraries and the host backend, with the few calls to the CUDA runtime answered here.
+// scripts/test-torch builds it, with `ebbpool_pool_describe` wrapped so that the host passes for a GPU.
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <functional>
+#include <thread>
+
+#include "install.cpp"
+
+#define EXPECT(condition) TORCH_CHECK(condition, "line ", __LINE__, ": " #condition)
+
+namespace {
+
+namespace caching = c10::cuda::CUDACachingAllocator;
+
+constexpr size_t MIB = 1 << 20;
+constexpr c10::MempoolId_t PRIVATE{0, 1};
+
+bool passes_for_gpu = false, is_capturing = false;
+const ebbpool_pool *pool = nullptr;
+
+c10::DataPtr allocate(size_t size) { return c10::GetAllocator(c10::kCUDA)->allocate(size); }
+
+c10::CachingAllocator::Stat allocated() { return caching::getDeviceStats(0).allocated_bytes[0]; }
+
+c10::CachingAllocator::Stat reserved() { return caching::getDeviceStats(0).reserved_bytes[0]; }
+
+template <class Error = c10::Error>
+bool fails_with(const char *words, const std::function<void()> &action) {
+  try {
+    action();
+  } catch (const Error &error) {
+    return std::strstr(error.what_without_backtrace(), words) != nullptr;
+  }
+  return false;
+}
+
+// Whether a tensor that only a collector frees makes room for another. The collector also allocates.
+bool collects() {
+  c10::DataPtr garbage = allocate(160 * MIB);
+  const auto collect = [](ebbpool_collection, void *dead) {
+    static_cast<c10::DataPtr *>(dead)->clear();
+    allocate(100);
+  };
+  ebbpool_hook hook = 0;
+  EXPECT(ebbpool_on_collect(pool, collect, nullptr, &garbage, &hook) == EBBPOOL_OK);
+  const bool failed = fails_with("out of memory", [] { allocate(160 * MIB); });
+  ebbpool_remove_hook(pool, hook);
+  return !failed;
+}
+
+void it_installs_once_and_takes_no_pool_until_it_must() {
+  EXPECT(!ebbpool_torch_install() && caching::name() == "ebbpool");
+  caching::init(1);
+  EXPECT(std::strstr(ebbpool_torch_install(), "top of the program"));
+  caching::emptyCache();
+  EXPECT(!allocate(0) && reserved().peak == 0 && !pool);
+  EXPECT(fails_with("EBBPOOL_BACKEND", [] { allocate(1); }));
+  passes_for_gpu = true;
+}
+
+void figures_are_exact() {
+  c10::DataPtr small = allocate(1001), large = allocate(100 * MIB);
+  EXPECT(allocated().current == 100 * MIB + 1001 && caching::snapshot().segments.size() == 2);
+  std::thread([&] { large.clear(); }).join();
+  caching::emptyCache();
+  EXPECT(allocated().current == 1001 && allocated().peak == 100 * MIB + 1001);
+  EXPECT(reserved().current < int64_t{100 * MIB} && reserved().peak > int64_t{100 * MIB});
+  EXPECT(reserved().allocated - reserved().freed == reserved().current);
+  caching::resetPeakStats(0);
+  caching::resetAccumulatedStats(0);
+  EXPECT(allocated().peak == 1001 && allocated().freed == 0);
+  EXPECT(reserved().peak == reserved().current && reserved().allocated == 0);
+}
+
+void running_out_is_pytorchs_error_and_comes_after_collecting() {
+  EXPECT(collects());
+  EXPECT(fails_with<c10::OutOfMemoryError>("CUDA out of memory.", [] { allocate(300 * MIB); }));
+  EXPECT(fails_with<c10::OutOfMemoryError>("CUDA out of memory.", [] { allocate(size_t{1} << 60); }));
+  EXPECT(caching::getDeviceStats(0).num_ooms == 2);
+}
+
+void a_fraction_lowers_the_limit_and_never_raises_it() {
+  size_t room = 0;
+  caching::setMemoryFraction(0, 0);
+  EXPECT(fails_with("out of memory", [] { allocate(100 * MIB); }));
+  caching::setMemoryFraction(1, 0);
+  const c10::DataPtr block = allocate(100 * MIB);
+  caching::cacheInfo(0, &room);
+  EXPECT(room == 156 * MIB);
+}
+
+void blocks_of_every_kind_of_stream_are_freed() {
+  const auto external = c10::cuda::getStreamFromExternal(reinterpret_cast<cudaStream_t>(0x7000'0000), 0);
+  const auto streams = {c10::cuda::getDefaultCUDAStream(), c10::cuda::getStreamFromPool(true), external};
+  EXPECT(std::count_if(streams.begin(), streams.end(), ebbpool_torch::is_external) == 1);
+  for (const auto owner : streams) {
+    const c10::cuda::CUDAStreamGuard guard(owner);
+    for (const auto user : streams) caching::recordStream(allocate(200 * MIB), user);
+  }
+  EXPECT(ebbpool_stream_release(pool, external.stream()) == EBBPOOL_INVALID_ARGUMENT);
+}
+
+void a_checkpoint_brings_back_its_blocks() {
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  caching::createOrIncrefPool(0, PRIVATE);
+  caching::beginAllocateToPool(0, PRIVATE, [](cudaStream_t) { return true; });
+  void *const kept = caching::raw_alloc(3000);
+  const auto checkpoint = caching::getCheckpointState(0, PRIVATE);
+  caching::raw_delete(kept);
+  void *const later = caching::raw_alloc(9000);
+  caching::endAllocateToPool(0, PRIVATE);
+  caching::releasePool(0, PRIVATE);
+  const c10::DataPtr outside = allocate(1);
+  EXPECT(caching::checkPoolLiveAllocations(0, PRIVATE, {later}) && caching::getPoolUseCount(0, PRIVATE) == 1);
+
+  caching::emptyCache();
+  const auto delta = caching::setCheckpointPoolState(0, checkpoint);
+  EXPECT(delta.ptrs_freed == std::vector{later} && delta.dataptrs_allocd.at(0).get() == kept);
+  EXPECT(delta.dataptrs_allocd[0].get_deleter() == caching::get()->raw_deleter());
+  EXPECT(allocated().current == 3001 && caching::snapshot(PRIVATE).segments.size() == 1);
+  EXPECT(caching::checkPoolLiveAllocations(0, PRIVATE, {kept}) && !caching::checkPoolLiveAllocations(0, PRIVATE, {}));
+  caching::releasePool(0, PRIVATE);
+  EXPECT(fails_with("released", [] { caching::getPoolUseCount(0, PRIVATE); }));
+}
+
+void a_capture_is_announced_until_it_ends_or_fails() {
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  for (const bool fails : {false, true}) {
+    caching::beginAllocateToPool(0, PRIVATE, [](cudaStream_t) { return false; });
+    is_capturing = true;
+    EXPECT(!collects());
+    is_capturing = false;
+    if (!fails) caching::endAllocateToPool(0, PRIVATE);
+    EXPECT(collects());
+  }
+}
+
+void refusals_name_the_alternative() {
+  EXPECT(fails_with("EBBPOOL_LEGACY_IPC=1", [] { caching::shareIpcHandle(allocate(1).get()); }));
+  EXPECT(fails_with("--log", [] { caching::recordHistory(true, nullptr, 1, {}, false, {}); }));
+}
+
+void a_forked_child_drops_its_tensors() {
+  c10::DataPtr inherited = allocate(MIB);
+  if (fork() == 0) {
+    inherited.clear();
+    _exit(fails_with("spawn", [] { allocate(1); }) ? 0 : 1);
+  }
+  int status = -1;
+  EXPECT(wait(&status) > 0 && status == 0);
+}
+
+}  // namespace
+
+extern "C" {
+
+ebbpool_status __real_ebbpool_pool_describe(const ebbpool_pool *, ebbpool_pool_info *, size_t);
+
+ebbpool_status __wrap_ebbpool_pool_describe(const ebbpool_pool *described, ebbpool_pool_info *out, size_t size) {
+  const ebbpool_status status = __real_ebbpool_pool_describe(described, out, size);
+  out->on_gpu = passes_for_gpu;
+  return status;
+}
+
+void ebbpool_python_adopt(const ebbpool_pool *adopted) { pool = adopted; }
+
+cudaError_t cudaGetDeviceCount(int *count) { return *count = 1, cudaSuccess; }
+cudaError_t cudaGetDevice(int *device) { return *device = 0, cudaSuccess; }
+cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) { return *free = *total = 1024 * MIB, cudaSuccess; }
+cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *most) { return *least = 0, *most = -5, cudaSuccess; }
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned, int) {
+  static uintptr_t last = 0x1000'0000;
+  return *stream = reinterpret_cast<cudaStream_t>(last += 64), cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus *status) {
+  return *status = is_capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone, cudaSuccess;
+}
+
+}  // extern "C"
+
+int main() {
+  setenv("EBBPOOL_BACKEND", "host", 1);
+  setenv("EBBPOOL_LIMIT", "256MiB", 1);
+  setenv("EBBPOOL_PRESSURE", "100%", 1);
+  for (const auto test : {
+           it_installs_once_and_takes_no_pool_until_it_must,
+           figures_are_exact,
+           running_out_is_pytorchs_error_and_comes_after_collecting,
+           a_fraction_lowers_the_limit_and_never_raises_it,
+           blocks_of_every_kind_of_stream_are_freed,
+           a_checkpoint_brings_back_its_blocks,
+           a_capture_is_announced_until_it_ends_or_fails,
+           refusals_name_the_alternative,
+           a_forked_child_drops_its_tensors,
+       }) {
+    test();
+    EXPECT(allocated().current == 0);
+  }
+}
