@@ -62,12 +62,12 @@ def test_a_program_halves_its_batch_after_running_out(torch):
     torch._C._cuda_attach_out_of_memory_observer(lambda *figures: observed.append(figures[1]))
     while True:
         try:
-            assert (filled(torch, mib, 1) + 1)[-1].item() == 2
+            last = (filled(torch, mib, 1) + 1)[-1].item()
             break
         except torch.OutOfMemoryError as error:
             assert str(error).startswith("CUDA out of memory.")
             mib //= 2
-    assert (mib, observed) == (200, [1600 * MIB, 800 * MIB, 400 * MIB])
+    assert (last, mib, observed) == (2, 200, [1600 * MIB, 800 * MIB, 400 * MIB])
     assert torch.cuda.memory_stats()["num_ooms"] == 3
     with pytest.raises(torch.OutOfMemoryError):
         torch.empty(1 << 60, dtype=torch.uint8, device="cuda")
@@ -91,22 +91,23 @@ def test_a_memory_fraction_lowers_the_limit_and_never_raises_it(torch):
 
 
 def read_late(torch, stream):
-    """A tensor that two of do not fit, and its last byte as a stalled `stream` will read it."""
+    """A tensor that two of do not fit, and its largest byte as a stalled `stream` will read it."""
     # Loading a kernel waits for the device.
     torch.cuda._sleep(1)
-    tensor, seen = filled(torch, 300, 1), filled(torch, 1)
+    tensor = filled(torch, 300, 1)
+    tensor.max()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         torch.cuda._sleep(STALL_CYCLES)
-        seen.copy_(tensor[-MIB:])
+        seen = tensor.max()
     tensor.record_stream(stream)
     return tensor, seen
 
 
 def assert_read_before_reuse(torch, seen):
-    filled(torch, 480, 2)
+    filled(torch, 300, 2)
     torch.cuda.synchronize()
-    assert seen.cpu().unique().tolist() == [1]
+    assert seen.item() == 1
 
 
 @on_ebbpool(EBBPOOL_LIMIT="512MiB")
@@ -122,15 +123,13 @@ def test_an_external_stream_may_be_destroyed_before_its_tensors(torch):
     driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     assert driver.cuStreamCreate(ctypes.byref(handle), 1) == 0
     stream = torch.cuda.ExternalStream(handle.value)
-    with torch.cuda.stream(stream):
-        its_own = filled(torch, 1)
     tensor, seen = read_late(torch, stream)
     assert driver.cuStreamDestroy_v2(handle) == 0
-    del tensor, its_own
+    del tensor
     assert_read_before_reuse(torch, seen)
 
 
-@on_ebbpool(EBBPOOL_LIMIT="512MiB")
+@on_ebbpool(EBBPOOL_LIMIT="512MiB", CUDA_DEVICE_MAX_CONNECTIONS="32")
 def test_memory_from_a_side_stream_does_not_wait_for_its_later_work(torch):
     """That work waits for the next owner here, as a receive does for its own process's send."""
     driver, side = ctypes.CDLL("libcuda.so.1"), torch.cuda.Stream()

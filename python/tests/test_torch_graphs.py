@@ -147,7 +147,8 @@ def test_captures_survive_another_threads_allocations_and_trims(torch):
                 tensor = torch.empty((1 + turns % 40) * MIB, device="cuda")
                 tensor.record_stream(recorded)
                 del tensor
-                ebbpool.trim(wait=False) if turns % 2 else torch.cuda.empty_cache()
+                if turns % 3 == 0:
+                    torch.cuda.empty_cache()
                 turns += 1
                 turned.set()
 

@@ -12,6 +12,11 @@
 
 #define EXPECT(condition) TORCH_CHECK(condition, "line ", __LINE__, ": " #condition)
 
+// libtorch_cuda would call this as it loads.
+namespace c10::cuda::_internal {
+void setHasPrimaryContext(bool (*has)(DeviceIndex));
+}
+
 namespace {
 
 namespace caching = c10::cuda::CUDACachingAllocator;
@@ -189,6 +194,7 @@ int main() {
   setenv("EBBPOOL_BACKEND", "host", 1);
   setenv("EBBPOOL_LIMIT", "256MiB", 1);
   setenv("EBBPOOL_PRESSURE", "100%", 1);
+  c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
   for (const auto test : {
            it_installs_once_and_takes_no_pool_until_it_must,
            figures_are_exact,

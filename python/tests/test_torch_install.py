@@ -74,7 +74,8 @@ def test_a_child_forked_after_the_import_uses_the_gpu_and_exits_with_live_memory
         warnings.simplefilter("ignore", DeprecationWarning)
         if child := os.fork():
             sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-        x, graph, side = torch.ones(1000, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        x = torch.ones(1000, device="cuda")
+        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         with torch.cuda.graph(graph):
             y = x + x
         graph.replay()
