@@ -71,7 +71,7 @@ class Allocator final : public caching::CUDAAllocator {
 
   void cacheInfo(Index device, size_t *largest) override { *largest = memory().device(device).pool.room(); }
   double getMemoryFraction(Index device) override { return memory().device(device).pool.fraction(); }
-  void setMemoryFraction(double fraction, Index device) override { memory().device(device).pool.set_fraction(fraction); }
+  void setMemoryFraction(double fraction, Index index) override { memory().device(index).pool.set_fraction(fraction); }
   bool isEnabled() const override { return true; }
 
   void enable(bool caching) override {

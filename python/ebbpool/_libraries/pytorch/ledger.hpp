@@ -66,7 +66,7 @@ class Ledger {
   Block find(void *pointer) {
     const std::lock_guard lock(mutex_);
     const auto found = blocks_.find(pointer);
-    TORCH_CHECK(found != blocks_.end(), pointer, " is not memory that PyTorch allocated from ebbpool: clone the tensor");
+    TORCH_CHECK(found != blocks_.end(), pointer, " was not allocated by PyTorch from ebbpool: clone the tensor");
     return found->second;
   }
 

@@ -51,8 +51,8 @@ class Memory {
   int device_count() const { return device_count_.load(); }
 
   Device &device(c10::DeviceIndex index) {
-    TORCH_CHECK(index >= 0 && index < device_count(), "there is no device ", int{index}, ": PyTorch has started CUDA on ",
-                device_count());
+    TORCH_CHECK(index >= 0 && index < device_count(), "there is no device ", int{index}, " among the ", device_count(),
+                " that PyTorch has started");
     return *devices_[index];
   }
 
@@ -62,9 +62,10 @@ class Memory {
     Device &on = device(stream.device_index());
     const ebbpool_stream handle = on.streams.attach(stream);
     const auto graph_pool = on.graph_pools.route(static_cast<cudaStream_t>(handle));
+    const ebbpool_pool *pool = on.pool.get();
     void *pointer = nullptr;
-    const ebbpool_status status = graph_pool ? ebbpool_graph_allocate(on.pool.get(), *graph_pool, size, handle, &pointer)
-                                             : ebbpool_allocate(on.pool.get(), size, handle, &pointer);
+    const ebbpool_status status = graph_pool ? ebbpool_graph_allocate(pool, *graph_pool, size, handle, &pointer)
+                                             : ebbpool_allocate(pool, size, handle, &pointer);
     if (status != EBBPOOL_OK) fail(on, size, status);
     ledger.add({pointer, size, stream, graph_pool, {}});
     on.reports.changed(pointer, size);
