@@ -301,7 +301,7 @@ fn only_immediate_release_thrashes() {
         assert_has(&with(release), json!({"driver_calls_warm": 0, "released_bytes": 0}));
     }
     let immediate = with("immediate");
-    assert!(number(&immediate, "driver_calls_warm") > 1000, "{immediate:#}");
+    assert!(number(&immediate, "driver_calls_warm") > number(&immediate, "allocations"), "{immediate:#}");
     assert_eq!(number(&immediate, "end_held_bytes"), 0);
     run("replay --workload random:5:1 --release sometimes").refused(2, "immediate");
 }
