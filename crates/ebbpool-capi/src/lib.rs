@@ -25,6 +25,7 @@ mod streams;
 
 mod memory;
 
+mod graphs;
 mod hooks;
 
 mod buffers;
@@ -32,6 +33,7 @@ mod contents;
 
 pub use buffers::*;
 pub use contents::*;
+pub use graphs::*;
 pub use hooks::*;
 pub use memory::*;
 pub use pools::*;

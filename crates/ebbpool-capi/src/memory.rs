@@ -101,12 +101,15 @@ unsafe fn allocate_in_general(
 ) -> Result<*mut c_void> {
     // SAFETY: the caller's promise.
     let stream = unsafe { ebbpool_pool::usable(Some(pool))?.streams.get(stream) };
-    let block = pool.pool.allocate_aligned(size as u64, align as u64, &stream)?;
+    Ok(list(pool, pool.pool.allocate_aligned(size as u64, align as u64, &stream)?))
+}
+
+pub(crate) fn list(pool: &ebbpool_pool, block: Block) -> *mut c_void {
     let pointer = block.address() as *mut c_void;
-    if size > 0 {
+    if block.size() > 0 {
         pool.pointers.insert(block);
     }
-    Ok(pointer)
+    pointer
 }
 
 /// A block leaves the table before it is freed, as another thread may then get its address.

@@ -8,6 +8,7 @@ use ebbpool::{Backend, Device, HookId, Pool, Size};
 
 use crate::entry::{given, report, strings};
 use crate::globals::{globals, locked};
+use crate::graphs::Graphs;
 use crate::pointers::Pointers;
 use crate::reports::*;
 use crate::settings::Settings;
@@ -23,6 +24,7 @@ pub struct ebbpool_pool {
     pub(crate) uses: RwLock<()>,
     /// How many hooks there have been, and those that are left.
     pub(crate) hooks: Mutex<(u64, Vec<(u64, HookId)>)>,
+    pub(crate) graphs: Mutex<Graphs>,
     pub(crate) info: ebbpool_pool_info,
 }
 
@@ -46,6 +48,7 @@ impl ebbpool_pool {
             streams,
             uses: RwLock::default(),
             hooks: Mutex::default(),
+            graphs: Mutex::default(),
             info,
         }))
     }

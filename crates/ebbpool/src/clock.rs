@@ -30,11 +30,11 @@ impl Clock {
         }
     }
 
-    /// Runs `task` whenever it is due. A new thread first calls `prepare`.
-    pub fn start(&self, task: Weak<dyn Task>, prepare: impl FnOnce() + Send + 'static) -> Result<Alarm> {
+    /// Runs `task` whenever it is due.
+    pub fn start(&self, task: Weak<dyn Task>) -> Result<Alarm> {
         let bell = Arc::new(Bell::default());
         let thread = match self {
-            Self::Real => Some(spawn(task, bell.clone(), prepare)?),
+            Self::Real => Some(spawn(task, bell.clone())?),
             Self::Manual(clock) => {
                 locked(&clock.0).1.push(Entry { task, bell: bell.clone(), due: None });
                 None
@@ -88,7 +88,7 @@ fn run(task: &Weak<dyn Task>, now: Duration) -> Option<Duration> {
     sleep
 }
 
-fn spawn(task: Weak<dyn Task>, bell: Arc<Bell>, prepare: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+fn spawn(task: Weak<dyn Task>, bell: Arc<Bell>) -> Result<JoinHandle<()>> {
     static AT_EXIT: AtomicBool = AtomicBool::new(false);
     if !AT_EXIT.swap(true, SeqCst) {
         // SAFETY: the function does not unwind. The driver is loaded by now, so this runs before its own handlers.
@@ -97,7 +97,6 @@ fn spawn(task: Weak<dyn Task>, bell: Arc<Bell>, prepare: impl FnOnce() + Send + 
     THREADS_OF.store(std::process::id(), SeqCst);
     let body = move || {
         let mut sleep = None;
-        unless_exiting(prepare);
         loop {
             sleep.map_or_else(thread::park, thread::park_timeout);
             if bell.stopped.load(SeqCst) {

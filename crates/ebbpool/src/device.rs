@@ -8,7 +8,8 @@ use std::sync::{Arc, OnceLock};
 
 use crate::backend::cuda::{self, Cuda};
 use crate::backend::host::{self, Host};
-use crate::backend::{Driver, Memory, Peer};
+use crate::backend::{Await, Driver, Memory, Peer};
+use crate::capture::Captures;
 use crate::clock::{self, Clock};
 use crate::error::{Error, Result};
 use crate::fork::{PerProcess, Process};
@@ -49,6 +50,7 @@ struct Opened {
     total: u64,
     clock: Clock,
     process: Process,
+    captures: Captures,
 }
 
 impl Device {
@@ -80,6 +82,7 @@ impl Device {
                 total,
                 clock,
                 process: Process::current(),
+                captures: Captures::default(),
             })))
         })
     }
@@ -107,6 +110,7 @@ impl Device {
             total,
             clock,
             process: Process::current(),
+            captures: Captures::default(),
         }))
     }
 
@@ -173,6 +177,16 @@ impl Device {
         )))
     }
 
+    #[inline]
+    pub(crate) fn captures(&self) -> &Captures {
+        &self.0.captures
+    }
+
+    /// Waits for all its work, unless a capture is announced.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.captures().outside(|| self.driver().synchronize(Await::Device))
+    }
+
     pub(crate) fn clock(&self) -> &Clock {
         &self.0.clock
     }
@@ -231,6 +245,11 @@ impl Meter {
 
     pub fn fence_call(&self) -> &dyn Driver {
         self.count(&self.fence_calls)
+    }
+
+    pub fn synchronize_device(&self) -> Result<()> {
+        self.fence_call();
+        self.device.synchronize()
     }
 
     fn count(&self, calls: &AtomicU64) -> &dyn Driver {

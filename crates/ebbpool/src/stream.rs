@@ -89,7 +89,8 @@ impl Stream {
     ///
     /// # Safety
     /// `raw` must be a stream of `device`. Pools record events on it at any time and from any thread, so
-    /// until it is detached it must not be destroyed, and must not capture a graph.
+    /// until it is detached it must not be destroyed, and may capture a graph only if that is
+    /// [announced](Device::announce_capture).
     pub unsafe fn attach(device: &Device, raw: usize, fencing: Fencing) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { Self::attach_kept(device, raw, fencing, None) }
@@ -110,7 +111,10 @@ impl Stream {
         // SAFETY: the caller keeps it alive for as long as we hold it.
         let raw = unsafe { RawStream::new(raw) };
         device.process().check()?;
-        device.driver().identify(raw)?;
+        // An announced capture may have reached it already.
+        if !device.captures().is_announced() {
+            device.driver().identify(raw)?;
+        }
         Self::known(device, raw, fencing, None, keeper)
     }
 
@@ -161,7 +165,8 @@ impl Stream {
         Ok(Self { key: NEXT_KEY.fetch_add(1, Relaxed), slot, raw, device: device.clone(), known: Some(known) })
     }
 
-    /// The `CUstream`, to launch kernels on. Do not destroy it, or capture a graph on it, unless it is raw.
+    /// The `CUstream`, to launch kernels on. Unless it is raw, do not destroy it, and
+    /// [announce](Device::announce_capture) any capture on it.
     pub fn as_raw(&self) -> usize {
         self.raw.value()
     }
@@ -193,10 +198,10 @@ impl Stream {
         self.device.process().check()?;
         let driver = self.device.driver();
         let event = driver.create_event()?;
-        let waited = match driver.record_device(&event) {
+        let waited = self.device.captures().outside(|| match driver.record_device(&event) {
             Err(Error::Unavailable(_)) => driver.synchronize(Await::Device),
             recorded => recorded.and_then(|()| driver.wait(self.raw, &event)),
-        };
+        });
         waited.and(driver.destroy_event(event))
     }
 
@@ -276,7 +281,12 @@ impl Stream {
 
     /// Work that a graph has captured could run again after its memory is freed.
     pub(crate) fn refuse_capture(&self) -> Result<()> {
-        self.keeper().map_or(Ok(()), |_| self.device.driver().identify(self.raw).map(drop))
+        let may_capture = self.keeper().is_some() || self.device.captures().is_announced();
+        if may_capture && self.device.driver().capture_of(self.raw)?.is_some() {
+            let advice = "the stream is capturing a graph: do this before the capture or after it";
+            return Err(Error::Unavailable(advice.into()));
+        }
+        Ok(())
     }
 
     pub(crate) fn driver_stream(&self) -> RawStream {

@@ -9,9 +9,10 @@ pub mod sim;
 mod system;
 mod whole;
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::range::Range;
 
 pub(crate) use whole::{DriverPool, Kind, WholeDriver};
@@ -67,6 +68,10 @@ impl RawStream {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct StreamId(u64);
 
+/// Names one graph capture for the life of the process.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct CaptureId(u64);
+
 /// Names a device to the others of its backend.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Peer(i32);
@@ -75,8 +80,6 @@ pub(crate) trait Driver: WholeDriver + Send + Sync {
     fn memory(&self) -> Result<Memory>;
     /// Whether addresses can be reserved, and handles created and mapped.
     fn has_pages(&self) -> bool;
-    /// Lets the calling thread, for the rest of its life, make calls that would end another thread's graph capture.
-    fn relax_thread(&self) {}
 
     fn as_peer(&self) -> Peer;
     /// Whether another device of this backend is able to use this one's memory.
@@ -113,6 +116,14 @@ pub(crate) trait Driver: WholeDriver + Send + Sync {
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
     /// Fails, and leaves the capture intact, if the stream is capturing a graph.
     fn identify(&self, stream: RawStream) -> Result<StreamId>;
+    /// The capture that `stream` is in. Never ends one.
+    fn capture_of(&self, _stream: RawStream) -> Result<Option<CaptureId>> {
+        Ok(None)
+    }
+    /// Keeps `holder` until the graph that `stream` is capturing, and all made from it, are destroyed and have finished.
+    fn give_to_graph(&self, _stream: RawStream, _holder: Arc<()>) -> Result<()> {
+        Err(Error::Unavailable("this backend has no graphs".into()))
+    }
     /// Whether all its work so far is over. An event recorded on it now would take microseconds to say so.
     fn is_idle(&self, stream: RawStream) -> Result<bool>;
 

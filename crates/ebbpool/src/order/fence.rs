@@ -1,8 +1,11 @@
 //! Fences: points on a stream after which the memory freed before them is safe for anyone.
+//!
+//! While a capture is announced, no event may be recorded. Fences are then *promised*: they share one event, which is
+//! recorded behind the whole device at the end.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Tenant;
 use crate::backend::{Await, Event, RawStream};
@@ -17,16 +20,37 @@ const SPARE_EVENTS: usize = 256;
 pub(crate) struct Events {
     meter: Arc<Meter>,
     spare: Mutex<Vec<Event>>,
+    paused: AtomicBool,
+    /// What fences share while `paused`.
+    promise: Mutex<Option<Promise>>,
 }
+
+type Promise = Arc<OnceLock<Loan>>;
 
 impl Events {
     pub fn new(meter: Arc<Meter>) -> Arc<Self> {
-        Arc::new(Self { meter, spare: Mutex::default() })
+        Arc::new(Self { meter, spare: Mutex::default(), paused: AtomicBool::new(false), promise: Mutex::default() })
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused.load(Acquire)
+    }
+
+    pub fn pause(&self) {
+        *locked(&self.promise) = Some(Promise::default());
+        self.paused.store(true, Release);
+    }
+
+    /// Keeps the promise, if any fence has it.
+    pub fn resume(self: &Arc<Self>) {
+        let promise = locked(&self.promise).take();
+        self.paused.store(false, Release);
+        promise.filter(|promise| Arc::strong_count(promise) > 1).map(|promise| promise.set(Loan::on_device(self)));
     }
 
     /// Whether `stream` is known to need no event.
     pub(super) fn is_idle(&self, stream: RawStream) -> bool {
-        self.meter.fence_call().is_idle(stream).unwrap_or(false)
+        !self.is_paused() && self.meter.fence_call().is_idle(stream).unwrap_or(false)
     }
 }
 
@@ -42,23 +66,39 @@ impl Drop for Events {
 /// An event on loan from the supply. A stream that waits for it is not affected by its next use.
 pub(super) struct Loan {
     event: Option<Event>,
+    promise: Option<Promise>,
     events: Arc<Events>,
 }
 
 impl Loan {
     pub fn new(events: &Arc<Events>) -> Result<Self> {
+        if let Some(promise) = events.is_paused().then(|| locked(&events.promise).clone()).flatten() {
+            return Ok(Self { event: None, promise: Some(promise), events: events.clone() });
+        }
         let spare = locked(&events.spare).pop();
         let event = spare.map_or_else(|| events.meter.fence_call().create_event(), Ok)?;
-        Ok(Self { event: Some(event), events: events.clone() })
+        Ok(Self { event: Some(event), promise: None, events: events.clone() })
     }
 
     /// No event, where none could be recorded. Only a wait for the whole device can stand in for it.
     pub fn none(events: &Arc<Events>) -> Self {
-        Self { event: None, events: events.clone() }
+        Self { event: None, promise: None, events: events.clone() }
     }
 
-    pub fn record_device(&self) -> Result<()> {
-        self.event.as_ref().map_or(Ok(()), |event| self.events.meter.fence_call().record_device(event))
+    /// Behind everything queued on the device so far.
+    pub fn on_device(events: &Arc<Events>) -> Self {
+        let record =
+            |loan: &Self| loan.event.iter().all(|event| events.meter.fence_call().record_device(event).is_ok());
+        Self::new(events).ok().filter(record).unwrap_or_else(|| Self::none(events))
+    }
+
+    /// Whether it may be recorded again now.
+    pub fn can_record(&self) -> bool {
+        self.event.is_some() && !self.events.is_paused()
+    }
+
+    fn event(&self) -> Option<&Event> {
+        self.event.as_ref().or_else(|| self.promise.as_ref()?.get()?.event.as_ref())
     }
 
     pub fn record(&self, stream: RawStream) -> Result<()> {
@@ -112,13 +152,18 @@ impl Fence {
 
     /// Whether the driver can be asked about it. If not, only a wait passes it.
     pub fn has_event(&self) -> bool {
-        self.0.loan.event.is_some()
+        self.0.loan.event().is_some()
+    }
+
+    /// Whether it will be recorded only after a capture. Until then, nothing can wait for it.
+    pub fn is_promised(&self) -> bool {
+        self.0.loan.promise.as_ref().is_some_and(|promise| promise.get().is_none())
     }
 
     /// Asks the driver. A failed query counts as "not yet": waiting is always safe, and reports the error.
     pub fn poll(&self) -> bool {
         let ask = |event| self.meter().fence_call().has_passed(event).unwrap_or(false);
-        if !self.known_passed() && self.0.loan.event.as_ref().is_some_and(ask) {
+        if !self.known_passed() && self.0.loan.event().is_some_and(ask) {
             self.0.passed.store(true, Release);
         }
         self.known_passed()
@@ -126,7 +171,7 @@ impl Fence {
 
     /// Makes later work on `stream` run after this point.
     pub fn order_before(&self, stream: RawStream) -> Result<()> {
-        match &self.0.loan.event {
+        match self.0.loan.event() {
             Some(event) if !self.known_passed() => self.meter().fence_call().wait(stream, event),
             _ => self.synchronize(),
         }
@@ -135,7 +180,10 @@ impl Fence {
     /// Blocks the calling thread until it has passed.
     pub fn synchronize(&self) -> Result<()> {
         if !self.known_passed() {
-            self.meter().fence_call().synchronize(self.0.loan.event.as_ref().map_or(Await::Device, Await::Event))?;
+            match self.0.loan.event() {
+                Some(event) => self.meter().fence_call().synchronize(Await::Event(event))?,
+                None => self.meter().synchronize_device()?,
+            }
             self.0.passed.store(true, Release);
         }
         Ok(())

@@ -27,6 +27,9 @@ impl Tenant {
     /// All streams at once.
     pub const DEVICE: Self = Self(u64::MAX);
 
+    /// No stream: the block is in a graph pool.
+    pub const GRAPH: Self = Self(u64::MAX - 1);
+
     pub fn new(slot: usize, serial: u64) -> Self {
         Self(serial << Self::SLOT_BITS | slot as u64)
     }
@@ -58,8 +61,8 @@ impl Timeline {
     pub fn mark(&mut self, stream: RawStream) -> Result<()> {
         match &self.open {
             _ if self.lazy.is_some() => Ok(()),
-            Some(loan) => loan.record(stream),
-            None => self.record(stream).map(|loan| self.open = Some(loan)),
+            Some(loan) if loan.can_record() => loan.record(stream),
+            _ => self.record(stream).map(|loan| self.open = Some(loan)),
         }
     }
 
@@ -84,8 +87,7 @@ impl Timeline {
 
     /// As `fence`, behind everything queued on the device so far.
     pub fn fence_device(&mut self) -> Fence {
-        let recorded = Loan::new(&self.events).and_then(|loan| loan.record_device().map(|()| loan));
-        self.close(recorded.unwrap_or_else(|_| Loan::none(&self.events)))
+        self.close(Loan::on_device(&self.events))
     }
 
     fn close(&mut self, loan: Loan) -> Fence {

@@ -1,7 +1,7 @@
 //! Driver calls that must be made in order, and that wait here for as long as the driver refuses them.
 
 use super::Pages;
-use crate::backend::{Await, Handle};
+use crate::backend::Handle;
 use crate::error::{Error, Result};
 use crate::range::Range;
 
@@ -34,7 +34,7 @@ impl Pages {
                     Chore::Release(handle) => self.meter.memory_call().release(handle),
                     Chore::Restore { at, home } => self.meter.memory_call().map(*at, &self.handles[home].handle),
                     Chore::Grant(range) => self.grant(*range),
-                    Chore::Synchronize => self.meter.fence_call().synchronize(Await::Device),
+                    Chore::Synchronize => self.meter.synchronize_device(),
                 }
             };
             if let Err(cause) = done {

@@ -57,6 +57,10 @@ pub(super) struct Arena {
     pub heap: Heap,
     /// The pool is above its soft limit, so a free may have to release memory.
     pub sheds: bool,
+    /// What the warm keys are, when nothing is in the way.
+    pub key: u64,
+    /// A capture is announced, so every call must ask whether its stream is in it.
+    paused: bool,
     pub tenancy: Option<Tenancy>,
     pub deferred: Vec<Deferred>,
     /// The last fences of earlier tenants, until they pass.
@@ -74,15 +78,23 @@ impl Arena {
             tally: Tally::default(),
             heap: Heap::new(),
             sheds: false,
+            key: Stream::NO_KEY,
+            paused: false,
             tenancy: None,
             deferred: Vec::new(),
             former: Vec::new(),
         }
     }
 
-    pub fn set_keys(&mut self, warm_key: u64, sheds: bool) {
-        (self.warm_key, self.sheds) = (warm_key, sheds);
-        self.warm_free_key = if sheds { Stream::NO_KEY } else { warm_key };
+    pub fn set_keys(&mut self, key: u64, sheds: bool) {
+        (self.key, self.sheds) = (key, sheds);
+        self.pause(self.paused);
+    }
+
+    pub fn pause(&mut self, paused: bool) {
+        self.paused = paused;
+        self.warm_key = if paused { Stream::NO_KEY } else { self.key };
+        self.warm_free_key = if self.sheds { Stream::NO_KEY } else { self.warm_key };
     }
 
     #[inline(always)]

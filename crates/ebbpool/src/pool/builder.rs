@@ -1,9 +1,10 @@
 //! A pool's settings, checked before anything is taken from the device.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::block::{Issuer, MAX_SIZE};
+use crate::capture::Listener;
 use crate::device::{Device, Meter};
 use crate::error::{Error, Result};
 use crate::lock::enable_bias;
@@ -130,10 +131,22 @@ impl PoolBuilder {
         enable_bias();
         let (meter, arenas, issuer) = (Arc::new(Meter::new(self.device)), Arenas::new(), Issuer::new()?);
         let central = Mutex::new(Central::new(meter.clone(), policy, self.shareable));
-        let (transferred, raw, alarm, hooks) = Default::default();
-        let shared =
-            Arc::new(Shared { process, hooks, issuer, arenas, meter, central, transferred, raw, upstream, alarm });
+        let (transferred, raw, alarm, hooks, side_stream) = Default::default();
+        let shared = Arc::new(Shared {
+            side_stream,
+            process,
+            hooks,
+            issuer,
+            arenas,
+            meter,
+            central,
+            transferred,
+            raw,
+            upstream,
+            alarm,
+        });
         let owner = Arc::new(Owner(shared.clone()));
+        shared.meter.device.captures().listen(Arc::downgrade(&shared) as Weak<dyn Listener>);
         if policy.initial > 0 {
             take_initial(&shared, policy)?;
         }

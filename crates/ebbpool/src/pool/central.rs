@@ -14,6 +14,7 @@ use crate::range::Range;
 
 use super::arena::Arena;
 use super::ebb::Ebb;
+use super::graphs::Graphs;
 use super::policy::{self, Policy};
 use super::reclaim::Reclaim;
 use super::relocate::Packed;
@@ -35,6 +36,7 @@ pub(super) struct Central {
     pub ebb: Ebb,
     pub packed: Packed,
     pub reclaim: Reclaim,
+    pub graphs: Graphs,
     /// Fences on all streams at once.
     device_timeline: Timeline,
     /// What was held and what the device had free, together, when it was last asked.
@@ -67,6 +69,7 @@ impl Central {
             device_timeline: Timeline::new(Tenant::DEVICE, None, events.clone()),
             events,
             reclaim: Reclaim::default(),
+            graphs: Graphs::default(),
             reachable: u64::MAX,
             pages: Pages::new(meter.clone(), policy.most, shareable),
             chunks: Chunks::new(),
@@ -113,6 +116,7 @@ impl Central {
             self.take_deferred(arenas, slot);
             next = self.occupied.range(slot + 1..).next().copied();
         }
+        self.reap_graphs(arenas);
         self.unowned.poll();
         self.unmap_retired_views();
         let _ = self.pages.do_chores();

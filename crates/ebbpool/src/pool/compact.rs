@@ -1,6 +1,5 @@
 //! Compacting: releasing the free pages of partly used handles, with every pointer kept.
 
-use crate::backend::Await;
 use crate::error::Result;
 use crate::fit::GRAIN;
 use crate::range::{self, Range};
@@ -57,7 +56,7 @@ impl Pool {
         turn.pages.repair()?;
         turn.collect_all(&shared.arenas);
         drop(turn);
-        shared.meter.fence_call().synchronize(Await::Device)?;
+        shared.meter.synchronize_device()?;
         let trimmed = self.trim(0)?;
         let mut report =
             Compacted { released_bytes: trimmed.released_bytes, held_bytes: trimmed.held_bytes, ..Default::default() };

@@ -58,9 +58,7 @@ impl Ebb {
 
 impl Shared {
     pub(super) fn start_releasing(self: &Arc<Self>) -> Result<()> {
-        let device = self.meter.device.clone();
-        let prepare = move || device.driver().relax_thread();
-        let alarm = self.meter.device.clock().start(Arc::downgrade(self) as Weak<dyn Task>, prepare)?;
+        let alarm = self.meter.device.clock().start(Arc::downgrade(self) as Weak<dyn Task>)?;
         self.alarm.get_or_init(|| alarm);
         Ok(())
     }
@@ -98,7 +96,7 @@ impl Turn<'_> {
         let above = self.held() > self.soft_limit();
         if std::mem::replace(&mut self.ebb.shedding, above) != above {
             for mut arena in self.occupied.iter().map(|&slot| self.arenas().lock(slot)) {
-                let key = arena.warm_key;
+                let key = arena.key;
                 arena.set_keys(key, above);
             }
         }

@@ -9,6 +9,8 @@ mod builder;
 mod central;
 mod compact;
 mod ebb;
+mod graph_memory;
+mod graphs;
 mod heap;
 mod hooks;
 mod late_free;
@@ -34,10 +36,13 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock};
 pub use builder::PoolBuilder;
 use central::Central;
 pub use compact::Compacted;
+pub use graphs::GraphPool;
 pub use hooks::{Collection, HookId};
+use late_free::Used;
 pub use relocate::Relocated;
 use request::Request;
 pub use stats::Stats;
+use tenancy::State;
 
 use crate::block::{Block, FreeError, Issuer, check_align};
 use crate::clock::Alarm;
@@ -46,6 +51,7 @@ use crate::error::{Error, Result};
 use crate::fit::GRAIN;
 use crate::fork::Process;
 use crate::lock::locked;
+use crate::order::Tenant;
 use crate::resource::{After, Resource, Trimmed, Wait};
 use crate::stream::Stream;
 
@@ -71,6 +77,8 @@ struct Shared {
     upstream: Option<upstream::Upstream>,
     alarm: OnceLock<Alarm>,
     hooks: hooks::Hooks,
+    /// For the chunks of graph pools.
+    side_stream: OnceLock<Stream>,
 }
 
 impl Pool {
@@ -88,6 +96,8 @@ impl Pool {
     ///
     /// The memory's last owner may still have work queued ahead on `stream`. So before another stream first
     /// uses the block, it must [wait for](Stream::wait_for) this one.
+    ///
+    /// While `stream` captures a graph, the memory comes from a [`GraphPool`] of that graph's own.
     #[inline(always)]
     pub fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
         match self.allocate_warm(size, stream) {
@@ -131,7 +141,10 @@ impl Pool {
         let Some(request) = Request::new(size, check_align(align)?) else {
             return if size == 0 { Ok(Block::empty()) } else { Err(shared.refuse(size)) };
         };
-        let identity = shared.identify(stream)?;
+        let identity = match shared.inspect(stream)? {
+            State::Running(identity) => identity,
+            State::Capturing(capture) => return shared.allocate_in_graph(None, Some(capture), request, stream),
+        };
         let mut found = shared.find(stream, identity);
         drop(found.take_if(|arena| arena.is_pressed(request)));
         if found.is_none() {
@@ -153,9 +166,12 @@ impl Pool {
         if block.size == 0 || !shared.process.is_current() {
             return Ok(());
         }
+        let identity = match shared.issuer.check(&block).and_then(|()| shared.inspect(stream)) {
+            Ok(State::Running(identity)) if block.tenant != Tenant::GRAPH => identity,
+            Ok(_) => return shared.free_behind(block, Used::On(stream, After::Streams(&[]))),
+            Err(error) => return Err(FreeError::new(error, block)),
+        };
         let marked_arena = || {
-            shared.issuer.check(&block)?;
-            let identity = shared.identify(stream)?;
             let admit = || shared.admit(&mut locked(&shared.central), stream, identity);
             let mut arena = shared.find(stream, identity).map_or_else(admit, Ok)?;
             arena.mark(stream.driver_stream()).map(|()| arena)

@@ -67,7 +67,7 @@ impl Shared {
     #[cold]
     pub(super) fn relieve(&self, size: u64, stream: &Stream, identity: Identity) {
         // The mark stays low, so that each of a hook's allocations is counted.
-        if hooks::is_running() {
+        if hooks::is_running() || self.meter.device.captures().is_announced() {
             return;
         }
         let mut turn = self.turn();
@@ -129,6 +129,10 @@ impl Shared {
         identity: Identity,
     ) -> Result<Block> {
         let mut outcome = self.miss(request, stream, identity);
+        // A finalizer could end a capture.
+        if self.meter.device.captures().is_announced() {
+            return outcome.inspect_err(|error| self.count(error));
+        }
         for _ in 0..ROUNDS {
             let Some(allocations) = lack(&outcome).and_then(|_| self.worth_collecting(request)) else { break };
             for collection in [Collection::Quick, Collection::Full] {
@@ -150,7 +154,12 @@ impl Shared {
             hooks::run(|| callback(lack));
             outcome = self.miss(request, stream, identity);
         }
-        outcome.inspect_err(|error| self.turn().failed_allocations += u64::from(matches!(error, Error::OutOfMemory(_))))
+        outcome.inspect_err(|error| self.count(error))
+    }
+
+    /// Counts an allocation's last error.
+    pub(super) fn count(&self, error: &Error) {
+        self.turn().failed_allocations += u64::from(matches!(error, Error::OutOfMemory(_)));
     }
 
     /// The error for a size that no device has.

@@ -97,9 +97,13 @@ impl Pool {
         budget: u64,
         stream: &Stream,
     ) -> Result<Relocated> {
-        let (shared, mut blocks) = (&self.shared, Vec::from_iter(blocks.into_iter().filter(|block| block.size > 0)));
+        let (shared, mut blocks) = (
+            &self.shared,
+            Vec::from_iter(blocks.into_iter().filter(|block| block.size > 0 && block.tenant != Tenant::GRAPH)),
+        );
         blocks.iter().try_for_each(|block| shared.issuer.check(block))?;
         let identity = shared.identify(stream)?;
+        shared.meter.device.captures().outside(|| Ok(()))?;
         let first = self.trim(0)?;
 
         let mut pass = Pass { shared, turn: shared.turn(), stream, identity, blocks: &mut blocks, moves: Vec::new() };

@@ -5,8 +5,8 @@ use std::sync::{Arc, PoisonError, RwLock, Weak};
 
 use rustc_hash::FxHashMap;
 
-use crate::backend::{Await, StreamId, thread_number};
-use crate::error::Result;
+use crate::backend::{CaptureId, RawStream, StreamId, thread_number};
+use crate::error::{Error, Result};
 use crate::lock::{BiasedGuard, locked};
 use crate::order::{Slot, Tenant, Timeline};
 use crate::range::Range;
@@ -33,7 +33,37 @@ struct RawStreams {
     queue: VecDeque<(StreamId, u64)>,
 }
 
+/// What a stream is doing.
+pub(super) enum State {
+    Running(Identity),
+    Capturing(CaptureId),
+}
+
 impl Shared {
+    /// As `identify`, for a call that can serve a capture.
+    pub(super) fn inspect(&self, stream: &Stream) -> Result<State> {
+        stream.check_device(&self.meter.device)?;
+        let raw = stream.driver_stream();
+        match stream.lifetime() {
+            Some(_) if self.meter.device.captures().is_announced() => Ok(self
+                .announced_capture_of(raw)?
+                .map_or(State::Running(Identity::Known(stream.key)), State::Capturing)),
+            Some(_) => self.identify(stream).map(State::Running),
+            None => match self.identify(stream) {
+                Ok(identity) => Ok(State::Running(identity)),
+                Err(error @ Error::Unavailable(_)) => {
+                    self.meter.fence_call().capture_of(raw)?.map(State::Capturing).ok_or(error)
+                }
+                Err(error) => Err(error),
+            },
+        }
+    }
+
+    /// The capture that an attached stream is in. It can be in none without an announcement.
+    pub(super) fn announced_capture_of(&self, stream: RawStream) -> Result<Option<CaptureId>> {
+        if self.meter.device.captures().is_announced() { self.meter.fence_call().capture_of(stream) } else { Ok(None) }
+    }
+
     /// Which stream this is now. Only a raw one needs a driver call.
     pub(super) fn identify(&self, stream: &Stream) -> Result<Identity> {
         stream.check_device(&self.meter.device)?;
@@ -76,6 +106,7 @@ impl Shared {
         let mut arena = self.arenas.get_or_make(slot, || Arena::new(self.issuer)).lock();
         arena.tenant = Tenant::new(slot, central.tenants);
         arena.set_keys(lazy.map_or(Stream::NO_KEY, |_| stream.key), central.ebb.shedding);
+        arena.pause(central.events.is_paused());
         arena.pressure_mark = if central.reclaim.watching { i64::MIN } else { i64::MAX };
         arena.tenancy = Some(Tenancy {
             identity,
@@ -170,7 +201,7 @@ impl Shared {
             central.synchronize().is_ok()
         };
         // If even this fails, memory that may be in use is left to the end of the process.
-        if idle || self.meter.fence_call().synchronize(Await::Device).is_ok() {
+        if idle || self.meter.synchronize_device().is_ok() {
             // SAFETY: the work is over, and no block may be used once its pool is gone.
             unsafe { central.pages.clear() };
             central.return_all_chunks();

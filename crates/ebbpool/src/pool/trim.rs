@@ -107,6 +107,10 @@ impl Turn<'_> {
     pub fn release(&mut self, quota: &mut Quota, wait: Wait) -> Result<()> {
         let arenas = self.arenas();
         self.settle(arenas);
+        // An upstream's free may wait for the whole device.
+        if self.policy.chunked && self.events.is_paused() {
+            return Ok(());
+        }
         self.release_ready(quota)?;
         if quota.is_met() {
             return Ok(());
@@ -123,7 +127,7 @@ impl Turn<'_> {
         for unit in units {
             if !quota.is_met() && self.unowned.age_of(unit) > 0 && self.unowned.has_all_of(unit) {
                 let fences = self.unowned.each_fence_over(unit);
-                self.unlocked(|| fences.iter().try_for_each(Fence::synchronize))?;
+                self.unlocked(|| fences.iter().filter(|fence| !fence.is_promised()).try_for_each(Fence::synchronize))?;
                 self.unowned.poll();
                 self.release_ready(quota)?;
             }

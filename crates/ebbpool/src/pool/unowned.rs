@@ -175,8 +175,9 @@ impl Unowned {
     }
 
     fn sets(&self, reach: Reach) -> impl Iterator<Item = &RangeSet> {
-        let within =
-            move |age: usize, batch: &Batch| age <= reach.waits || batch.fences.binding(reach.tenant).next().is_none();
+        let within = move |age: usize, batch: &Batch| {
+            batch.fences.binding(reach.tenant).all(|fence| age <= reach.waits && !fence.is_promised())
+        };
         let batches = self.batches().enumerate().filter(move |&(age, batch)| within(age, batch));
         batches.flat_map(move |(_, batch)| match reach.class {
             Some(class) => std::slice::from_ref(&batch.ranges[class as usize]),

@@ -6,12 +6,12 @@
 mod api;
 
 use std::ffi::{CStr, c_int};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use api::{Access, Api, Missing, Opaque, Properties};
 
-use super::{Await, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
+use super::{Await, CaptureId, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
 use crate::error::{Error, Result};
 use crate::lock::locked;
 use crate::range::{Range, RangeSet};
@@ -45,6 +45,7 @@ macro_rules! call_on_stream {
 }
 
 // After the macros, which it uses.
+mod capture;
 mod whole;
 
 pub(crate) struct Cuda {
@@ -172,12 +173,6 @@ impl Driver for Cuda {
         self.has_pages
     }
 
-    fn relax_thread(&self) {
-        let mut mode = api::CAPTURE_RELAXED;
-        // SAFETY: the pointer is to a local. With a valid mode, this fails only once the driver has shut down.
-        let _ = unsafe { call_in_context!(self, cuThreadExchangeStreamCaptureMode(&mut mode)) };
-    }
-
     fn as_peer(&self) -> Peer {
         Peer(self.device)
     }
@@ -280,7 +275,16 @@ impl Driver for Cuda {
         Ok(StreamId(id))
     }
 
+    fn capture_of(&self, stream: RawStream) -> Result<Option<CaptureId>> {
+        Ok(self.capture(stream)?.map(|(id, _)| id))
+    }
+
+    fn give_to_graph(&self, stream: RawStream, holder: Arc<()>) -> Result<()> {
+        self.retain_in_graph(stream, holder)
+    }
+
     fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        let _relaxed = self.check_legacy(stream).map(|()| self.relax())?;
         // SAFETY: a `RawStream` is alive.
         match unsafe { call_on_stream!(self, stream, cuStreamQuery(stream.0)) } {
             Err(Error::Driver(error)) if error.code == api::NOT_READY => Ok(false),
@@ -301,6 +305,7 @@ impl Driver for Cuda {
     }
 
     fn record(&self, event: &Event, stream: RawStream) -> Result<()> {
+        self.check_legacy(stream)?;
         // SAFETY: an `Event` and a `RawStream` are alive.
         unsafe { call_on_stream!(self, stream, cuEventRecord(event.0, stream.0)) }
     }
@@ -313,6 +318,7 @@ impl Driver for Cuda {
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {
+        let _relaxed = self.relax();
         // SAFETY: an `Event` is alive.
         let query = || unsafe { (self.api.cuEventQuery)(event.0) };
         let status = match query() {
@@ -328,6 +334,7 @@ impl Driver for Cuda {
     }
 
     fn synchronize(&self, what: Await<'_>) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: an `Event` and a `RawStream` are alive.
         unsafe {
             match what {

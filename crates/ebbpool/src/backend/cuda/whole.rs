@@ -20,6 +20,7 @@ impl Cuda {
 
 impl WholeDriver for Cuda {
     fn allocate(&self, kind: Kind, len: u64) -> Result<Range> {
+        let _relaxed = self.relax();
         // The system would promise more than it has, and end the process when the pages are touched.
         if kind.is_on_host() && len > system::ram() {
             return Err(Error::device_full("mmap", libc::ENOMEM));
@@ -41,6 +42,7 @@ impl WholeDriver for Cuda {
     }
 
     unsafe fn free(&self, kind: Kind, range: Range) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: the caller's promise.
         unsafe {
             match kind {
@@ -73,6 +75,7 @@ impl WholeDriver for Cuda {
     }
 
     fn create_pool(&self) -> Result<DriverPool> {
+        let _relaxed = self.relax();
         self.require(api::ATTRIBUTE_MEMORY_POOLS, "stream-ordered allocator in its driver")?;
         let (mut pool, mut threshold) = (0, u64::MAX);
         // SAFETY: the pointers are to locals of the driver's types, and nobody else knows of the pool.
@@ -85,6 +88,7 @@ impl WholeDriver for Cuda {
     }
 
     unsafe fn destroy_pool(&self, pool: &DriverPool) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuMemPoolDestroy(pool.0)) }
     }
@@ -102,6 +106,7 @@ impl WholeDriver for Cuda {
     }
 
     fn trim_pool(&self, pool: &DriverPool, keep: u64) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: a `DriverPool` is alive.
         unsafe { call_in_context!(self, cuMemPoolTrimTo(pool.0, keep as usize)) }
     }

@@ -8,7 +8,6 @@ use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 
-use crate::backend::Await;
 use crate::block::{Block, FreeError, Issuer, MAX_SIZE, check_align};
 use crate::device::Device;
 use crate::error::{Error, OutOfMemory, Result};
@@ -139,7 +138,7 @@ impl<T> Ledger<T> {
         let mut left = std::mem::take(&mut book.strays);
         left.extend(book.live.drain().map(|(_, taken)| taken.receipt));
         if !left.is_empty() {
-            self.device.driver().synchronize(Await::Device)?;
+            self.device.synchronize()?;
         }
         Ok(left)
     }

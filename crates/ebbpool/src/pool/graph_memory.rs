@@ -1,0 +1,116 @@
+//! The books of one graph pool. Makes no call but to poll fences.
+//!
+//! A graph uses the same addresses at every launch, so its chunks stay live in the pool for as long as it may run. Inside
+//! them, what a stream frees serves only that stream, as a capture orders nothing else.
+
+use std::collections::BTreeMap;
+use std::sync::Weak;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::backend::CaptureId;
+use crate::block::Block;
+use crate::order::{Fence, Fences};
+use crate::range::{Range, RangeSet};
+
+use super::request::Request;
+
+/// What a free has to wait for.
+#[derive(Default)]
+pub(super) struct Users {
+    /// Work outside graphs.
+    pub fences: Fences,
+    /// There is such work that no fence covers, as none could be recorded.
+    pub unfenced: bool,
+    /// The capture that one of the streams is in.
+    pub capture: Option<CaptureId>,
+}
+
+/// Freed with work on other streams than its own.
+struct Parked {
+    range: Range,
+    stream: usize,
+    users: Users,
+}
+
+#[derive(Default)]
+pub(super) struct GraphMemory {
+    /// Counted by each handle and each graph.
+    pub holder: Weak<()>,
+    /// The captures whose graphs have a count.
+    pub captures: FxHashSet<CaptureId>,
+    /// Blocks of the pool: chunks, and blocks from before a capture that were freed in it.
+    pub owned: Vec<Block>,
+    /// The end of each live range, and the value of its stream.
+    live: BTreeMap<u64, (u64, usize)>,
+    free: FxHashMap<usize, RangeSet>,
+    parked: Vec<Parked>,
+    /// What all its memory must wait for once the graphs are gone.
+    pub users: Users,
+}
+
+impl GraphMemory {
+    pub fn new(holder: Weak<()>) -> Self {
+        Self { holder, ..Self::default() }
+    }
+
+    /// Adds a chunk, of which `usable` bytes may be handed out on `stream`.
+    pub fn add(&mut self, chunk: Block, usable: u64, stream: usize) {
+        self.free.entry(stream).or_default().insert(Range::new(chunk.address(), usable));
+        self.owned.push(chunk);
+    }
+
+    pub fn take(&mut self, request: Request, stream: usize, capture: Option<CaptureId>) -> Option<u64> {
+        let is_over = |parked: &mut Parked| {
+            parked.users.capture.is_none_or(|its| Some(its) != capture) && parked.users.fences.settle(Fence::poll)
+        };
+        for Parked { range, stream, .. } in self.parked.extract_if(.., is_over) {
+            self.free.entry(stream).or_default().insert(range);
+        }
+        let free = self.free.get_mut(&stream)?;
+        let range = free.at_least(request.padded()).next()?.place(request.len, request.align)?;
+        free.remove(range, drop);
+        self.live.insert(range.at, (range.end, stream));
+        Some(range.at)
+    }
+
+    /// Makes `range` live on `stream`, if all of it is free, whatever that waits for.
+    pub fn take_at(&mut self, range: Range, stream: usize) -> bool {
+        let parked = self.parked.iter().filter_map(|parked| parked.range.overlap(range)).map(Range::len);
+        if self.free.values().map(|free| free.bytes_in(range)).chain(parked).sum::<u64>() < range.len() {
+            return false;
+        }
+        for Parked { range, stream, .. } in self.parked.extract_if(.., |parked| parked.range.overlap(range).is_some()) {
+            self.free.entry(stream).or_default().insert(range);
+        }
+        self.free.values_mut().for_each(|free| free.remove(range, drop));
+        self.live.insert(range.at, (range.end, stream));
+        true
+    }
+
+    /// Frees the live range at `at`. `streams` are the values of those that used it, or `None` if any may have.
+    pub fn put_back(&mut self, at: u64, streams: Option<&[usize]>, users: Users) {
+        let (end, stream) = self.live.remove(&at).expect("a block of a graph pool is live in it");
+        self.wait_for(&users);
+        if streams.is_some_and(|streams| streams.iter().all(|&other| other == stream)) {
+            self.free.entry(stream).or_default().insert(Range { at, end });
+        } else {
+            self.parked.push(Parked { range: Range { at, end }, stream, users });
+        }
+    }
+
+    pub fn wait_for(&mut self, users: &Users) {
+        self.users.fences.settle(Fence::known_passed);
+        self.users.fences.extend(users.fences.iter().cloned());
+        self.users.unfenced |= users.unfenced;
+    }
+
+    /// Gives up the pool's blocks that have nothing live in them. Only for when no handle or graph is left.
+    pub fn shed(&mut self) -> Vec<Block> {
+        let is_idle = |block: &mut Block| {
+            let last = self.live.range(..block.address() + block.size()).next_back();
+            last.is_none_or(|(_, &(end, _))| end <= block.address())
+        };
+        self.owned.extract_if(.., is_idle).collect()
+    }
+}

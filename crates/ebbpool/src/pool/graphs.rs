@@ -1,0 +1,245 @@
+//! Memory for CUDA graphs: allocating it, tying it to their lives, and pausing for their captures.
+//!
+//! A capturing stream is never recorded on or made to wait. Chunks come through a stream of the pool's own, which the host
+//! waits for, so they have no earlier users left by the time of the first launch.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::backend::{CaptureId, RawStream};
+use crate::block::{Block, FreeError, check_align};
+use crate::capture::Listener;
+use crate::clock;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::fit::GRAIN;
+use crate::order::Tenant;
+use crate::range::Range;
+use crate::resource::{After, Resource, Trimmed, Wait};
+use crate::stream::Stream;
+
+use super::arena::Identity;
+use super::central::Central;
+use super::graph_memory::GraphMemory;
+use super::request::Request;
+use super::table::Arenas;
+use super::tenancy::State;
+use super::{Pool, Shared};
+
+/// Memory that several CUDA graphs share: what one frees during its capture, the next may use. So they must be launched
+/// one at a time, and a launch overwrites what later ones left there. Freed memory serves only the stream that allocated
+/// it, so capture them on the same streams.
+///
+/// The memory stays mapped at its addresses, and counts as live in the pool, until its blocks are freed and the last
+/// clone of this and the last of those graphs are gone. A graph that shares nothing needs none: [`Pool::allocate`] on a
+/// capturing stream makes one for it.
+#[derive(Clone)]
+pub struct GraphPool {
+    pool: Pool,
+    id: u32,
+    _holder: Arc<()>,
+}
+
+#[derive(Default)]
+pub(super) struct Graphs {
+    pub pools: FxHashMap<u32, GraphMemory>,
+    /// The graph pools that were made for one capture.
+    by_capture: FxHashMap<CaptureId, u32>,
+    last_id: u32,
+    /// Whether a capture has ever come with no announcement, so that one may be under way at any time.
+    pub surprised: bool,
+}
+
+impl Graphs {
+    fn add(&mut self) -> (u32, Arc<()>) {
+        let holder = Arc::new(());
+        while self.pools.contains_key(&self.last_id) {
+            self.last_id = self.last_id.wrapping_add(1);
+        }
+        self.pools.insert(self.last_id, GraphMemory::new(Arc::downgrade(&holder)));
+        (self.last_id, holder)
+    }
+
+    pub fn get(&mut self, id: u32) -> &mut GraphMemory {
+        self.pools.get_mut(&id).expect("a graph pool outlives its handles and its blocks")
+    }
+}
+
+impl Pool {
+    /// A new [`GraphPool`], with no memory yet.
+    pub fn graph_pool(&self) -> Result<GraphPool> {
+        self.shared.process.check()?;
+        let (id, holder) = self.shared.turn().graphs.add();
+        Ok(GraphPool { pool: self.clone(), id, _holder: holder })
+    }
+}
+
+impl GraphPool {
+    /// Makes `size` bytes at `address` live again, to go back to an earlier state. They must be free memory of this graph
+    /// pool. Ordering their new use after their last is up to you.
+    pub fn allocate_at(&self, address: u64, size: u64, stream: &Stream) -> Result<Block> {
+        stream.check_device(self.device())?;
+        let request = Request::new(size, GRAIN).filter(|request| address.checked_add(request.len).is_some());
+        let (shared, range) = (&self.pool.shared, |request: Request| Range::new(address, request.len));
+        let taken = |&request: &Request| shared.turn().graphs.get(self.id).take_at(range(request), key(stream));
+        match request.filter(|_| address.is_multiple_of(GRAIN)).filter(taken) {
+            Some(request) => Ok(shared.graph_block(self.id, address, request)),
+            None => {
+                Err(Error::InvalidArgument(format!("{size} bytes at {address:#x} are not free in this graph pool")))
+            }
+        }
+    }
+}
+
+// SAFETY: blocks are disjoint parts of the pool's. Each is reused only on the stream that allocated it, after its others.
+unsafe impl Resource for GraphPool {
+    fn device(&self) -> &Device {
+        self.pool.device()
+    }
+
+    /// `stream` must be capturing, or else not be a raw one.
+    fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        let shared = &self.pool.shared;
+        let Some(request) = Request::new(size, check_align(align)?) else {
+            return self.pool.allocate_aligned(size, align, stream);
+        };
+        match shared.inspect(stream)? {
+            State::Capturing(capture) => shared.allocate_in_graph(Some(self.id), Some(capture), request, stream),
+            State::Running(_) if stream.is_lasting() => shared.allocate_in_graph(Some(self.id), None, request, stream),
+            State::Running(_) => {
+                Err(Error::InvalidArgument("outside a capture, a graph pool needs an attached stream".into()))
+            }
+        }
+    }
+
+    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+        self.pool.free(block, stream)
+    }
+
+    fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
+        self.pool.free_after(block, stream, others)
+    }
+
+    fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
+        self.pool.trim_with(keep, wait)
+    }
+}
+
+impl fmt::Debug for GraphPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GraphPool").field("device", self.device()).finish_non_exhaustive()
+    }
+}
+
+/// What a graph pool knows a stream by. 0 and 1 are one stream.
+pub(super) fn key(stream: &Stream) -> usize {
+    stream.as_raw().max(1)
+}
+
+impl Shared {
+    /// Allocates in graph pool `id`, or in the capture's own.
+    pub(super) fn allocate_in_graph(
+        self: &Arc<Self>,
+        id: Option<u32>,
+        capture: Option<CaptureId>,
+        request: Request,
+        stream: &Stream,
+    ) -> Result<Block> {
+        let mut turn = self.turn();
+        let (id, _holder) = turn.hold_graph_pool(id, capture, stream.driver_stream())?;
+        // Chunks of an upstream may touch, and no block may span two.
+        let (page, gap) = (turn.policy.page, if turn.policy.chunked { GRAIN } else { 0 });
+        loop {
+            if let Some(address) = turn.graphs.get(id).take(request, key(stream), capture) {
+                return Ok(self.graph_block(id, address, request));
+            }
+            let len = (request.padded() + gap).next_multiple_of(page);
+            let chunk = turn.unlocked(|| self.idle_block(len)).map_err(|error| error.for_request(request.size))?;
+            turn.graphs.get(id).add(chunk, len - gap, key(stream));
+        }
+    }
+
+    fn graph_block(&self, id: u32, address: u64, request: Request) -> Block {
+        Block { place: address, size: request.size, tenant: Tenant::GRAPH, ticket: id, issuer: self.issuer }
+    }
+
+    /// A block that no queued work uses. It runs no hook, as a finalizer could end the capture.
+    fn idle_block(self: &Arc<Self>, len: u64) -> Result<Block> {
+        let stream = match self.side_stream.get() {
+            Some(stream) => stream,
+            None => Stream::new(&self.meter.device).map(|stream| self.side_stream.get_or_init(|| stream))?,
+        };
+        let request = Request::new(len, GRAIN).ok_or_else(|| self.refuse(len))?;
+        let block = self.miss(request, stream, Identity::Known(stream.key)).inspect_err(|error| self.count(error))?;
+        match stream.synchronize() {
+            Ok(()) => Ok(block),
+            Err(error) => {
+                self.arenas.lock(stream.slot).put_back(block);
+                Err(error)
+            }
+        }
+    }
+}
+
+impl Central {
+    /// Graph pool `id`, or else the capture's own, with a count for the graph that `stream` is capturing.
+    pub fn hold_graph_pool(
+        &mut self,
+        id: Option<u32>,
+        capture: Option<CaptureId>,
+        stream: RawStream,
+    ) -> Result<(u32, Arc<()>)> {
+        let graphs = &mut self.graphs;
+        let known = id.or_else(|| graphs.by_capture.get(&capture?).copied());
+        let held = known.and_then(|id| Some((id, graphs.pools.get(&id)?.holder.upgrade()?)));
+        let (held_id, holder) = held.unwrap_or_else(|| graphs.add());
+        if let Some(capture) = capture.filter(|capture| !graphs.get(held_id).captures.contains(capture)) {
+            graphs.surprised |= !self.events.is_paused();
+            self.meter.fence_call().give_to_graph(stream, holder.clone())?;
+            graphs.get(held_id).captures.insert(capture);
+            graphs.by_capture.extend(id.is_none().then_some((capture, held_id)));
+        }
+        Ok((held_id, holder))
+    }
+
+    /// Takes back the memory of graph pools that nothing holds any more.
+    pub fn reap_graphs(&mut self, arenas: &Arenas) {
+        // The release thread cannot know that a fence on the whole device would end no capture.
+        let may_fence = !(self.graphs.surprised && clock::in_task());
+        let is_due = |memory: &GraphMemory| memory.holder.strong_count() == 0 && (may_fence || !memory.users.unfenced);
+        let due: Vec<_> = self.graphs.pools.iter().filter(|(_, memory)| is_due(memory)).map(|(&id, _)| id).collect();
+        for id in due {
+            let blocks = self.graphs.get(id).shed();
+            if !blocks.is_empty() && std::mem::take(&mut self.graphs.get(id).users.unfenced) {
+                let fence = self.device_fence();
+                self.graphs.get(id).users.fences.extend([fence]);
+            }
+            for block in blocks {
+                let fences = self.graphs.get(id).users.fences.clone();
+                self.set_aside(arenas, block, fences);
+            }
+            if self.graphs.get(id).owned.is_empty() {
+                self.graphs.pools.remove(&id);
+                self.graphs.by_capture.retain(|_, &mut other| other != id);
+            }
+        }
+    }
+}
+
+impl Listener for Shared {
+    fn pause(&self, paused: bool) {
+        let mut turn = self.turn();
+        if paused {
+            // While fences can still be recorded, so that the capture and other streams can have this memory.
+            turn.collect_all(&self.arenas);
+            turn.events.pause();
+        }
+        // This also waits for a record that another thread has begun.
+        turn.occupied.iter().for_each(|&slot| self.arenas.lock(slot).pause(paused));
+        if !paused {
+            turn.events.resume();
+        }
+    }
+}
