@@ -20,11 +20,17 @@ pub(crate) trait Listener: Send + Sync {
 /// `state` is taken before any pool's lock, and `whole_device` after.
 #[derive(Default)]
 pub(crate) struct Captures {
-    /// How many announcements there are, and who must hear of them.
-    state: Mutex<(usize, Vec<Weak<dyn Listener>>)>,
+    state: Mutex<State>,
     announced: AtomicBool,
     /// Shared by each wait for the whole device.
     whole_device: RwLock<()>,
+}
+
+#[derive(Default)]
+struct State {
+    announcements: usize,
+    listeners: Vec<Weak<dyn Listener>>,
+    put_off: Vec<Box<dyn FnOnce() + Send>>,
 }
 
 impl Captures {
@@ -34,8 +40,8 @@ impl Captures {
     }
 
     pub fn listen(&self, listener: Weak<dyn Listener>) {
-        let (count, listeners) = &mut *locked(&self.state);
-        listener.upgrade().filter(|_| *count > 0).inspect(|listener| listener.pause(true));
+        let State { announcements, listeners, .. } = &mut *locked(&self.state);
+        listener.upgrade().filter(|_| *announcements > 0).inspect(|listener| listener.pause(true));
         listeners.retain(|listener| listener.strong_count() > 0);
         listeners.push(listener);
     }
@@ -47,16 +53,28 @@ impl Captures {
         if self.is_announced() { Err(Error::Unavailable(why.into())) } else { call() }
     }
 
+    /// Does `work` now, or else when the last announcement ends.
+    pub fn when_over(&self, work: impl FnOnce() + Send + 'static) {
+        let mut state = locked(&self.state);
+        if state.announcements > 0 {
+            return state.put_off.push(Box::new(work));
+        }
+        drop(state);
+        work();
+    }
+
     fn count(&self, begins: bool) {
         let mut state = locked(&self.state);
-        state.0 = if begins { state.0 + 1 } else { state.0 - 1 };
-        if state.0 == usize::from(begins) {
+        state.announcements = if begins { state.announcements + 1 } else { state.announcements - 1 };
+        if state.announcements == usize::from(begins) {
             self.announced.store(begins, Release);
             drop(self.whole_device.write());
-            let listeners: Vec<_> = state.1.iter().filter_map(Weak::upgrade).collect();
+            let listeners: Vec<_> = state.listeners.iter().filter_map(Weak::upgrade).collect();
             listeners.iter().for_each(|listener| listener.pause(begins));
-            // Dropping the last reference to a pool drops its upstream, which is foreign code.
+            let put_off = std::mem::take(&mut state.put_off);
+            // Closing or dropping a pool calls its upstream, which is foreign code.
             drop(state);
+            put_off.into_iter().for_each(|work| work());
         }
     }
 }

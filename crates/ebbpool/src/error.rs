@@ -51,6 +51,10 @@ impl Error {
         self
     }
 
+    pub(crate) fn capturing() -> Self {
+        Self::Unavailable("the stream is capturing a graph: do this before the capture or after it".into())
+    }
+
     pub(crate) fn is_device_full(&self) -> bool {
         matches!(self, Self::Driver(error) if error.device_full)
     }

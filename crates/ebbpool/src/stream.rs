@@ -183,9 +183,27 @@ impl Stream {
     }
 
     /// Makes later work on this stream run after all that is queued on `other` so far. Does not block.
+    ///
+    /// If `other` is capturing a graph, this stream joins the capture. A capturing stream can wait for nothing outside it.
     pub fn wait_for(&self, other: &Self) -> Result<()> {
+        if !self.device.captures().is_announced() {
+            return self.wait_outside_captures(other);
+        }
+        other.check_device(&self.device)?;
+        match self.device.driver().capture_of(self.raw)? {
+            Some(own) if self.device.driver().capture_of(other.raw)? != Some(own) => Err(Error::capturing()),
+            _ => self.wait_through_event(other),
+        }
+    }
+
+    /// As `wait_for`, for a wait that the caller has not asked for, and which must draw no stream into a capture.
+    pub(crate) fn wait_outside_captures(&self, other: &Self) -> Result<()> {
         other.check_device(&self.device)?;
         self.refuse_capture().and(other.refuse_capture())?;
+        self.wait_through_event(other)
+    }
+
+    fn wait_through_event(&self, other: &Self) -> Result<()> {
         let driver = self.device.driver();
         let event = driver.create_event()?;
         let waited = driver.record(&event, other.raw).and_then(|()| driver.wait(self.raw, &event));
@@ -283,8 +301,7 @@ impl Stream {
     pub(crate) fn refuse_capture(&self) -> Result<()> {
         let may_capture = self.keeper().is_some() || self.device.captures().is_announced();
         if may_capture && self.device.driver().capture_of(self.raw)?.is_some() {
-            let advice = "the stream is capturing a graph: do this before the capture or after it";
-            return Err(Error::Unavailable(advice.into()));
+            return Err(Error::capturing());
         }
         Ok(())
     }

@@ -78,7 +78,7 @@ impl Uses {
         if self.anyone || earlier().any(|(_, user)| user.fleeting.is_some()) {
             stream.wait_for_device()?;
         } else {
-            earlier().try_for_each(|(_, user)| stream.wait_for(&user.stream))?;
+            earlier().try_for_each(|(_, user)| stream.wait_outside_captures(&user.stream))?;
         }
         for (i, user) in once(&mut self.home).chain(&mut self.others).enumerate() {
             user.role = match (access, i == me, user.role) {

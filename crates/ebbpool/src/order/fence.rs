@@ -155,9 +155,9 @@ impl Fence {
         self.0.loan.event().is_some()
     }
 
-    /// Whether it will be recorded only after a capture. Until then, nothing can wait for it.
+    /// Whether nothing can wait for it until a capture is over: it is recorded only then, or needs the whole device.
     pub fn is_promised(&self) -> bool {
-        self.0.loan.promise.as_ref().is_some_and(|promise| promise.get().is_none())
+        !self.has_event() && (self.0.loan.events.is_paused() || self.meter().device.captures().is_announced())
     }
 
     /// Asks the driver. A failed query counts as "not yet": waiting is always safe, and reports the error.

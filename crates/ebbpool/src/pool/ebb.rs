@@ -118,6 +118,9 @@ impl Turn<'_> {
     fn tick(&mut self, now: Duration) -> Result<()> {
         // What the driver refused to take back is in no free range, so nothing below would find it.
         let _ = self.pages.do_chores();
+        // Until it is taken back, the memory of a graph that is gone counts as live.
+        let arenas = self.arenas();
+        self.reap_graphs(arenas);
         let (mut sample, still) = self.sample();
         if !still {
             self.lower_marks();
@@ -135,7 +138,6 @@ impl Turn<'_> {
         if self.ebb.whole.unwrap_or(unused) <= allowance.spare {
             return Ok(());
         }
-        let arenas = self.arenas();
         self.settle(arenas);
         let whole = range::total(&self.free_units(arenas, min));
         self.ebb.whole = still.then_some(whole);

@@ -8,28 +8,48 @@ use std::sync::Weak;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::backend::CaptureId;
+use crate::backend::{CaptureId, RawStream, thread_number};
 use crate::block::Block;
 use crate::order::{Fence, Fences};
 use crate::range::{Range, RangeSet};
+use crate::stream::Stream;
 
 use super::request::Request;
 
+/// What a graph pool knows a stream by. A capturing stream cannot be asked for its id.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Lane {
+    Legacy,
+    OfThread(u64),
+    Known(u64),
+    Raw(usize),
+}
+
+impl Lane {
+    pub fn of(stream: &Stream) -> Self {
+        match stream.as_raw() {
+            0 | 1 => Self::Legacy,
+            RawStream::PER_THREAD => Self::OfThread(thread_number()),
+            value => stream.lifetime().map_or(Self::Raw(value), |_| Self::Known(stream.key)),
+        }
+    }
+}
+
 /// What a free has to wait for.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Users {
     /// Work outside graphs.
     pub fences: Fences,
     /// There is such work that no fence covers, as none could be recorded.
     pub unfenced: bool,
-    /// The capture that one of the streams is in.
-    pub capture: Option<CaptureId>,
+    /// The captures that the streams are in.
+    pub captures: Vec<CaptureId>,
 }
 
 /// Freed with work on other streams than its own.
 struct Parked {
     range: Range,
-    stream: usize,
+    stream: Lane,
     users: Users,
 }
 
@@ -39,11 +59,13 @@ pub(super) struct GraphMemory {
     pub holder: Weak<()>,
     /// The captures whose graphs have a count.
     pub captures: FxHashSet<CaptureId>,
+    /// One of those came with no announcement, so nobody tells of its end.
+    pub unannounced: bool,
     /// Blocks of the pool: chunks, and blocks from before a capture that were freed in it.
     pub owned: Vec<Block>,
-    /// The end of each live range, and the value of its stream.
-    live: BTreeMap<u64, (u64, usize)>,
-    free: FxHashMap<usize, RangeSet>,
+    /// The end of each live range, its stream, and the capture that allocated it.
+    live: BTreeMap<u64, (u64, Lane, Option<CaptureId>)>,
+    free: FxHashMap<Lane, RangeSet>,
     parked: Vec<Parked>,
     /// What all its memory must wait for once the graphs are gone.
     pub users: Users,
@@ -55,14 +77,16 @@ impl GraphMemory {
     }
 
     /// Adds a chunk, of which `usable` bytes may be handed out on `stream`.
-    pub fn add(&mut self, chunk: Block, usable: u64, stream: usize) {
+    pub fn add(&mut self, chunk: Block, usable: u64, stream: Lane) {
         self.free.entry(stream).or_default().insert(Range::new(chunk.address(), usable));
         self.owned.push(chunk);
     }
 
-    pub fn take(&mut self, request: Request, stream: usize, capture: Option<CaptureId>) -> Option<u64> {
-        let is_over = |parked: &mut Parked| {
-            parked.users.capture.is_none_or(|its| Some(its) != capture) && parked.users.fences.settle(Fence::poll)
+    pub fn take(&mut self, request: Request, stream: Lane, capture: Option<CaptureId>) -> Option<u64> {
+        let is_over = |Parked { users, .. }: &mut Parked| {
+            !users.unfenced
+                && capture.is_none_or(|own| !users.captures.contains(&own))
+                && users.fences.settle(Fence::poll)
         };
         for Parked { range, stream, .. } in self.parked.extract_if(.., is_over) {
             self.free.entry(stream).or_default().insert(range);
@@ -70,27 +94,34 @@ impl GraphMemory {
         let free = self.free.get_mut(&stream)?;
         let range = free.at_least(request.padded()).next()?.place(request.len, request.align)?;
         free.remove(range, drop);
-        self.live.insert(range.at, (range.end, stream));
+        self.live.insert(range.at, (range.end, stream, capture));
         Some(range.at)
     }
 
     /// Makes `range` live on `stream`, if all of it is free, whatever that waits for.
-    pub fn take_at(&mut self, range: Range, stream: usize) -> bool {
+    pub fn take_at(&mut self, range: Range, stream: Lane) -> bool {
         let parked = self.parked.iter().filter_map(|parked| parked.range.overlap(range)).map(Range::len);
         if self.free.values().map(|free| free.bytes_in(range)).chain(parked).sum::<u64>() < range.len() {
             return false;
         }
-        for Parked { range, stream, .. } in self.parked.extract_if(.., |parked| parked.range.overlap(range).is_some()) {
-            self.free.entry(stream).or_default().insert(range);
+        for cut in Vec::from_iter(self.parked.extract_if(.., |parked| parked.range.overlap(range).is_some())) {
+            let sides = [Range { end: range.at, ..cut.range }, Range { at: range.end, ..cut.range }];
+            let rest = sides.into_iter().filter(|side| side.at < side.end);
+            self.parked.extend(rest.map(|range| Parked { range, stream: cut.stream, users: cut.users.clone() }));
         }
         self.free.values_mut().for_each(|free| free.remove(range, drop));
-        self.live.insert(range.at, (range.end, stream));
+        self.live.insert(range.at, (range.end, stream, None));
         true
     }
 
-    /// Frees the live range at `at`. `streams` are the values of those that used it, or `None` if any may have.
-    pub fn put_back(&mut self, at: u64, streams: Option<&[usize]>, users: Users) {
-        let (end, stream) = self.live.remove(&at).expect("a block of a graph pool is live in it");
+    /// Whether the live range at `at` may have been used outside `captures`.
+    pub fn predates(&self, at: u64, captures: &[CaptureId]) -> bool {
+        captures.iter().any(|&capture| self.live[&at].2 != Some(capture))
+    }
+
+    /// Frees the live range at `at`. `streams` are those that used it, or `None` if any may have.
+    pub fn put_back(&mut self, at: u64, streams: Option<&[Lane]>, users: Users) {
+        let (end, stream, _) = self.live.remove(&at).expect("a block of a graph pool is live in it");
         self.wait_for(&users);
         if streams.is_some_and(|streams| streams.iter().all(|&other| other == stream)) {
             self.free.entry(stream).or_default().insert(Range { at, end });
@@ -107,9 +138,11 @@ impl GraphMemory {
 
     /// Gives up the pool's blocks that have nothing live in them. Only for when no handle or graph is left.
     pub fn shed(&mut self) -> Vec<Block> {
+        self.free.clear();
+        self.parked.clear();
         let is_idle = |block: &mut Block| {
             let last = self.live.range(..block.address() + block.size()).next_back();
-            last.is_none_or(|(_, &(end, _))| end <= block.address())
+            last.is_none_or(|(_, &(end, ..))| end <= block.address())
         };
         self.owned.extract_if(.., is_idle).collect()
     }

@@ -11,7 +11,6 @@ use rustc_hash::FxHashMap;
 use crate::backend::{CaptureId, RawStream};
 use crate::block::{Block, FreeError, check_align};
 use crate::capture::Listener;
-use crate::clock;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::fit::GRAIN;
@@ -22,7 +21,7 @@ use crate::stream::Stream;
 
 use super::arena::Identity;
 use super::central::Central;
-use super::graph_memory::GraphMemory;
+use super::graph_memory::{GraphMemory, Lane};
 use super::request::Request;
 use super::table::Arenas;
 use super::tenancy::State;
@@ -49,7 +48,9 @@ pub(super) struct Graphs {
     by_capture: FxHashMap<CaptureId, u32>,
     last_id: u32,
     /// Whether a capture has ever come with no announcement, so that one may be under way at any time.
-    pub surprised: bool,
+    surprised: bool,
+    /// How many capturing streams are waiting for a chunk.
+    waiting: usize,
 }
 
 impl Graphs {
@@ -60,6 +61,19 @@ impl Graphs {
         }
         self.pools.insert(self.last_id, GraphMemory::new(Arc::downgrade(&holder)));
         (self.last_id, holder)
+    }
+
+    /// Whether a capture that was not announced still has its graph, and so may not have ended.
+    pub fn may_be_capturing(&self) -> bool {
+        self.pools.values().any(|memory| memory.unannounced && memory.holder.strong_count() > 0)
+    }
+
+    /// A count of graph pool `id`, which only its blocks may have kept.
+    fn hold(&mut self, id: u32) -> (u32, Arc<()>) {
+        let memory = self.get(id);
+        let holder = memory.holder.upgrade().unwrap_or_default();
+        memory.holder = Arc::downgrade(&holder);
+        (id, holder)
     }
 
     pub fn get(&mut self, id: u32) -> &mut GraphMemory {
@@ -80,16 +94,17 @@ impl GraphPool {
     /// Makes `size` bytes at `address` live again, to go back to an earlier state. They must be free memory of this graph
     /// pool. Ordering their new use after their last is up to you.
     pub fn allocate_at(&self, address: u64, size: u64, stream: &Stream) -> Result<Block> {
-        stream.check_device(self.device())?;
-        let request = Request::new(size, GRAIN).filter(|request| address.checked_add(request.len).is_some());
-        let (shared, range) = (&self.pool.shared, |request: Request| Range::new(address, request.len));
-        let taken = |&request: &Request| shared.turn().graphs.get(self.id).take_at(range(request), key(stream));
-        match request.filter(|_| address.is_multiple_of(GRAIN)).filter(taken) {
-            Some(request) => Ok(shared.graph_block(self.id, address, request)),
-            None => {
-                Err(Error::InvalidArgument(format!("{size} bytes at {address:#x} are not free in this graph pool")))
-            }
-        }
+        let (shared, capture) = (&self.pool.shared, self.pool.shared.capture_of(stream)?);
+        let mut turn = shared.turn();
+        turn.hold_graph_pool(Some(self.id), capture, stream.driver_stream())?;
+        let is_possible =
+            |request: &Request| address.is_multiple_of(GRAIN) && address.checked_add(request.len).is_some();
+        let take =
+            |request: &Request| turn.graphs.get(self.id).take_at(Range::new(address, request.len), Lane::of(stream));
+        let not_free =
+            || Error::InvalidArgument(format!("{size} bytes at {address:#x} are not free in this graph pool"));
+        let request = Request::new(size, GRAIN).filter(is_possible).filter(take).ok_or_else(not_free)?;
+        Ok(shared.graph_block(self.id, address, request))
     }
 }
 
@@ -133,11 +148,6 @@ impl fmt::Debug for GraphPool {
     }
 }
 
-/// What a graph pool knows a stream by. 0 and 1 are one stream.
-pub(super) fn key(stream: &Stream) -> usize {
-    stream.as_raw().max(1)
-}
-
 impl Shared {
     /// Allocates in graph pool `id`, or in the capture's own.
     pub(super) fn allocate_in_graph(
@@ -152,12 +162,15 @@ impl Shared {
         // Chunks of an upstream may touch, and no block may span two.
         let (page, gap) = (turn.policy.page, if turn.policy.chunked { GRAIN } else { 0 });
         loop {
-            if let Some(address) = turn.graphs.get(id).take(request, key(stream), capture) {
+            if let Some(address) = turn.graphs.get(id).take(request, Lane::of(stream), capture) {
                 return Ok(self.graph_block(id, address, request));
             }
             let len = (request.padded() + gap).next_multiple_of(page);
-            let chunk = turn.unlocked(|| self.idle_block(len)).map_err(|error| error.for_request(request.size))?;
-            turn.graphs.get(id).add(chunk, len - gap, key(stream));
+            turn.graphs.waiting += usize::from(capture.is_some());
+            let chunk = turn.unlocked(|| self.idle_block(len));
+            turn.graphs.waiting -= usize::from(capture.is_some());
+            let chunk = chunk.map_err(|error| error.for_request(request.size))?;
+            turn.graphs.get(id).add(chunk, len - gap, Lane::of(stream));
         }
     }
 
@@ -184,6 +197,11 @@ impl Shared {
 }
 
 impl Central {
+    /// Whether a capture is known to be under way, or about to be.
+    pub fn is_capturing(&self) -> bool {
+        self.graphs.waiting > 0 || self.meter.device.captures().is_announced()
+    }
+
     /// Graph pool `id`, or else the capture's own, with a count for the graph that `stream` is capturing.
     pub fn hold_graph_pool(
         &mut self,
@@ -192,30 +210,44 @@ impl Central {
         stream: RawStream,
     ) -> Result<(u32, Arc<()>)> {
         let graphs = &mut self.graphs;
-        let known = id.or_else(|| graphs.by_capture.get(&capture?).copied());
-        let held = known.and_then(|id| Some((id, graphs.pools.get(&id)?.holder.upgrade()?)));
+        let own = capture.and_then(|capture| graphs.by_capture.get(&capture).copied());
+        let held = match id {
+            Some(id) => Some(graphs.hold(id)),
+            None => own.and_then(|id| Some((id, graphs.pools.get(&id)?.holder.upgrade()?))),
+        };
         let (held_id, holder) = held.unwrap_or_else(|| graphs.add());
         if let Some(capture) = capture.filter(|capture| !graphs.get(held_id).captures.contains(capture)) {
             graphs.surprised |= !self.events.is_paused();
             self.meter.fence_call().give_to_graph(stream, holder.clone())?;
+            graphs.get(held_id).unannounced |= !self.events.is_paused();
             graphs.get(held_id).captures.insert(capture);
             graphs.by_capture.extend(id.is_none().then_some((capture, held_id)));
         }
         Ok((held_id, holder))
     }
 
-    /// Takes back the memory of graph pools that nothing holds any more.
+    /// Takes back the memory of graph pools that nothing holds any more. Where captures come unannounced, it leaves what
+    /// needs a fence on the whole device, which could end one.
     pub fn reap_graphs(&mut self, arenas: &Arenas) {
-        // The release thread cannot know that a fence on the whole device would end no capture.
-        let may_fence = !(self.graphs.surprised && clock::in_task());
+        self.reap(arenas, !self.graphs.surprised);
+    }
+
+    /// As `reap_graphs`, for a caller who has to have the memory. Says whether there was any.
+    pub fn reap_all_graphs(&mut self, arenas: &Arenas) -> bool {
+        self.reap(arenas, self.graphs.waiting == 0)
+    }
+
+    fn reap(&mut self, arenas: &Arenas, may_fence: bool) -> bool {
         let is_due = |memory: &GraphMemory| memory.holder.strong_count() == 0 && (may_fence || !memory.users.unfenced);
         let due: Vec<_> = self.graphs.pools.iter().filter(|(_, memory)| is_due(memory)).map(|(&id, _)| id).collect();
+        let mut any = false;
         for id in due {
             let blocks = self.graphs.get(id).shed();
             if !blocks.is_empty() && std::mem::take(&mut self.graphs.get(id).users.unfenced) {
                 let fence = self.device_fence();
                 self.graphs.get(id).users.fences.extend([fence]);
             }
+            any |= !blocks.is_empty();
             for block in blocks {
                 let fences = self.graphs.get(id).users.fences.clone();
                 self.set_aside(arenas, block, fences);
@@ -225,6 +257,7 @@ impl Central {
                 self.graphs.by_capture.retain(|_, &mut other| other != id);
             }
         }
+        any
     }
 }
 
@@ -232,8 +265,12 @@ impl Listener for Shared {
     fn pause(&self, paused: bool) {
         let mut turn = self.turn();
         if paused {
-            // While fences can still be recorded, so that the capture and other streams can have this memory.
-            turn.collect_all(&self.arenas);
+            // While fences can still be recorded, so that the capture and other streams can have this memory. A pool
+            // that has closed has no stream.
+            if !turn.occupied.is_empty() {
+                turn.reap_all_graphs(&self.arenas);
+                turn.collect_all(&self.arenas);
+            }
             turn.events.pause();
         }
         // This also waits for a record that another thread has begun.

@@ -11,8 +11,7 @@ use crate::resource::After;
 use crate::stream::Stream;
 
 use super::central::Central;
-use super::graph_memory::Users;
-use super::graphs::key;
+use super::graph_memory::{Lane, Users};
 use super::request::Class;
 use super::table::Arenas;
 use super::tenancy::State;
@@ -27,11 +26,11 @@ pub(super) enum Used<'a> {
     On(&'a Stream, After<'a>),
 }
 
-/// Their work, and the stream of it that is capturing.
+/// Their work, and a stream for each of its captures.
 #[derive(Default)]
 struct Found {
     users: Users,
-    capturing: Option<RawStream>,
+    capturing: Vec<RawStream>,
 }
 
 impl Pool {
@@ -66,29 +65,31 @@ impl Shared {
         }
         let mut turn = self.turn();
         let found = self.issuer.check(&block).and_then(|()| self.find_users(&mut turn, &block, used));
-        // A graph that may use a block from before its capture keeps it.
-        let keeper = found.and_then(|Found { users, capturing }| {
-            let stream = capturing.filter(|_| block.tenant != Tenant::GRAPH);
-            Ok((stream.map(|stream| turn.hold_graph_pool(None, users.capture, stream)).transpose()?, users))
-        });
-        match keeper {
+        let (keeper, mut users) = match found.and_then(|found| Ok((found.keeper(&mut turn, &block)?, found.users))) {
+            Ok(found) => found,
             Err(error) => return Err(FreeError::new(error, block)),
-            Ok((Some((id, _holder)), mut users)) => {
-                // The capturing stream's work from before its capture can no longer be fenced on it.
-                users.unfenced = !turn.events.is_paused();
-                users.fences.extend((!users.unfenced).then(|| turn.device_fence()));
-                turn.graphs.get(id).wait_for(&users);
-                turn.graphs.get(id).owned.push(block);
-            }
-            Ok((None, users)) if block.tenant == Tenant::GRAPH => {
+        };
+        let predates = |turn: &mut Turn<'_>| turn.graphs.get(block.ticket).predates(block.address(), &users.captures);
+        // A capturing stream's work from before its capture can no longer be fenced on it.
+        if keeper.is_some() && (block.tenant != Tenant::GRAPH || predates(&mut turn)) {
+            turn.add_device_in_capture(&mut users);
+        }
+        match &keeper {
+            _ if block.tenant == Tenant::GRAPH => {
                 let streams = match used {
                     Used::WhereAllocated => Some(Vec::new()),
-                    Used::On(stream, After::Streams(others)) => Some(others.iter().chain([stream]).map(key).collect()),
+                    Used::On(stream, After::Streams(others)) => {
+                        Some(others.iter().chain([stream]).map(Lane::of).collect())
+                    }
                     Used::On(_, After::Device) => None,
                 };
                 turn.graphs.get(block.ticket).put_back(block.address(), streams.as_deref(), users);
             }
-            Ok((None, users)) => turn.set_aside(&self.arenas, block, users.fences),
+            Some((id, _)) => {
+                turn.graphs.get(*id).wait_for(&users);
+                turn.graphs.get(*id).owned.push(block);
+            }
+            None => turn.set_aside(&self.arenas, block, users.fences),
         }
         turn.watch();
         Ok(())
@@ -119,10 +120,13 @@ impl Shared {
                     }
                 }
             }
-            Used::On(stream, After::Device) => {
-                stream.check_device(&self.meter.device)?;
-                found.users.fences.extend([turn.device_fence()]);
-            }
+            Used::On(stream, After::Device) => match self.capture_of(stream)? {
+                Some(capture) => {
+                    found.captures(capture, stream.driver_stream());
+                    turn.add_device_in_capture(&mut found.users);
+                }
+                None => found.users.fences.extend([turn.device_fence()]),
+            },
         }
         Ok(found)
     }
@@ -130,11 +134,26 @@ impl Shared {
 
 impl Found {
     fn captures(&mut self, capture: CaptureId, stream: RawStream) {
-        (self.users.capture, self.capturing) = (Some(capture), Some(stream));
+        self.users.captures.push(capture);
+        self.capturing.push(stream);
+    }
+
+    /// The graph pool that keeps `block` for the graphs being captured, which may all use it, and a count of that.
+    fn keeper(&self, central: &mut Central, block: &Block) -> Result<Option<(u32, Arc<()>)>> {
+        let (mut id, mut keeper) = ((block.tenant == Tenant::GRAPH).then_some(block.ticket), None);
+        for (&capture, &stream) in self.users.captures.iter().zip(&self.capturing) {
+            id = Some(keeper.insert(central.hold_graph_pool(id, Some(capture), stream)?).0);
+        }
+        Ok(keeper)
     }
 }
 
 impl Central {
+    /// Adds all work on the device to `users`, while a stream captures. Only an announcement can promise that fence.
+    fn add_device_in_capture(&mut self, users: &mut Users) {
+        if self.events.is_paused() { users.fences.extend([self.device_fence()]) } else { users.unfenced = true }
+    }
+
     /// Frees `block` behind `fences`, and behind its previous owner.
     pub fn set_aside(&mut self, arenas: &Arenas, block: Block, mut fences: Fences) {
         let mut home = arenas.lock(block.tenant.slot());

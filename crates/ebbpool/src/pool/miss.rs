@@ -156,7 +156,7 @@ impl Search<'_> {
     fn swap_chunks(&mut self, near: Reach) -> Result<Option<Block>, Stop> {
         self.collect(&Class::ALL, GRAIN);
         attempt!(self.by_age(Reach { class: None, min: GRAIN, ..near }, false));
-        if !self.central.events.is_paused() && !self.central.free_units(self.arenas, 0).is_empty() {
+        if !self.central.is_capturing() && !self.central.free_units(self.arenas, 0).is_empty() {
             return Err(Stop::Room);
         }
         self.grow(near, self.central.policy.most)

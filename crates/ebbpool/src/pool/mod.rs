@@ -58,7 +58,7 @@ use crate::stream::Stream;
 /// A stream-ordered memory pool on one device. Clones share the pool, and any thread may use it.
 ///
 /// Dropping the last clone waits for the work that may still use its memory, and gives all of it back, live
-/// blocks too.
+/// blocks and that of graphs too. During an [announced](Device::announce_capture) capture, that is put off to its end.
 #[derive(Clone)]
 pub struct Pool {
     shared: Arc<Shared>,

@@ -133,6 +133,9 @@ impl Shared {
         if self.meter.device.captures().is_announced() {
             return outcome.inspect_err(|error| self.count(error));
         }
+        if lack(&outcome).is_some() && self.turn().reap_all_graphs(&self.arenas) {
+            outcome = self.miss(request, stream, identity);
+        }
         for _ in 0..ROUNDS {
             let Some(allocations) = lack(&outcome).and_then(|_| self.worth_collecting(request)) else { break };
             for collection in [Collection::Quick, Collection::Full] {

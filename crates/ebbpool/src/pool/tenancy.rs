@@ -59,6 +59,13 @@ impl Shared {
         }
     }
 
+    /// The capture that `stream` is in, for a call that needs to know no more of it.
+    pub(super) fn capture_of(&self, stream: &Stream) -> Result<Option<CaptureId>> {
+        stream.check_device(&self.meter.device)?;
+        let raw = stream.driver_stream();
+        if stream.is_lasting() { self.announced_capture_of(raw) } else { self.meter.fence_call().capture_of(raw) }
+    }
+
     /// The capture that an attached stream is in. It can be in none without an announcement.
     pub(super) fn announced_capture_of(&self, stream: RawStream) -> Result<Option<CaptureId>> {
         if self.meter.device.captures().is_announced() { self.meter.fence_call().capture_of(stream) } else { Ok(None) }
@@ -180,7 +187,8 @@ pub(super) struct Owner(pub Arc<Shared>);
 impl Drop for Owner {
     fn drop(&mut self) {
         if self.0.process.is_current() {
-            self.0.close();
+            let shared = self.0.clone();
+            self.0.meter.device.captures().when_over(move || shared.close());
         } else {
             std::mem::forget(self.0.clone());
         }

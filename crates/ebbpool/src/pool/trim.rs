@@ -80,6 +80,10 @@ impl Shared {
 impl Turn<'_> {
     fn release_on_request(&mut self, keep: u64, wait: Wait) -> Result<u64> {
         self.pages.do_chores()?;
+        if wait == Wait::Yes {
+            let arenas = self.arenas();
+            self.reap_all_graphs(arenas);
+        }
         let mut quota = self.quota_down_to(keep, 0);
         let outcome = self.release(&mut quota, wait);
         if wait == Wait::Yes {
@@ -108,7 +112,7 @@ impl Turn<'_> {
         let arenas = self.arenas();
         self.settle(arenas);
         // An upstream's free may wait for the whole device.
-        if self.policy.chunked && self.events.is_paused() {
+        if self.policy.chunked && (self.is_capturing() || wait == Wait::No && self.graphs.may_be_capturing()) {
             return Ok(());
         }
         self.release_ready(quota)?;
@@ -153,6 +157,7 @@ impl Turn<'_> {
             });
             quota.released += match &self.shared.upstream {
                 _ if batch.is_empty() => 0,
+                Some(_) if self.is_capturing() => 0,
                 Some(upstream) => self.return_chunks(&batch, &upstream.stream)?,
                 None => self.release_handles(&batch)?,
             };

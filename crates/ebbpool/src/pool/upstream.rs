@@ -135,7 +135,10 @@ impl<'a> Turn<'a> {
                 Ok(Err(refused)) => {
                     let (error, block) = refused.into_parts();
                     self.take_back(block, class, fences.clone());
-                    outcome = Err(error);
+                    // A capture may have been announced since the chunks were chosen.
+                    if !(matches!(error, Error::Unavailable(_)) && self.meter.device.captures().is_announced()) {
+                        outcome = Err(error);
+                    }
                 }
                 // After a panic, the chunk is out of our hands too.
                 gone => {

@@ -39,7 +39,7 @@ pub unsafe trait Resource: Send + Sync {
     fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
         let waited = match others {
             _ if self.device().is_inherited() => return Ok(()),
-            After::Streams(others) => others.iter().try_for_each(|other| stream.wait_for(other)),
+            After::Streams(others) => others.iter().try_for_each(|other| stream.wait_outside_captures(other)),
             After::Device => stream.wait_for_device(),
         };
         match waited {

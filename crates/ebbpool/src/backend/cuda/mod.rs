@@ -200,6 +200,7 @@ impl Driver for Cuda {
     }
 
     fn reserve(&self, len: u64) -> Result<Range> {
+        let _relaxed = self.relax();
         let mut at = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call_in_context!(self, cuMemAddressReserve(&mut at, len as usize, self.page as usize, 0, 0)) }?;
@@ -207,11 +208,13 @@ impl Driver for Cuda {
     }
 
     unsafe fn unreserve(&self, range: Range) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuMemAddressFree(range.at, range.len() as usize)) }
     }
 
     fn create(&self, len: u64, shareable: bool) -> Result<Handle> {
+        let _relaxed = self.relax();
         let plain = || self.create_with(len, &Properties::on(self.device));
         if !shareable || self.sharing_refused.load(Relaxed) {
             return plain();
@@ -224,6 +227,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn release(&self, handle: &Handle) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuMemRelease(handle.id)) }
     }
@@ -234,6 +238,7 @@ impl Driver for Cuda {
     }
 
     fn grant(&self, range: Range, peers: &[Peer]) -> Result<()> {
+        let _relaxed = self.relax();
         let mut devices: Vec<_> = peers.iter().map(|peer| peer.0).chain([self.device]).collect();
         devices.sort_unstable();
         devices.dedup();
@@ -267,8 +272,7 @@ impl Driver for Cuda {
             // First, because asking a capturing stream for its id ends the capture.
             call!(self.api, cuStreamIsCapturing(stream.0, &mut capture))?;
             if capture != 0 {
-                let advice = "the stream is capturing a graph: allocate before the capture and free after it";
-                return Err(Error::Unavailable(advice.into()));
+                return Err(Error::capturing());
             }
             call!(self.api, cuStreamGetId(stream.0, &mut id))?;
         }
@@ -329,6 +333,7 @@ impl Driver for Cuda {
     }
 
     fn wait(&self, stream: RawStream, event: &Event) -> Result<()> {
+        self.check_legacy(stream)?;
         // SAFETY: an `Event` and a `RawStream` are alive.
         unsafe { call_on_stream!(self, stream, cuStreamWaitEvent(stream.0, event.0, 0)) }
     }
@@ -339,7 +344,10 @@ impl Driver for Cuda {
         unsafe {
             match what {
                 Await::Event(event) => call_in_context!(self, cuEventSynchronize(event.0)),
-                Await::Stream(stream) => call_in_context!(self, cuStreamSynchronize(stream.0)),
+                Await::Stream(stream) => {
+                    self.check_legacy(stream)?;
+                    call_in_context!(self, cuStreamSynchronize(stream.0))
+                }
                 Await::Device => call_in_context!(self, cuCtxSynchronize()),
             }
         }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::machine::Machine;
 use super::memory::whole_pages;
 use super::{Call, Outcome};
-use crate::backend::{Await, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
+use crate::backend::{Await, CaptureId, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
 use crate::error::{Error, Result};
 use crate::lock::locked;
 use crate::range::Range;
@@ -123,12 +123,26 @@ impl Driver for SimDriver {
     }
 
     fn identify(&self, stream: RawStream) -> Result<StreamId> {
-        self.enter(Call::Identify)?.stream(stream.0).map(StreamId)
+        let mut machine = self.enter(Call::Identify)?;
+        let stream = machine.stream(stream.0)?;
+        machine.captures.of(stream).map_or(Ok(StreamId(stream)), |_| Err(Error::capturing()))
+    }
+
+    fn capture_of(&self, stream: RawStream) -> Result<Option<CaptureId>> {
+        let mut machine = self.enter(Call::Identify)?;
+        let stream = machine.stream(stream.0)?;
+        Ok(machine.captures.of(stream).map(CaptureId))
+    }
+
+    fn give_to_graph(&self, stream: RawStream, holder: Arc<()>) -> Result<()> {
+        let mut machine = self.enter(Call::GiveToGraph)?;
+        let stream = machine.stream(stream.0)?;
+        if machine.captures.give(stream, holder) { Ok(()) } else { Err(machine.refuse("the stream is not capturing")) }
     }
 
     fn is_idle(&self, stream: RawStream) -> Result<bool> {
         let mut machine = self.enter(Call::Query)?;
-        let stream = machine.stream(stream.0)?;
+        let stream = machine.running_stream(stream.0, "the host asks about a capturing stream")?;
         let record = machine.queues.record(stream);
         Ok(machine.poll(&record))
     }
@@ -142,6 +156,7 @@ impl Driver for SimDriver {
 
     fn destroy_event(&self, event: Event) -> Result<()> {
         let mut machine = self.enter(Call::DestroyEvent)?;
+        machine.captures.forget(event.0);
         machine.events.remove(&event.0).map(drop).ok_or_else(|| machine.refuse("the event is unknown"))
     }
 
@@ -149,8 +164,8 @@ impl Driver for SimDriver {
         let mut machine = self.enter(Call::Record)?;
         machine.event(event.0)?;
         let stream = machine.stream(stream.0)?;
-        let record = machine.queues.record(stream);
-        machine.events.insert(event.0, Some(record));
+        let record = (!machine.captures.record(event.0, stream)).then(|| machine.queues.record(stream));
+        machine.events.insert(event.0, record);
         Ok(())
     }
 
@@ -159,6 +174,8 @@ impl Driver for SimDriver {
         const ALL: u64 = u64::MAX / 2;
         let mut machine = self.enter(Call::Record)?;
         machine.event(event.0)?;
+        machine.forbid_captures("an event is recorded on the whole device")?;
+        machine.captures.forget(event.0);
         for stream in machine.queues.streams().into_iter().filter(|&stream| stream != ALL) {
             let record = machine.queues.record(stream);
             machine.queues.wait(ALL, &record);
@@ -170,13 +187,16 @@ impl Driver for SimDriver {
 
     fn has_passed(&self, event: &Event) -> Result<bool> {
         let mut machine = self.enter(Call::Query)?;
-        Ok(machine.event(event.0)?.is_none_or(|record| machine.poll(&record)))
+        Ok(machine.running_event(event.0)?.is_none_or(|record| machine.poll(&record)))
     }
 
     fn wait(&self, stream: RawStream, event: &Event) -> Result<()> {
         let mut machine = self.enter(Call::Wait)?;
         let stream = machine.stream(stream.0)?;
-        if let Some(record) = machine.event(event.0)? {
+        let record = machine.event(event.0)?;
+        if !machine.capture_wait(stream, event.0)?
+            && let Some(record) = record
+        {
             machine.queues.wait(stream, &record);
         }
         Ok(())
@@ -186,10 +206,13 @@ impl Driver for SimDriver {
         let mut machine = self.enter(Call::Synchronize)?;
         let streams = match what {
             Await::Event(event) => {
-                return machine.event(event.0)?.map_or(Ok(()), |record| machine.synchronize(&record));
+                return machine.running_event(event.0)?.map_or(Ok(()), |record| machine.synchronize(&record));
             }
-            Await::Stream(stream) => vec![machine.stream(stream.0)?],
-            Await::Device => machine.queues.streams(),
+            Await::Stream(stream) => vec![machine.running_stream(stream.0, "the host waits for a capturing stream")?],
+            Await::Device => {
+                machine.forbid_captures("the host waits for the whole device")?;
+                machine.queues.streams()
+            }
         };
         streams.into_iter().try_for_each(|stream| {
             let record = machine.queues.record(stream);
@@ -200,6 +223,6 @@ impl Driver for SimDriver {
     unsafe fn submit(&self, work: Work<'_>, stream: RawStream) -> Result<()> {
         let mut machine = self.enter(Call::Submit)?;
         let stream = machine.stream(stream.0)?;
-        machine.submit(work, stream)
+        machine.submit_or_capture(work, stream)
     }
 }

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 
 use super::Violation;
+use super::captures::Captures;
 use super::contents::{Change, Contents, copying, writing};
 use super::memory::{Refusal, SimMemory};
 use super::queues::{Point, Queues, Record, Step};
@@ -19,7 +20,7 @@ const INVALID_VALUE: i32 = 1;
 const ILLEGAL_ADDRESS: i32 = 700;
 const TIMEOUT: i32 = 909;
 
-const LEGACY_STREAM: u64 = 0;
+pub(super) const LEGACY_STREAM: u64 = 0;
 const FIRST_STREAM_VALUE: usize = 0x100;
 
 pub(super) struct Machine {
@@ -29,6 +30,7 @@ pub(super) struct Machine {
     pub streams: BTreeMap<usize, u64>,
     spare_values: BTreeSet<usize>,
     pub events: FxHashMap<usize, Option<Record>>,
+    pub captures: Captures,
     pub pools: BTreeSet<usize>,
     pub violations: Vec<Violation>,
     serial: u64,
@@ -42,6 +44,7 @@ impl Machine {
             streams: BTreeMap::new(),
             spare_values: BTreeSet::new(),
             events: FxHashMap::default(),
+            captures: Captures::default(),
             pools: BTreeSet::new(),
             violations: Vec::new(),
             serial: LEGACY_STREAM,
@@ -53,7 +56,7 @@ impl Machine {
         self.serial
     }
 
-    fn report(&mut self, code: i32, violation: Violation) -> Error {
+    pub fn report(&mut self, code: i32, violation: Violation) -> Error {
         let error = Error::driver("a simulated call", code, violation.to_string());
         self.violations.push(violation);
         error
@@ -71,6 +74,7 @@ impl Machine {
     }
 
     pub fn destroy_stream(&mut self, value: usize) -> Result<()> {
+        self.running_stream(value, "a capturing stream is destroyed")?;
         self.streams.remove(&value).ok_or_else(|| self.report(INVALID_VALUE, Violation::DeadStream { value }))?;
         self.spare_values.insert(value);
         Ok(())
@@ -150,6 +154,7 @@ impl Machine {
             changes.iter().for_each(|change| self.memory.contents.apply(change));
             true
         });
+        self.drop_finished_graphs();
     }
 
     pub fn synchronize(&mut self, record: &Record) -> Result<()> {

@@ -24,8 +24,10 @@
 //! ```
 
 mod allocations;
+mod captures;
 mod contents;
 mod driver;
+mod graph;
 mod machine;
 mod memory;
 mod queues;
@@ -37,6 +39,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use driver::SimDriver;
+pub use graph::Graph;
 use machine::Machine;
 use queues::Step;
 
@@ -240,6 +243,12 @@ pub enum Violation {
     /// The host waited for work behind a closed gate.
     #[error("the host waits for a stream that waits for the host")]
     Deadlock,
+    /// A call would have ended a graph capture.
+    #[error("a graph capture is ended: {why}")]
+    CaptureEnded {
+        /// The call.
+        why: &'static str,
+    },
     /// A call broke one of the driver's rules.
     #[error("the driver refuses: {why}")]
     Refused {
@@ -286,7 +295,7 @@ pub enum Call {
     CreateStream,
     /// Destroys a stream.
     DestroyStream,
-    /// Asks which stream a value names.
+    /// Asks which stream a value names, or which capture it is in.
     Identify,
     /// Creates an event.
     CreateEvent,
@@ -302,6 +311,8 @@ pub enum Call {
     Synchronize,
     /// Queues a fill or a copy.
     Submit,
+    /// Ties memory to the graph that a stream is capturing.
+    GiveToGraph,
 }
 
 /// What becomes of an intercepted call.

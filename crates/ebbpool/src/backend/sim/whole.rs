@@ -14,6 +14,8 @@ use crate::range::Range;
 /// The size of the simulated host.
 const HOST_MEMORY: u64 = 256 << 30;
 
+const NOT_SIMULATED: &str = "a driver's pool is used in a capture, which is not simulated";
+
 impl SimDriver {
     /// Makes a new allocation, if `owner`'s kind of memory has room for it.
     fn take(&self, machine: &mut Machine, owner: Owner, len: u64) -> Option<u64> {
@@ -71,6 +73,7 @@ impl WholeDriver for SimDriver {
             return Err(machine.refuse("not one whole allocation of that kind"));
         }
         if kind != Kind::System {
+            machine.forbid_captures("a free waits for the whole device")?;
             machine.drain()?;
         }
         machine.free(range.at);
@@ -119,7 +122,7 @@ impl WholeDriver for SimDriver {
     fn allocate_from(&self, pool: &DriverPool, len: u64, stream: RawStream) -> Result<Range> {
         let mut machine = self.enter(Call::Allocate)?;
         machine.check_len(len)?;
-        let (pool, stream) = (machine.check_pool(pool)?, machine.stream(stream.0)?);
+        let (pool, stream) = (machine.check_pool(pool)?, machine.running_stream(stream.0, NOT_SIMULATED)?);
         let at = self.take_from(&mut machine, pool, len, stream).ok_or_else(full)?;
         machine.claim(Range::new(at, rounded(len)), stream)?;
         Ok(Range::new(at, len))
@@ -127,7 +130,7 @@ impl WholeDriver for SimDriver {
 
     unsafe fn free_to(&self, pool: &DriverPool, range: Range, stream: RawStream) -> Result<()> {
         let mut machine = self.enter(Call::Free)?;
-        let (pool, stream) = (machine.check_pool(pool)?, machine.stream(stream.0)?);
+        let (pool, stream) = (machine.check_pool(pool)?, machine.running_stream(stream.0, NOT_SIMULATED)?);
         if machine.memory.allocations.exactly(range, Owner::Pool(pool)).is_none() {
             return Err(machine.refuse("not one whole allocation of that pool"));
         }

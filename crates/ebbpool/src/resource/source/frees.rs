@@ -83,7 +83,7 @@ impl Frees {
                 continue;
             }
             // Even for a fence that has passed: the driver's pool learns of a free from a wait.
-            driver.synchronize(if recorded { Await::Event(fence.event()) } else { Await::Device })?;
+            if recorded { driver.synchronize(Await::Event(fence.event())) } else { self.device.synchronize() }?;
             let mut by_stream = locked(&self.by_stream);
             if by_stream.get(&id).is_some_and(|latest| Arc::ptr_eq(&latest.fence, &fence)) {
                 by_stream.remove(&id);

@@ -44,7 +44,8 @@ impl Whole {
             driver.identify(stream.driver_stream())?;
             stream.synchronize()?;
             // SAFETY: the range is ours, and all work on it was ordered before the point that the stream has passed.
-            unsafe { driver.free(self.kind, range) }
+            let free = || unsafe { driver.free(self.kind, range) };
+            if self.kind == Kind::System { free() } else { self.ledger.device.captures().outside(free) }
         })
     }
 }

@@ -1,0 +1,216 @@
+//! Simulated graph captures: which streams are in one, what they have captured, and which calls end it.
+//!
+//! The rules are those of the driver's relaxed mode, for non-blocking streams.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::Violation;
+use super::machine::{LEGACY_STREAM, Machine};
+use super::memory::Refusal;
+use super::queues::{Clock, Point, Record};
+use crate::backend::Work;
+use crate::error::{Error, Result};
+use crate::range::Range;
+
+/// The code of `CUDA_ERROR_STREAM_CAPTURE_INVALIDATED`.
+const INVALIDATED: i32 = 901;
+
+#[derive(Clone, Copy)]
+enum Node {
+    Fill {
+        to: Range,
+        byte: u8,
+    },
+    Copy {
+        to: u64,
+        from: Range,
+    },
+    Record,
+    /// For the record at this index.
+    Wait(usize),
+}
+
+struct Member {
+    /// The queue that stands in for the stream at a launch.
+    lane: u64,
+    /// The captured work that its next is ordered after.
+    after: Clock,
+}
+
+/// A capture, and then its graph.
+pub(super) struct Capture {
+    origin: u64,
+    members: BTreeMap<u64, Member>,
+    nodes: Vec<(u64, Node)>,
+    failed: bool,
+    holders: Vec<Arc<()>>,
+    last_launch: Option<Record>,
+}
+
+#[derive(Clone)]
+struct CapturedEvent {
+    capture: u64,
+    node: usize,
+    after: Clock,
+}
+
+#[derive(Default)]
+pub(super) struct Captures {
+    open: BTreeMap<u64, Capture>,
+    /// The events whose last record was captured.
+    events: FxHashMap<usize, CapturedEvent>,
+    /// Destroyed graphs whose last launch may not be over.
+    destroyed: Vec<Capture>,
+}
+
+impl Captures {
+    pub fn of(&self, stream: u64) -> Option<u64> {
+        self.open.iter().find(|(_, capture)| capture.members.contains_key(&stream)).map(|(&id, _)| id)
+    }
+
+    fn with(&mut self, stream: u64) -> Option<&mut Capture> {
+        self.open.values_mut().find(|capture| capture.members.contains_key(&stream))
+    }
+
+    /// Says whether `stream` is capturing.
+    pub fn give(&mut self, stream: u64, holder: Arc<()>) -> bool {
+        self.with(stream).map(|capture| capture.holders.extend((!capture.failed).then_some(holder))).is_some()
+    }
+
+    /// Says whether the record was captured.
+    pub fn record(&mut self, event: usize, stream: u64) -> bool {
+        self.forget(event);
+        let (Some(id), Some(capture)) = (self.of(stream), self.with(stream)) else { return false };
+        let (node, after) = (capture.nodes.len(), capture.members[&stream].after.clone());
+        capture.nodes.push((stream, Node::Record));
+        self.events.insert(event, CapturedEvent { capture: id, node, after });
+        true
+    }
+
+    pub fn forget(&mut self, event: usize) {
+        self.events.remove(&event);
+    }
+}
+
+impl Machine {
+    fn end_captures(&mut self, ids: impl IntoIterator<Item = u64>, why: Refusal) -> Result<()> {
+        let ids = Vec::from_iter(ids);
+        self.captures.open.iter_mut().for_each(|(id, capture)| capture.failed |= ids.contains(id));
+        if ids.is_empty() { Ok(()) } else { Err(self.report(INVALIDATED, Violation::CaptureEnded { why })) }
+    }
+
+    /// For a call that no capture survives.
+    pub fn forbid_captures(&mut self, why: Refusal) -> Result<()> {
+        self.end_captures(Vec::from_iter(self.captures.open.keys().copied()), why)
+    }
+
+    /// As `stream`, for a call that its capture does not survive.
+    pub fn running_stream(&mut self, value: usize, why: Refusal) -> Result<u64> {
+        let stream = self.stream(value)?;
+        self.end_captures(self.captures.of(stream), why).map(|()| stream)
+    }
+
+    /// As `event`, for the host.
+    pub fn running_event(&mut self, event: usize) -> Result<Option<Record>> {
+        let capture = self.captures.events.get(&event).map(|event| event.capture);
+        self.end_captures(capture, "the host asks about a captured event")?;
+        self.event(event)
+    }
+
+    pub fn begin_capture(&mut self, value: usize) -> Result<()> {
+        let (origin, id) = (self.stream(value)?, self.next_serial());
+        if value <= 1 || self.captures.of(origin).is_some() {
+            return Err(self.refuse("the stream is the legacy one, or is capturing already"));
+        }
+        let members = [(origin, Member { lane: id, after: Clock::default() })].into();
+        let (nodes, holders) = Default::default();
+        self.captures.open.insert(id, Capture { origin, members, nodes, failed: false, holders, last_launch: None });
+        Ok(())
+    }
+
+    pub fn end_capture(&mut self, value: usize) -> Result<Capture> {
+        let stream = self.stream(value)?;
+        let id = self.captures.of(stream).filter(|id| self.captures.open[id].origin == stream);
+        let capture = id.and_then(|id| self.captures.open.remove(&id));
+        let capture = capture.ok_or_else(|| self.refuse("the stream has begun no capture"))?;
+        let joined = &capture.members[&stream].after.0;
+        let is_joined = |point: &Point| joined.iter().any(|own| own.stream == point.stream && own.tick >= point.tick);
+        if capture.failed {
+            Err(Error::driver("a simulated call", INVALIDATED, "an earlier call ended the capture"))
+        } else if capture.members.values().flat_map(|member| &member.after.0).all(is_joined) {
+            Ok(capture)
+        } else {
+            Err(self.report(INVALIDATED, Violation::CaptureEnded { why: "a stream has not joined the first again" }))
+        }
+    }
+
+    /// Says whether the wait was captured. It brings `stream` into the event's capture.
+    pub fn capture_wait(&mut self, stream: u64, event: usize) -> Result<bool> {
+        let (own, event) = (self.captures.of(stream), self.captures.events.get(&event).cloned());
+        let Some(CapturedEvent { capture: id, node, after }) = event else {
+            return self.end_captures(own, "a capturing stream waits for an event from outside").map(|()| false);
+        };
+        if own.is_some_and(|own| own != id) || stream == LEGACY_STREAM || !self.captures.open.contains_key(&id) {
+            self.end_captures(own.into_iter().chain([id]), "a stream cannot join the capture of that event")?;
+        }
+        let lane = self.next_serial();
+        self.captures.open.entry(id).and_modify(|capture| {
+            let member = capture.members.entry(stream).or_insert(Member { lane, after: Clock::default() });
+            after.0.iter().for_each(|&point| member.after.include(point));
+            capture.nodes.push((stream, Node::Wait(node)));
+        });
+        Ok(true)
+    }
+
+    /// Queues `work`, or captures it.
+    pub fn submit_or_capture(&mut self, work: Work<'_>, stream: u64) -> Result<()> {
+        let Some(capture) = self.captures.with(stream) else { return self.submit(work, stream) };
+        let node = match work {
+            Work::Fill { to, byte } => Node::Fill { to, byte },
+            Work::Copy { to, from } => Node::Copy { to, from },
+            Work::Read { .. } | Work::Write { .. } => {
+                return self.end_captures(self.captures.of(stream), "a copy to or from the host waits for the stream");
+            }
+        };
+        capture.nodes.push((stream, node));
+        let point = Point { stream, tick: capture.nodes.len() as u64 };
+        capture.members.entry(stream).and_modify(|member| member.after.include(point));
+        Ok(())
+    }
+
+    /// Queues the graph's work after all of the stream's, and after the graph's last launch.
+    pub fn launch(&mut self, graph: &mut Capture, value: usize) -> Result<()> {
+        let stream = self.running_stream(value, "a graph is launched into a capture")?;
+        let (first, start) = (graph.members[&graph.origin].lane, self.queues.record(stream));
+        self.queues.wait(first, &start);
+        let mut records = FxHashMap::default();
+        let queued = graph.nodes.iter().enumerate().try_for_each(|(index, &(member, node))| {
+            let lane = graph.members[&member].lane;
+            match node {
+                Node::Fill { to, byte } => self.submit(Work::Fill { to, byte }, lane)?,
+                Node::Copy { to, from } => self.submit(Work::Copy { to, from }, lane)?,
+                Node::Record => drop(records.insert(index, self.queues.record(lane))),
+                Node::Wait(record) => self.queues.wait(lane, &records[&record]),
+            }
+            Ok(())
+        });
+        let end = graph.last_launch.insert(self.queues.record(first));
+        self.queues.wait(stream, end);
+        queued
+    }
+
+    pub fn destroy_graph(&mut self, graph: Capture) {
+        self.captures.destroyed.push(graph);
+        self.drop_finished_graphs();
+    }
+
+    /// Whoever sees that a graph has let go of a holder knows that its work is over.
+    pub fn drop_finished_graphs(&mut self) {
+        let mut destroyed = std::mem::take(&mut self.captures.destroyed);
+        destroyed.retain(|graph| graph.last_launch.as_ref().is_some_and(|launch| !self.poll(launch)));
+        self.captures.destroyed = destroyed;
+    }
+}
