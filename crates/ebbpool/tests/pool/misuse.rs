@@ -3,7 +3,7 @@
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use ebbpool::sim::Sim;
-use ebbpool::{Error, Fencing, Stream};
+use ebbpool::{Error, Fencing, Resource, Stream, source};
 
 use crate::rig::{AnyStream, Kind, Rig};
 use crate::{GIB, KIB, MIB};
@@ -14,7 +14,7 @@ cases!(on [sim, host, cuda]:
     an_alignment_above_the_largest_is_refused,
     the_per_thread_default_stream_cannot_be_attached,
 );
-cases!(on [cuda]: a_capturing_raw_stream_is_refused_and_its_capture_survives);
+cases!(on [cuda]: a_source_refuses_a_capturing_raw_stream_that_a_pool_serves);
 
 fn a_block_freed_to_the_wrong_pool_is_handed_back(rig: &Rig) {
     for kind in Kind::ALL {
@@ -57,19 +57,20 @@ fn the_per_thread_default_stream_cannot_be_attached(rig: &Rig) {
     assert!(matches!(attached, Err(Error::InvalidArgument(_))));
 }
 
-fn a_capturing_raw_stream_is_refused_and_its_capture_survives(rig: &Rig) {
+fn a_source_refuses_a_capturing_raw_stream_that_a_pool_serves(rig: &Rig) {
     let owner = CudaContext::new(0).unwrap().new_stream().unwrap();
     // SAFETY: the owner outlives it.
     let (pool, stream) = (rig.pool(), unsafe { Stream::raw(&rig.device, owner.cu_stream() as usize) });
-    let [written, spare] = [(); 2].map(|()| pool.allocate(4 * MIB, &stream).unwrap());
+    let source = source::Cuda::new(&rig.device).unwrap();
+    let spare = source.allocate(4 * MIB, &stream).unwrap();
 
     owner.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
-    let (allocated, freed) = (pool.allocate(KIB, &stream), pool.free(spare, &stream));
-    let written = rig.fill(written, &stream);
+    let (allocated, freed) = (source.allocate(KIB, &stream), source.free(spare, &stream));
+    let written = rig.filled(&pool, 4 * MIB, &stream);
     let graph = owner.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
 
     assert!(matches!(&allocated, Err(Error::Unavailable(why)) if why.contains("capturing")), "{allocated:?}");
-    pool.free(freed.unwrap_err().into_block(), &stream).unwrap();
+    source.free(freed.unwrap_err().into_block(), &stream).unwrap();
     let graph = graph.unwrap().unwrap();
     assert!(!rig.is_intact(&written, &stream), "the kernel ran instead of being captured");
     graph.launch().unwrap();

@@ -33,7 +33,7 @@ impl AnyStream {
         let owner = Stream::with_fencing(device, fencing).unwrap();
         let stream = match kind {
             Kind::Owned | Kind::EveryFree => return Self { stream: owner, _owner: None },
-            // SAFETY: the owner outlives the stream, which no case clones, and captures no graph.
+            // SAFETY: the owner outlives the stream, which no case clones, and captures only when that is announced.
             Kind::Attached => unsafe { Stream::attach(device, owner.as_raw(), fencing) }.unwrap(),
             // SAFETY: as above.
             Kind::Raw => unsafe { Stream::raw(device, owner.as_raw()) },
