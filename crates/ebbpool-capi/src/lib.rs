@@ -29,6 +29,7 @@ mod streams;
 
 mod memory;
 
+mod graphs;
 mod hooks;
 
 mod blocking;
@@ -40,6 +41,7 @@ pub use blocking::*;
 pub use buffers::*;
 pub use contents::*;
 pub use controls::*;
+pub use graphs::*;
 pub use hooks::*;
 pub use memory::*;
 pub use pools::*;

@@ -10,6 +10,7 @@ use ebbpool::{Backend, Device, HookId, Pool, Size};
 use crate::choice::Choice;
 use crate::entry::{given, report, strings};
 use crate::globals::{globals, locked};
+use crate::graphs::Graphs;
 use crate::log::PoolLog;
 use crate::pointers::Pointers;
 use crate::reports::*;
@@ -27,6 +28,7 @@ pub struct ebbpool_pool {
     pub(crate) uses: RwLock<()>,
     /// How many hooks there have been, and those that are left.
     pub(crate) hooks: Mutex<(u64, Vec<(u64, HookId)>)>,
+    pub(crate) graphs: Mutex<Graphs>,
     pub(crate) info: ebbpool_pool_info,
     /// Changes only under the lock of the default pools.
     is_default: AtomicBool,
@@ -54,6 +56,7 @@ impl ebbpool_pool {
             streams,
             uses: RwLock::default(),
             hooks: Mutex::default(),
+            graphs: Mutex::default(),
             info,
             is_default: AtomicBool::new(false),
         }))

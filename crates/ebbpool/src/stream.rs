@@ -89,7 +89,8 @@ impl Stream {
     ///
     /// # Safety
     /// `raw` must be a stream of `device`. Pools record events on it at any time and from any thread, so
-    /// until it is detached it must not be destroyed, and must not capture a graph.
+    /// until it is detached it must not be destroyed, and may capture a graph only if that is
+    /// [announced](Device::announce_capture).
     pub unsafe fn attach(device: &Device, raw: usize, fencing: Fencing) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { Self::attach_kept(device, raw, fencing, None) }
@@ -110,7 +111,10 @@ impl Stream {
         // SAFETY: the caller keeps it alive for as long as we hold it.
         let raw = unsafe { RawStream::new(raw) };
         device.process().check()?;
-        device.driver().identify(raw)?;
+        // An announced capture may have reached it already.
+        if !device.captures().is_announced() {
+            device.driver().identify(raw)?;
+        }
         Self::known(device, raw, fencing, None, keeper)
     }
 
@@ -167,7 +171,8 @@ impl Stream {
         Ok(Self { key: NEXT_KEY.fetch_add(1, Relaxed), slot, raw, device: device.clone(), known: Some(known) })
     }
 
-    /// The `CUstream`, to launch kernels on. Do not destroy it, or capture a graph on it, unless it is raw.
+    /// The `CUstream`, to launch kernels on. Unless it is raw, do not destroy it, and
+    /// [announce](Device::announce_capture) any capture on it.
     pub fn as_raw(&self) -> usize {
         self.raw.value()
     }
@@ -184,9 +189,27 @@ impl Stream {
     }
 
     /// Makes later work on this stream run after all that is queued on `other` so far. Does not block.
+    ///
+    /// If `other` is capturing a graph, this stream joins the capture. A capturing stream can wait for nothing outside it.
     pub fn wait_for(&self, other: &Self) -> Result<()> {
+        if !self.device.captures().is_announced() {
+            return self.wait_outside_captures(other);
+        }
+        other.check_device(&self.device)?;
+        match self.device.driver().capture_of(self.raw)? {
+            Some(own) if self.device.driver().capture_of(other.raw)? != Some(own) => Err(Error::capturing()),
+            _ => self.wait_through_event(other),
+        }
+    }
+
+    /// As `wait_for`, for a wait that the caller has not asked for, and which must draw no stream into a capture.
+    pub(crate) fn wait_outside_captures(&self, other: &Self) -> Result<()> {
         other.check_device(&self.device)?;
         self.refuse_capture().and(other.refuse_capture())?;
+        self.wait_through_event(other)
+    }
+
+    fn wait_through_event(&self, other: &Self) -> Result<()> {
         let driver = self.device.driver();
         let event = driver.create_event()?;
         let waited = driver.record(&event, other.raw).and_then(|()| driver.wait(self.raw, &event));
@@ -199,10 +222,10 @@ impl Stream {
         self.device.process().check()?;
         let driver = self.device.driver();
         let event = driver.create_event()?;
-        let waited = match driver.record_device(&event) {
+        let waited = self.device.captures().outside(|| match driver.record_device(&event) {
             Err(Error::Unavailable(_)) => driver.synchronize(Await::Device),
             recorded => recorded.and_then(|()| driver.wait(self.raw, &event)),
-        };
+        });
         waited.and(driver.destroy_event(event))
     }
 
@@ -282,7 +305,11 @@ impl Stream {
 
     /// Work that a graph has captured could run again after its memory is freed.
     pub(crate) fn refuse_capture(&self) -> Result<()> {
-        self.keeper().map_or(Ok(()), |_| self.device.driver().identify(self.raw).map(drop))
+        let may_capture = self.keeper().is_some() || self.device.captures().is_announced();
+        if may_capture && self.device.driver().capture_of(self.raw)?.is_some() {
+            return Err(Error::capturing());
+        }
+        Ok(())
     }
 
     pub(crate) fn driver_stream(&self) -> RawStream {

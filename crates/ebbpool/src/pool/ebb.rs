@@ -58,9 +58,7 @@ impl Ebb {
 
 impl Shared {
     pub(super) fn start_releasing(self: &Arc<Self>) -> Result<()> {
-        let device = self.meter.device.clone();
-        let prepare = move || device.driver().relax_thread();
-        let alarm = self.meter.device.clock().start(Arc::downgrade(self) as Weak<dyn Task>, prepare)?;
+        let alarm = self.meter.device.clock().start(Arc::downgrade(self) as Weak<dyn Task>)?;
         self.alarm.get_or_init(|| alarm);
         Ok(())
     }
@@ -98,7 +96,7 @@ impl Turn<'_> {
         let above = self.held() > self.soft_limit();
         if std::mem::replace(&mut self.ebb.shedding, above) != above {
             for mut arena in self.occupied.iter().map(|&slot| self.arenas().lock(slot)) {
-                let key = arena.warm_key;
+                let key = arena.key;
                 arena.set_keys(key, above);
             }
         }
@@ -120,6 +118,9 @@ impl Turn<'_> {
     fn tick(&mut self, now: Duration) -> Result<()> {
         // What the driver refused to take back is in no free range, so nothing below would find it.
         let _ = self.pages.do_chores();
+        // Until it is taken back, the memory of a graph that is gone counts as live.
+        let arenas = self.arenas();
+        self.reap_graphs(arenas);
         let (mut sample, still) = self.sample();
         if !still {
             self.lower_marks();
@@ -137,7 +138,6 @@ impl Turn<'_> {
         if self.ebb.whole.unwrap_or(unused) <= allowance.spare {
             return Ok(());
         }
-        let arenas = self.arenas();
         self.settle(arenas);
         let whole = range::total(&self.free_units(arenas, min));
         self.ebb.whole = still.then_some(whole);

@@ -1,17 +1,37 @@
-//! Frees that do not name the one stream to wait for: after several, after the whole device, or on the block's own.
+//! The frees that cannot go to one stream's arena: after several streams or the whole device, by the block alone, during a
+//! capture, or of a graph's memory.
 
 use std::sync::Arc;
 
+use crate::backend::{CaptureId, RawStream};
 use crate::block::{Block, FreeError};
 use crate::error::Result;
-use crate::order::Fences;
+use crate::order::{Fences, Tenant};
 use crate::resource::After;
 use crate::stream::Stream;
 
+use super::central::Central;
+use super::graph_memory::{Lane, Users};
 use super::request::Class;
+use super::table::Arenas;
+use super::tenancy::State;
 use super::turn::Turn;
 use super::unowned::Batch;
 use super::{Pool, Shared};
+
+/// The streams that may still use a block.
+#[derive(Clone, Copy)]
+pub(super) enum Used<'a> {
+    WhereAllocated,
+    On(&'a Stream, After<'a>),
+}
+
+/// Their work, and a stream for each of its captures.
+#[derive(Default)]
+struct Found {
+    users: Users,
+    capturing: Vec<RawStream>,
+}
 
 impl Pool {
     /// Frees `block` after the work now queued on the stream that allocated it. If that was a raw stream, or is gone,
@@ -27,60 +47,123 @@ impl Pool {
                 return Ok(());
             }
         }
-        self.shared.free_behind(block.by_fields(), |turn, block| {
-            let mut arena = turn.arenas().lock(block.tenant.slot());
-            match arena.tenancy.as_ref().and_then(|tenancy| tenancy.stream).filter(|_| arena.issued(block)) {
-                Some(stream) => arena.mark(stream).map(|()| arena.fence().into_iter().collect()),
-                None => Ok([turn.device_fence()].into_iter().collect()),
-            }
-        })
+        self.shared.free_behind(block.by_fields(), Used::WhereAllocated)
     }
 
     /// Frees `block` after the work now queued on `stream` and on `others`. No stream is made to wait: the memory is
     /// set aside until all of them have passed this point, or until another request has to have it.
     pub fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
-        let shared = &self.shared;
-        shared.free_behind(block, |turn, _| match others {
-            After::Streams(others) => {
-                let mut fences = Fences::default();
-                for stream in others.iter().chain([stream]) {
-                    let mut arena = shared.admit(turn, stream, shared.identify(stream)?)?;
-                    arena.mark(stream.driver_stream())?;
-                    fences.extend(arena.fence());
-                }
-                Ok(fences)
-            }
-            After::Device => stream.check_device(self.device()).map(|()| [turn.device_fence()].into_iter().collect()),
-        })
+        self.shared.free_behind(block, Used::On(stream, others))
     }
 }
 
 impl Shared {
-    /// Sets `block` aside behind `fences`, and behind its previous owner.
     #[cold]
-    fn free_behind(
-        self: &Arc<Self>,
-        block: Block,
-        fences: impl FnOnce(&mut Turn<'_>, &Block) -> Result<Fences>,
-    ) -> Result<(), FreeError> {
+    pub(super) fn free_behind(self: &Arc<Self>, block: Block, used: Used<'_>) -> Result<(), FreeError> {
         if block.size == 0 || !self.process.is_current() {
             return Ok(());
         }
         let mut turn = self.turn();
-        let mut fences = match self.issuer.check(&block).and_then(|()| fences(&mut turn, &block)) {
-            Ok(fences) => fences,
+        let found = self.issuer.check(&block).and_then(|()| self.find_users(&mut turn, &block, used));
+        let (keeper, mut users) = match found.and_then(|found| Ok((found.keeper(&mut turn, &block)?, found.users))) {
+            Ok(found) => found,
             Err(error) => return Err(FreeError::new(error, block)),
         };
-        let mut home = self.arenas.lock(block.tenant.slot());
+        let predates = |turn: &mut Turn<'_>| turn.graphs.get(block.ticket).predates(block.address(), &users.captures);
+        // A capturing stream's work from before its capture can no longer be fenced on it.
+        if keeper.is_some() && (block.tenant != Tenant::GRAPH || predates(&mut turn)) {
+            turn.add_device_in_capture(&mut users);
+        }
+        match &keeper {
+            _ if block.tenant == Tenant::GRAPH => {
+                let streams = match used {
+                    Used::WhereAllocated => Some(Vec::new()),
+                    Used::On(stream, After::Streams(others)) => {
+                        Some(others.iter().chain([stream]).map(Lane::of).collect())
+                    }
+                    Used::On(_, After::Device) => None,
+                };
+                turn.graphs.get(block.ticket).put_back(block.address(), streams.as_deref(), users);
+            }
+            Some((id, _)) => {
+                turn.graphs.get(*id).wait_for(&users);
+                turn.graphs.get(*id).owned.push(block);
+            }
+            None => turn.set_aside(&self.arenas, block, users.fences),
+        }
+        turn.watch();
+        Ok(())
+    }
+
+    fn find_users(self: &Arc<Self>, turn: &mut Turn<'_>, block: &Block, used: Used<'_>) -> Result<Found> {
+        let mut found = Found::default();
+        match used {
+            Used::WhereAllocated if block.tenant == Tenant::GRAPH => found.users.unfenced = true,
+            Used::WhereAllocated => {
+                let mut arena = self.arenas.lock(block.tenant.slot());
+                let stream = arena.tenancy.as_ref().and_then(|tenancy| tenancy.stream).filter(|_| arena.issued(block));
+                match (stream, stream.map(|stream| self.announced_capture_of(stream)).transpose()?.flatten()) {
+                    (Some(stream), Some(capture)) => found.captures(capture, stream),
+                    (Some(stream), None) => arena.mark(stream).map(|()| found.users.fences.extend(arena.fence()))?,
+                    (None, _) => found.users.fences.extend([turn.device_fence()]),
+                }
+            }
+            Used::On(stream, After::Streams(others)) => {
+                for stream in others.iter().chain([stream]) {
+                    match self.inspect(stream)? {
+                        State::Capturing(capture) => found.captures(capture, stream.driver_stream()),
+                        State::Running(identity) => {
+                            let mut arena = self.admit(turn, stream, identity)?;
+                            arena.mark(stream.driver_stream())?;
+                            found.users.fences.extend(arena.fence());
+                        }
+                    }
+                }
+            }
+            Used::On(stream, After::Device) => match self.capture_of(stream)? {
+                Some(capture) => {
+                    found.captures(capture, stream.driver_stream());
+                    turn.add_device_in_capture(&mut found.users);
+                }
+                None => found.users.fences.extend([turn.device_fence()]),
+            },
+        }
+        Ok(found)
+    }
+}
+
+impl Found {
+    fn captures(&mut self, capture: CaptureId, stream: RawStream) {
+        self.users.captures.push(capture);
+        self.capturing.push(stream);
+    }
+
+    /// The graph pool that keeps `block` for the graphs being captured, which may all use it, and a count of that.
+    fn keeper(&self, central: &mut Central, block: &Block) -> Result<Option<(u32, Arc<()>)>> {
+        let (mut id, mut keeper) = ((block.tenant == Tenant::GRAPH).then_some(block.ticket), None);
+        for (&capture, &stream) in self.users.captures.iter().zip(&self.capturing) {
+            id = Some(keeper.insert(central.hold_graph_pool(id, Some(capture), stream)?).0);
+        }
+        Ok(keeper)
+    }
+}
+
+impl Central {
+    /// Adds all work on the device to `users`, while a stream captures. Only an announcement can promise that fence.
+    fn add_device_in_capture(&mut self, users: &mut Users) {
+        if self.events.is_paused() { users.fences.extend([self.device_fence()]) } else { users.unfenced = true }
+    }
+
+    /// Frees `block` behind `fences`, and behind its previous owner.
+    pub fn set_aside(&mut self, arenas: &Arenas, block: Block, mut fences: Fences) {
+        let mut home = arenas.lock(block.tenant.slot());
         if fences.iter().all(|fence| fence.tenant() != block.tenant) {
             fences.extend(home.fence_of(block.tenant));
         }
         let (class, mut batch) = (Class::of(block.size), Batch::new(fences.clone()));
         home.heap.evict(block.ticket, class, &fences, |range| batch.insert(class, range));
-        if home.issued(&block) { &mut home.tally } else { &mut turn.departed }.freed(block.size);
+        if home.issued(&block) { &mut home.tally } else { &mut self.departed }.freed(block.size);
         drop(home);
-        turn.unowned.add(batch);
-        turn.watch();
-        Ok(())
+        self.unowned.add(batch);
     }
 }

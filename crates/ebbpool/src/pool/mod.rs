@@ -10,6 +10,8 @@ mod builder;
 mod central;
 mod compact;
 mod ebb;
+mod graph_memory;
+mod graphs;
 mod heap;
 mod hooks;
 mod late_free;
@@ -36,10 +38,13 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock};
 pub use builder::PoolBuilder;
 use central::Central;
 pub use compact::Compacted;
+pub use graphs::GraphPool;
 pub use hooks::{Collection, HookId};
+use late_free::Used;
 pub use relocate::Relocated;
 use request::Request;
 pub use stats::Stats;
+use tenancy::State;
 
 use crate::block::{Block, FreeError, Issuer, check_align};
 use crate::clock::Alarm;
@@ -48,13 +53,14 @@ use crate::error::{Error, Result};
 use crate::fit::GRAIN;
 use crate::fork::Process;
 use crate::lock::locked;
+use crate::order::Tenant;
 use crate::resource::{After, Resource, Trimmed, Wait};
 use crate::stream::Stream;
 
 /// A stream-ordered memory pool on one device. Clones share the pool, and any thread may use it.
 ///
 /// Dropping the last clone waits for the work that may still use its memory, and gives all of it back, live
-/// blocks too.
+/// blocks and that of graphs too. During an [announced](Device::announce_capture) capture, that is put off to its end.
 #[derive(Clone)]
 pub struct Pool {
     shared: Arc<Shared>,
@@ -73,6 +79,8 @@ struct Shared {
     upstream: Option<upstream::Upstream>,
     alarm: OnceLock<Alarm>,
     hooks: hooks::Hooks,
+    /// For the chunks of graph pools.
+    side_stream: OnceLock<Stream>,
 }
 
 impl Pool {
@@ -90,6 +98,8 @@ impl Pool {
     ///
     /// The memory's last owner may still have work queued ahead on `stream`. So before another stream first
     /// uses the block, it must [wait for](Stream::wait_for) this one.
+    ///
+    /// While `stream` captures a graph, the memory comes from a [`GraphPool`] of that graph's own.
     #[inline(always)]
     pub fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
         match self.allocate_warm(size, stream) {
@@ -133,7 +143,10 @@ impl Pool {
         let Some(request) = Request::new(size, check_align(align)?) else {
             return if size == 0 { Ok(Block::empty()) } else { Err(shared.refuse(size)) };
         };
-        let identity = shared.identify(stream)?;
+        let identity = match shared.inspect(stream)? {
+            State::Running(identity) => identity,
+            State::Capturing(capture) => return shared.allocate_in_graph(None, Some(capture), request, stream),
+        };
         let mut found = shared.find(stream, identity);
         drop(found.take_if(|arena| arena.is_pressed(request)));
         if found.is_none() {
@@ -155,9 +168,12 @@ impl Pool {
         if block.size == 0 || !shared.process.is_current() {
             return Ok(());
         }
+        let identity = match shared.issuer.check(&block).and_then(|()| shared.inspect(stream)) {
+            Ok(State::Running(identity)) if block.tenant != Tenant::GRAPH => identity,
+            Ok(_) => return shared.free_behind(block, Used::On(stream, After::Streams(&[]))),
+            Err(error) => return Err(FreeError::new(error, block)),
+        };
         let marked_arena = || {
-            shared.issuer.check(&block)?;
-            let identity = shared.identify(stream)?;
             let admit = || shared.admit(&mut locked(&shared.central), stream, identity);
             let mut arena = shared.find(stream, identity).map_or_else(admit, Ok)?;
             arena.mark(stream.driver_stream()).map(|()| arena)

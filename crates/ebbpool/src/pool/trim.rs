@@ -80,6 +80,10 @@ impl Shared {
 impl Turn<'_> {
     fn release_on_request(&mut self, keep: u64, wait: Wait) -> Result<u64> {
         self.pages.do_chores()?;
+        if wait == Wait::Yes {
+            let arenas = self.arenas();
+            self.reap_all_graphs(arenas);
+        }
         let mut quota = self.quota_down_to(keep, 0);
         let outcome = self.release(&mut quota, wait);
         if wait == Wait::Yes {
@@ -107,6 +111,10 @@ impl Turn<'_> {
     pub fn release(&mut self, quota: &mut Quota, wait: Wait) -> Result<()> {
         let arenas = self.arenas();
         self.settle(arenas);
+        // An upstream's free may wait for the whole device.
+        if self.policy.chunked && (self.is_capturing() || wait == Wait::No && self.graphs.may_be_capturing()) {
+            return Ok(());
+        }
         self.release_ready(quota)?;
         if quota.is_met() {
             return Ok(());
@@ -123,7 +131,7 @@ impl Turn<'_> {
         for unit in units {
             if !quota.is_met() && self.unowned.age_of(unit) > 0 && self.unowned.has_all_of(unit) {
                 let fences = self.unowned.each_fence_over(unit);
-                self.unlocked(|| fences.iter().try_for_each(Fence::synchronize))?;
+                self.unlocked(|| fences.iter().filter(|fence| !fence.is_promised()).try_for_each(Fence::synchronize))?;
                 self.unowned.poll();
                 self.release_ready(quota)?;
             }
@@ -149,6 +157,7 @@ impl Turn<'_> {
             });
             quota.released += match &self.shared.upstream {
                 _ if batch.is_empty() => 0,
+                Some(_) if self.is_capturing() => 0,
                 Some(upstream) => self.return_chunks(&batch, &upstream.stream)?,
                 None => self.release_handles(&batch)?,
             };

@@ -6,12 +6,12 @@
 mod api;
 
 use std::ffi::{CStr, c_int};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use api::{Access, Api, Missing, Opaque, Properties};
 
-use super::{Await, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
+use super::{Await, CaptureId, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
 use crate::error::{Error, Result};
 use crate::lock::locked;
 use crate::range::{Range, RangeSet};
@@ -45,6 +45,7 @@ macro_rules! call_on_stream {
 }
 
 // After the macros, which it uses.
+mod capture;
 mod whole;
 
 pub(crate) struct Cuda {
@@ -172,12 +173,6 @@ impl Driver for Cuda {
         self.has_pages
     }
 
-    fn relax_thread(&self) {
-        let mut mode = api::CAPTURE_RELAXED;
-        // SAFETY: the pointer is to a local. With a valid mode, this fails only once the driver has shut down.
-        let _ = unsafe { call_in_context!(self, cuThreadExchangeStreamCaptureMode(&mut mode)) };
-    }
-
     fn as_peer(&self) -> Peer {
         Peer(self.device)
     }
@@ -205,6 +200,7 @@ impl Driver for Cuda {
     }
 
     fn reserve(&self, len: u64) -> Result<Range> {
+        let _relaxed = self.relax();
         let mut at = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call_in_context!(self, cuMemAddressReserve(&mut at, len as usize, self.page as usize, 0, 0)) }?;
@@ -212,11 +208,13 @@ impl Driver for Cuda {
     }
 
     unsafe fn unreserve(&self, range: Range) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuMemAddressFree(range.at, range.len() as usize)) }
     }
 
     fn create(&self, len: u64, shareable: bool) -> Result<Handle> {
+        let _relaxed = self.relax();
         let plain = || self.create_with(len, &Properties::on(self.device));
         if !shareable || self.sharing_refused.load(Relaxed) {
             return plain();
@@ -229,6 +227,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn release(&self, handle: &Handle) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuMemRelease(handle.id)) }
     }
@@ -239,6 +238,7 @@ impl Driver for Cuda {
     }
 
     fn grant(&self, range: Range, peers: &[Peer]) -> Result<()> {
+        let _relaxed = self.relax();
         let mut devices: Vec<_> = peers.iter().map(|peer| peer.0).chain([self.device]).collect();
         devices.sort_unstable();
         devices.dedup();
@@ -272,15 +272,23 @@ impl Driver for Cuda {
             // First, because asking a capturing stream for its id ends the capture.
             call!(self.api, cuStreamIsCapturing(stream.0, &mut capture))?;
             if capture != 0 {
-                let advice = "the stream is capturing a graph: allocate before the capture and free after it";
-                return Err(Error::Unavailable(advice.into()));
+                return Err(Error::capturing());
             }
             call!(self.api, cuStreamGetId(stream.0, &mut id))?;
         }
         Ok(StreamId(id))
     }
 
+    fn capture_of(&self, stream: RawStream) -> Result<Option<CaptureId>> {
+        Ok(self.capture(stream)?.map(|(id, _)| id))
+    }
+
+    fn give_to_graph(&self, stream: RawStream, holder: Arc<()>) -> Result<()> {
+        self.retain_in_graph(stream, holder)
+    }
+
     fn is_idle(&self, stream: RawStream) -> Result<bool> {
+        let _relaxed = self.check_legacy(stream).map(|()| self.relax())?;
         // SAFETY: a `RawStream` is alive.
         match unsafe { call_on_stream!(self, stream, cuStreamQuery(stream.0)) } {
             Err(Error::Driver(error)) if error.code == api::NOT_READY => Ok(false),
@@ -301,6 +309,7 @@ impl Driver for Cuda {
     }
 
     fn record(&self, event: &Event, stream: RawStream) -> Result<()> {
+        self.check_legacy(stream)?;
         // SAFETY: an `Event` and a `RawStream` are alive.
         unsafe { call_on_stream!(self, stream, cuEventRecord(event.0, stream.0)) }
     }
@@ -313,6 +322,7 @@ impl Driver for Cuda {
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {
+        let _relaxed = self.relax();
         // SAFETY: an `Event` is alive.
         let query = || unsafe { (self.api.cuEventQuery)(event.0) };
         let status = match query() {
@@ -323,16 +333,21 @@ impl Driver for Cuda {
     }
 
     fn wait(&self, stream: RawStream, event: &Event) -> Result<()> {
+        self.check_legacy(stream)?;
         // SAFETY: an `Event` and a `RawStream` are alive.
         unsafe { call_on_stream!(self, stream, cuStreamWaitEvent(stream.0, event.0, 0)) }
     }
 
     fn synchronize(&self, what: Await<'_>) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: an `Event` and a `RawStream` are alive.
         unsafe {
             match what {
                 Await::Event(event) => call_in_context!(self, cuEventSynchronize(event.0)),
-                Await::Stream(stream) => call_in_context!(self, cuStreamSynchronize(stream.0)),
+                Await::Stream(stream) => {
+                    self.check_legacy(stream)?;
+                    call_in_context!(self, cuStreamSynchronize(stream.0))
+                }
                 Await::Device => call_in_context!(self, cuCtxSynchronize()),
             }
         }
