@@ -152,6 +152,11 @@ typedef struct {
 // Any stream will do. The default one, and those that are attached or were created here, are many times faster.
 typedef void *ebbpool_stream;
 
+// Names memory of one pool that several CUDA graphs share: what one frees during its capture, the next may use on the
+// same stream. So they must be launched one at a time. A graph that shares nothing needs none: `ebbpool_allocate` on a
+// capturing stream makes one for it.
+typedef uint64_t ebbpool_graph_pool;
+
 // A garbage collector. It should have freed what it can when it returns.
 typedef void (*ebbpool_collector)(ebbpool_collection collection, void *user);
 
@@ -257,12 +262,13 @@ ebbpool_status ebbpool_share_with(const ebbpool_pool *pool, int32_t peer_device)
 // too. If writing has ever failed, the log stops there, and this says why.
 ebbpool_status ebbpool_flush_log(const ebbpool_pool *pool);
 
-// Creates a stream for all pools on this one's device. It does not synchronize with the default stream, and must not
-// capture a graph. End it with `ebbpool_stream_release`.
+// Creates a stream for all pools on this one's device. It does not synchronize with the default stream, and may
+// capture a graph only after `ebbpool_capture_begin`. End it with `ebbpool_stream_release`.
 ebbpool_status ebbpool_stream_create(const ebbpool_pool *pool, uint32_t flags, ebbpool_stream *out);
 
 // Makes a stream of yours fast, for all pools on this one's device. They record events on it at any time and from any
-// thread, so until `ebbpool_stream_release` it must not be destroyed, and must not capture a graph.
+// thread, so until `ebbpool_stream_release` it must not be destroyed, and may capture a graph only after
+// `ebbpool_capture_begin`.
 //
 // Attaching it again adds a count, and keeps the first flags.
 ebbpool_status ebbpool_stream_attach(const ebbpool_pool *pool, ebbpool_stream stream, uint32_t flags);
@@ -306,6 +312,38 @@ ebbpool_status ebbpool_free_after(const ebbpool_pool *pool, void *pointer, const
 
 // As `ebbpool_free`, after all the work now queued on the device.
 ebbpool_status ebbpool_free_after_device(const ebbpool_pool *pool, void *pointer);
+
+// Announces that a stream of the pool's device is about to capture a graph. Call it before the capture begins, and
+// `ebbpool_capture_end` after it has ended. Announcements are counted.
+//
+// Meanwhile attached streams may capture too, and no pool does anything on any thread that could end the capture. So
+// calls are slower, no hook runs, and what a stream frees serves only that stream until the end. A stream that is not
+// attached may capture with no announcement, if it is non-blocking and nothing meanwhile waits for the whole device.
+ebbpool_status ebbpool_capture_begin(const ebbpool_pool *pool);
+
+// Ends one announcement that was made with this pool.
+ebbpool_status ebbpool_capture_end(const ebbpool_pool *pool);
+
+// Makes a graph pool, with no memory yet.
+ebbpool_status ebbpool_graph_pool_create(const ebbpool_pool *pool, ebbpool_graph_pool *out);
+
+// Gives up the name. The memory stays at its addresses until its pointers are freed and its graphs destroyed too.
+ebbpool_status ebbpool_graph_pool_release(const ebbpool_pool *pool, ebbpool_graph_pool graph_pool);
+
+// As `ebbpool_allocate`, in a graph pool. `stream` must be capturing, or else be attached. Free it as any pointer.
+ebbpool_status ebbpool_graph_allocate(const ebbpool_pool *pool,
+                                      ebbpool_graph_pool graph_pool,
+                                      size_t size,
+                                      ebbpool_stream stream,
+                                      void **out);
+
+// Makes `size` bytes at `pointer` live again, to go back to an earlier state. They must be free memory of this graph pool.
+// Ordering their new use after their last is up to you.
+ebbpool_status ebbpool_graph_allocate_at(const ebbpool_pool *pool,
+                                         ebbpool_graph_pool graph_pool,
+                                         void *pointer,
+                                         size_t size,
+                                         ebbpool_stream stream);
 
 // Registers a garbage collector that may free the pool's memory.
 //
