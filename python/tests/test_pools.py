@@ -136,4 +136,6 @@ def test_other_threads_run_while_an_allocation_or_a_free_blocks(python):
         arrays = [pool.empty(1) for _ in range(20_000)]
         assert all(array.free() for array in arrays[:10_000])
         del arrays
+        # At exit there would be nobody to drain the last rows.
+        pool.flush_log()
     """)
