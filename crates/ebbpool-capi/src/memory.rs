@@ -154,9 +154,7 @@ pub(crate) fn hand_out(
     stream: &Stream,
     outcome: ebbpool::Result<Block>,
 ) -> Result<*mut c_void> {
-    if let Some(log) = pool.log.as_ref().filter(|_| size > 0) {
-        log.rows.allocated(&outcome, size as u64, stream.as_raw());
-    }
+    pool.log_allocation(&outcome, size as u64, stream);
     let block = outcome?;
     let address = block.address();
     match &pool.log {

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-use ebbpool::{Backend, Device, HookId, Pool, Size};
+use ebbpool::{Backend, Block, Device, HookId, Pool, Size, Stream};
 
 use crate::choice::Choice;
 use crate::entry::{given, report, strings};
@@ -71,6 +71,14 @@ impl ebbpool_pool {
     #[inline(always)]
     pub(crate) fn is_inherited(&self) -> bool {
         self.streams.device().is_inherited()
+    }
+
+    /// Logs the `outcome` of a request, if there is a log and it was for any bytes.
+    #[inline]
+    pub(crate) fn log_allocation(&self, outcome: &ebbpool::Result<Block>, size: u64, stream: &Stream) {
+        if let Some(log) = self.log.as_ref().filter(|_| size > 0) {
+            log.rows.allocated(outcome, size, stream.as_raw());
+        }
     }
 
     /// Another count.

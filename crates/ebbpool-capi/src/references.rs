@@ -134,9 +134,7 @@ unsafe impl Resource for Origin {
             Some((address, _)) => Ok(unsafe { Block::from_raw(address, size) }),
             None => {
                 let outcome = self.pool.pool.allocate_aligned(size, align, stream);
-                if let Some(log) = self.pool.log.as_ref().filter(|_| size > 0) {
-                    log.rows.allocated(&outcome, size, stream.as_raw());
-                }
+                self.pool.log_allocation(&outcome, size, stream);
                 outcome
             }
         }

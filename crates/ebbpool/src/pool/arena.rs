@@ -46,7 +46,7 @@ pub(super) struct Deferred {
 #[repr(C)]
 pub(super) struct Arena {
     /// The key of the stream, if its frees need no driver call. One comparison admits it to the warm path.
-    pub warm_key: u64,
+    warm_key: u64,
     /// The same for frees, unless the pool is shedding.
     pub warm_free_key: u64,
     pub tenant: Tenant,
@@ -100,6 +100,18 @@ impl Arena {
     #[inline(always)]
     pub fn is_pressed(&self, request: Request) -> bool {
         self.tally.live.wrapping_add(request.size as i64) > self.pressure_mark
+    }
+
+    /// The warm allocation, for the stream with this `key`.
+    #[inline(always)]
+    pub fn take_warm(&mut self, key: u64, request: Request) -> Option<Block> {
+        if self.warm_key == key && !self.is_pressed(request) { self.take(request) } else { None }
+    }
+
+    /// Whether the stream with this `key` may `put_back` `block` with nothing else to do.
+    #[inline(always)]
+    pub fn frees_warm(&self, key: u64, block: &Block) -> bool {
+        self.warm_free_key == key && self.issued(block)
     }
 
     #[inline(always)]

@@ -11,8 +11,7 @@ impl Pool {
     #[inline(always)]
     pub(crate) fn allocate_at_once(&self, size: u64, stream: &Stream) -> Option<Block> {
         let request = Request::new(size, GRAIN).filter(|_| self.shared.process.is_current())?;
-        let mut arena = self.shared.arenas.get(stream.slot)?.try_lock()?;
-        if arena.warm_key == stream.key && !arena.is_pressed(request) { arena.take(request) } else { None }
+        self.shared.arenas.get(stream.slot)?.try_lock()?.take_warm(stream.key, request)
     }
 
     /// Leaves an empty block in place of one that it frees.
@@ -20,7 +19,7 @@ impl Pool {
     pub(crate) fn free_at_once(&self, block: &mut Block, stream: &Stream) -> bool {
         let arena = self.shared.arenas.get(stream.slot).filter(|_| self.shared.process.is_current());
         match arena.and_then(|arena| arena.try_lock()) {
-            Some(mut arena) if arena.warm_free_key == stream.key && arena.issued(block) => {
+            Some(mut arena) if arena.frees_warm(stream.key, block) => {
                 arena.put_back(std::mem::replace(block, Block::empty()));
                 true
             }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::block::{Issuer, MAX_SIZE};
+use crate::block::Issuer;
 use crate::capture::Listener;
 use crate::device::{Device, Meter};
 use crate::error::{Error, Result};
@@ -13,6 +13,7 @@ use crate::resource::Resource;
 use crate::size::{Bytes, Size};
 
 use super::central::Central;
+use super::limits::most_held;
 use super::policy::Policy;
 use super::request::Class;
 use super::table::Arenas;
@@ -163,15 +164,13 @@ impl PoolBuilder {
         if let Some(why) = self.conflict(limit, soft_limit, initial) {
             return Err(Error::InvalidArgument(why));
         }
-        // An upstream may have more memory than the device.
-        let capacity = if self.upstream.is_some() { MAX_SIZE } else { self.device.capacity() };
         // An initial size that equals the limit is meant to fit under it.
         let initial = initial.checked_next_multiple_of(page).unwrap_or(u64::MAX);
         let initial = limit.map_or(initial, |limit| initial.min(limit / page * page));
         Ok(Policy {
             page,
             limit,
-            most: limit.unwrap_or(u64::MAX).min(capacity) / page * page,
+            most: most_held(limit, &self.device, self.upstream.is_some()),
             held_before: 0,
             slack: self.slack,
             initial,

@@ -1,13 +1,20 @@
 //! Changing the limit of a pool that is in use, and starting its peaks afresh.
 
 use crate::block::MAX_SIZE;
+use crate::device::Device;
 use crate::error::Result;
 use crate::size::Size;
 
 use super::Pool;
 
+/// The most that a pool may hold under `limit`, in whole pages. A given upstream may have more memory than the device.
+pub(super) fn most_held(limit: Option<u64>, device: &Device, upstream_is_given: bool) -> u64 {
+    let capacity = if upstream_is_given { MAX_SIZE } else { device.capacity() };
+    limit.unwrap_or(u64::MAX).min(capacity) / device.page_size() * device.page_size()
+}
+
 impl Pool {
-    /// The most that it may hold, if it has a limit. An [inherited](crate::Device::is_inherited) pool has none.
+    /// The most that it may hold, if it has a limit. An [inherited](Device::is_inherited) pool has none.
     pub fn limit(&self) -> Option<u64> {
         if self.device().is_inherited() { None } else { self.shared.turn().policy.limit }
     }
@@ -20,10 +27,8 @@ impl Pool {
         let (shared, device) = (&self.shared, self.device());
         shared.process.check()?;
         let limit = limit.map(Size::validate).transpose()?.map(|limit| limit.bytes_on(device));
-        // An upstream may have more memory than the device.
         let is_given = shared.upstream.as_ref().is_some_and(|upstream| !upstream.is_ours);
-        let capacity = if is_given { MAX_SIZE } else { device.capacity() };
-        let most = limit.unwrap_or(u64::MAX).min(capacity) / device.page_size() * device.page_size();
+        let most = most_held(limit, device, is_given);
 
         let mut turn = shared.turn();
         let held = turn.held() + turn.transfers.arriving;

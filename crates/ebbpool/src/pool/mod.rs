@@ -113,8 +113,7 @@ impl Pool {
     #[inline(always)]
     pub fn allocate_warm(&self, size: u64, stream: &Stream) -> Option<Block> {
         let request = Request::new(size, GRAIN).filter(|_| self.shared.process.is_current())?;
-        let mut arena = self.shared.arenas.get(stream.slot)?.lock();
-        if arena.warm_key == stream.key && !arena.is_pressed(request) { arena.take(request) } else { None }
+        self.shared.arenas.get(stream.slot)?.lock().take_warm(stream.key, request)
     }
 
     /// Frees `block` after the work now queued on `stream`. Does not wait.
@@ -127,7 +126,7 @@ impl Pool {
             && let Some(arena) = self.shared.arenas.get(stream.slot)
         {
             let mut arena = arena.lock();
-            if arena.warm_free_key == stream.key && arena.issued(&block) {
+            if arena.frees_warm(stream.key, &block) {
                 arena.put_back(block);
                 return Ok(());
             }

@@ -88,8 +88,7 @@ unsafe impl Resource for Callbacks {
 
 impl Drop for Callbacks {
     fn drop(&mut self) {
-        // SAFETY: the default stream always exists.
-        let stream = unsafe { Stream::raw(&self.ledger.device, 0) };
+        let stream = Stream::legacy(&self.ledger.device);
         for (address, size) in self.ledger.close().unwrap_or_default() {
             // There is nobody left to tell of a failure.
             let _ = (self.free)(address, size, &stream);
