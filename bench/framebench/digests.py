@@ -16,6 +16,8 @@ from typing import Any
 VARIABLES = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "CUPY_ACCELERATORS": ""}
 
 _WORDS_AT_ONCE = 1 << 24
+# Without CUB, CuPy gives each sum to one thread block, so a long one is taken in rows.
+_ROW = 1 << 12
 
 
 class Digests:
@@ -45,7 +47,9 @@ class Digests:
         for start in range(0, len(words), _WORDS_AT_ONCE):
             part = words[start : start + _WORDS_AT_ONCE]
             weights = library.arange(1, 2 * len(part), 2, dtype=library.int64, **place)
-            self._sums[kind].append((weights * part).sum())
+            products, whole = weights * part, len(part) - len(part) % _ROW
+            rows = products[:whole].reshape(whole // _ROW, _ROW).sum(1)
+            self._sums[kind].append(rows.sum() + products[whole:].sum())
 
     def _watch_torch(self) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook
