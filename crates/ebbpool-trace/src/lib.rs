@@ -18,6 +18,7 @@
 #![forbid(unsafe_code)]
 
 mod builder;
+mod details;
 mod error;
 pub mod limits;
 mod minstd;
@@ -29,6 +30,7 @@ mod workload;
 
 use std::io::Read;
 
+pub use details::{Details, Failure, Format, Frame, HeapChange, HeapEvent};
 pub use error::Error;
 pub use trace::{Action, Figures, Op, Trace};
 pub use workload::{Workload, churn};
@@ -39,6 +41,8 @@ pub use workload::{Workload, churn};
 pub struct ReadOptions {
     /// The device whose rows to read. A log of several devices is refused without it.
     pub device: Option<u32>,
+    /// Whether to keep the [`Details`].
+    pub details: bool,
 }
 
 /// Reads an RMM allocation log of any version: plain, gzip or xz, recognised by its content.

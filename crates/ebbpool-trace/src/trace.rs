@@ -3,6 +3,8 @@
 //! Every free names a slot that holds a block, every allocation names one that does not, and no
 //! size is 0. So a replay needs only a vector indexed by slot, and no checks.
 
+use crate::details::{Details, Format};
+
 /// What an [`Op`] does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -54,11 +56,13 @@ pub struct Figures {
 }
 
 /// Allocations and frees, in the order in which they happened.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Trace {
     pub(crate) ops: Vec<Op>,
     pub(crate) slots: usize,
     pub(crate) figures: Figures,
+    pub(crate) format: Format,
+    pub(crate) details: Details,
 }
 
 impl Trace {
@@ -75,5 +79,15 @@ impl Trace {
     /// The input's figures.
     pub fn figures(&self) -> &Figures {
         &self.figures
+    }
+
+    /// The kind of input that it came from.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// What else the input says. All empty unless [`ReadOptions::details`](crate::ReadOptions::details) was set.
+    pub fn details(&self) -> &Details {
+        &self.details
     }
 }

@@ -1,0 +1,99 @@
+//! What a log says besides its operations: who asked, when and where, what failed, and what the allocator held.
+//!
+//! A position `at` is the number of operations that came before.
+
+/// The kind of input that a trace came from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Format {
+    /// A generated workload.
+    #[default]
+    Workload,
+    /// An allocation log in RMM's format, which is ebbpool's too.
+    Log,
+    /// A PyTorch memory snapshot.
+    Snapshot,
+    /// A table of buffers and their lifetimes.
+    Lifetimes,
+}
+
+/// Kept only if [`ReadOptions::details`](crate::ReadOptions::details) asks. It adds at most 16 bytes an operation.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Details {
+    /// For each allocation in order, where the recorded allocator put it. Empty if the input has no addresses.
+    pub addresses: Vec<u64>,
+    /// For each allocation in order, its index in [`sites`](Self::sites). Empty if the input names none.
+    pub site_of: Vec<u32>,
+    /// For each operation, the seconds since the first. Never falls. Empty if the input has no times.
+    pub seconds: Vec<f32>,
+    /// Each distinct call site or label, as indices in [`frames`](Self::frames), innermost first. An allocation of
+    /// unknown origin has one with no frames.
+    pub sites: Vec<Vec<u32>>,
+    /// Each distinct frame or label.
+    pub frames: Vec<Frame>,
+    /// For each stream, what the input calls it.
+    pub streams: Vec<String>,
+    /// The allocations that failed, in order.
+    pub failures: Vec<Failure>,
+    /// What the recorded allocator took from the device and gave back, in order. Empty if the input does not say.
+    pub heap: Vec<HeapEvent>,
+    /// How many of the first operations stand for blocks that were already live when the recording began.
+    pub earlier: usize,
+}
+
+/// A line of a call stack, or a label, which has only a name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Frame {
+    /// The function, or the label.
+    pub name: String,
+    /// Empty if unknown.
+    pub file: String,
+    /// 0 if unknown.
+    pub line: u32,
+}
+
+/// An allocation that the recorded allocator refused.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Failure {
+    /// Its position.
+    pub at: usize,
+    /// The bytes asked for.
+    pub size: u64,
+    /// Its stream, if an operation uses that too.
+    pub stream: Option<u16>,
+    /// Its index in [`Details::sites`].
+    pub site: Option<u32>,
+    /// Its line, in a text file.
+    pub line: Option<u64>,
+    /// What the device had free then.
+    pub device_free_bytes: Option<u64>,
+}
+
+/// A change in the recorded allocator's memory, other than an allocation or a free.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HeapEvent {
+    /// Its position.
+    pub at: usize,
+    /// What happened.
+    pub change: HeapChange,
+    /// Where the range starts.
+    pub address: u64,
+    /// Its length in bytes.
+    pub size: u64,
+}
+
+/// What a [`HeapEvent`] does to its range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HeapChange {
+    /// It is taken from the device. None of it was held before.
+    Taken,
+    /// It goes back to the device. All of it was held before.
+    Released,
+    /// The program has freed the block there, which stays in the trace until other streams are done with it.
+    Pending,
+}
