@@ -73,7 +73,9 @@ def _measure_row(
             workers.callback(worker.close)
             return worker
 
-        bench = Bench(start, gauge, options.rounds, options.idle_seconds)
+        bench = Bench(
+            start, gauge, options.rounds, options.idle_seconds, side_by_side=options.side_by_side
+        )
         return MEASURES[name.partition("/")[0]](bench, program)
 
 
@@ -96,6 +98,11 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     run.add_argument("--rounds", type=int, default=3, help="timed runs of each (%(default)s)")
     run.add_argument(
         "--idle-seconds", type=float, default=60, help="the longest idle wait (%(default)s)"
+    )
+    run.add_argument(
+        "--side-by-side",
+        action="store_true",
+        help="do a row's untimed runs at once. The device must have room for them all",
     )
     merge = commands.add_parser("tables", help="merge saved results into Markdown")
     merge.add_argument("files", type=Path, nargs="+")

@@ -1,7 +1,8 @@
-"""Each kind of row. Only one worker runs on the device at a time."""
+"""Each kind of row. A run that is timed or gauged has the device to itself."""
 
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -30,31 +31,40 @@ class Bench:
     rounds: int
     idle_seconds: float
     sleep: Callable[[float], None] = time.sleep
+    side_by_side: bool = False
+
+    def untimed(self, jobs: Mapping[str, Callable[[], Outcome]]) -> Row:
+        with ThreadPoolExecutor(len(jobs) if self.side_by_side else 1) as threads:
+            return dict(zip(jobs, threads.map(lambda job: job(), jobs.values()), strict=True))
 
 
 def wall_time(bench: Bench, program: Program) -> Row:
-    """A first run gives the peak, and loads and builds all that the timed ones need."""
+    """A first run loads and builds all that the timed ones need."""
     workers = {name: bench.start(program, name, {}) for name in program.allocators}
-    for worker in workers.values():
-        worker.await_imports()
     row: Row = {}
-    for name, worker in workers.items():
-        first, peak = peak_during(bench.gauge, worker.run)
-        fine: Outcome = {"peak_bytes": peak, "first_seconds": first.get("seconds"), "seconds": []}
-        row[name] = first if "failure" in first else fine
-        if "failure" in first:
-            worker.close()
+    for name, first in bench.untimed({name: one.run for name, one in workers.items()}).items():
+        row[name] = first if "failure" in first else {"seconds": []}
     names = list(workers)
     for turn in range(bench.rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             if "failure" in row[name]:
+                workers[name].close()
                 continue
-            outcome = workers[name].run()
+            if turn == 0:
+                outcome, row[name]["peak_bytes"] = peak_during(bench.gauge, workers[name].run)
+            else:
+                outcome = workers[name].run()
             if "failure" in outcome:
                 row[name] = outcome
                 workers[name].close()
             else:
                 row[name]["seconds"].append(outcome["seconds"])
+    # What a process keeps between runs, such as its context, shows when it ends.
+    for name, worker in workers.items():
+        before = bench.gauge.used_bytes()
+        worker.close()
+        if "failure" not in row[name]:
+            row[name]["peak_bytes"] += before - bench.gauge.used_bytes()
     return row
 
 
@@ -62,7 +72,7 @@ def results(bench: Bench, program: Program) -> Row:
     """The default allocator runs twice, which shows the results that never repeat anyway."""
     allocators = {name: name for name in program.allocators} | {REPEAT: DEFAULT}
     workers = {name: bench.start(program, on, digests.VARIABLES) for name, on in allocators.items()}
-    return {name: _once(worker, digest=True) for name, worker in workers.items()}
+    return bench.untimed({name: partial(_once, one, digest=True) for name, one in workers.items()})
 
 
 def smallest_cap(bench: Bench, program: Program) -> Row:
@@ -74,7 +84,8 @@ def smallest_cap(bench: Bench, program: Program) -> Row:
     uncapped = _once(probe, live=True)
     if "failure" in uncapped:
         return dict.fromkeys(workers, uncapped)
-    return {name: _bisect(fresh, uncapped["live_bytes"]) for name, fresh in workers.items()}
+    live = uncapped["live_bytes"]
+    return bench.untimed({name: partial(_bisect, fresh, live) for name, fresh in workers.items()})
 
 
 def _bisect(fresh: list[Worker], live_bytes: int) -> Outcome:

@@ -21,7 +21,6 @@ _SETTINGS = ("EBBPOOL_", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUPY_
 
 
 class Worker(Protocol):
-    def await_imports(self) -> None: ...
     def run(self, **request: object) -> Outcome: ...
     def close(self) -> None: ...
 
@@ -51,14 +50,11 @@ class Process:
             bufsize=0,
         )
 
-    def await_imports(self) -> None:
+    def run(self, **request: object) -> Outcome:
+        assert self._process.stdin
         if not self._is_ready:
             self._reply()
             self._is_ready = True
-
-    def run(self, **request: object) -> Outcome:
-        assert self._process.stdin
-        self.await_imports()
         with suppress(BrokenPipeError):
             self._process.stdin.write(json.dumps(request).encode() + b"\n")
         return self._reply()

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import tempfile
+import threading
 import unittest
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -25,9 +26,6 @@ class Scripted:
     def __init__(self, device: "Device", allocator: str) -> None:
         self.device, self.allocator = device, allocator
 
-    def await_imports(self) -> None:
-        self.device.order.append("imported")
-
     def run(self, **request: object) -> Outcome:
         self.device.order.append(self.allocator)
         return self.device.script(self, request)
@@ -43,13 +41,19 @@ class Device:
         self.script = script
         self.held: dict[Scripted, int] = {}
         self.order: list[str] = []
+        self.passing = 0
         self.bench = measures.Bench(self.start, self, rounds=3, idle_seconds=60)
 
     def start(self, _program: Program, allocator: str, _variables: Mapping[str, str]) -> Scripted:
         return Scripted(self, allocator)
 
+    def swell(self, size: int) -> None:
+        """Use `size` more, until a poller has seen it."""
+        self.passing = size if threading.active_count() > 1 else 0
+
     def used_bytes(self) -> int:
-        return 7 + sum(list(self.held.values()))
+        passing, self.passing = self.passing, 0
+        return 7 + passing + sum(list(self.held.values()))
 
 
 def lines(measure: str, row: Row) -> list[str]:
@@ -58,22 +62,32 @@ def lines(measure: str, row: Row) -> list[str]:
 
 
 class Measures(unittest.TestCase):
-    def test_timed_runs_take_turns_after_a_first_that_gives_only_the_peak(self) -> None:
+    def test_timed_runs_take_turns_after_a_first_that_is_not_timed(self) -> None:
         def script(worker: Scripted, _: object) -> Outcome:
             is_first = worker not in device.held
-            device.held[worker] = {OURS: 10, DEFAULT: 30, EXPANDABLE: 20}[worker.allocator] * MIB
+            # The first run leaves a context, which the peak includes.
+            device.held[worker] = MIB
+            if not is_first:
+                device.swell({OURS: 9, DEFAULT: 29, EXPANDABLE: 19}[worker.allocator] * MIB)
             return {
                 "seconds": 99 if is_first else {OURS: 2.04, DEFAULT: 3}.get(worker.allocator, 2)
             }
 
         device = Device(script)
         row = measures.wall_time(device.bench, PROGRAM)
-        self.assertEqual(device.order[:3], ["imported"] * 3)
-        self.assertEqual(device.order[6::3], [OURS, DEFAULT, EXPANDABLE])
+        self.assertEqual(device.order[3::3], [OURS, DEFAULT, EXPANDABLE])
         self.assertEqual(row[DEFAULT]["seconds"], [3, 3, 3])
         time, peak = lines("time", row)
         self.assertTrue(time.endswith("| +2.0% | NO |"), time)
         self.assertEqual(peak, "| toy | 10 | 30 | 20 | yes |")
+
+    def test_side_by_side_the_untimed_runs_overlap(self) -> None:
+        together = threading.Barrier(4, timeout=30)
+        device = Device(lambda *_: {"digests": {"a": together.wait() >= 0}})
+        device.bench.side_by_side = True
+        self.assertTrue(
+            lines("results", measures.results(device.bench, PROGRAM))[0].endswith("| yes |")
+        )
 
     def test_the_search_finds_every_rung_and_the_top(self) -> None:
         for need in (*measures.LADDER, None):
