@@ -42,6 +42,8 @@ def run(program, name, needs, **variables):
         "catch_and_retry",
         "dead_cycles",
         "stream_order",
+        "foreign_stream_is_closed_first",
+        "default_stream_covers_blocking_ones",
         "arrays_from_a_scope",
         "capture_beside_housekeeping",
         "capture_that_forks",

@@ -117,6 +117,21 @@ def test_a_stream_outlives_its_memory_even_in_a_dead_cycle(with_cupy):
     """)
 
 
+def test_a_stream_that_its_owner_may_close_is_not_kept_for_the_free(with_cupy):
+    with_cupy("""
+        class Foreign:
+            def __cuda_stream__(self):
+                return 0, 0x1000
+
+        default, cuda.current = cuda.current, cuda.Stream.from_external(Foreign())
+        memory = cuda.alloc(1000)
+        cuda.current = default
+        assert ("destroyed", 0x1000) in cupy.log
+        del memory
+        assert ebbpool.stats().live_bytes == 0
+    """)
+
+
 def test_cupy_gets_its_own_error_and_goes_on(with_cupy):
     with_cupy("""
         try:

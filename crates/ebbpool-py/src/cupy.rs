@@ -11,7 +11,7 @@ use ebbpool_capi::ebbpool_status::EBBPOOL_OK;
 use ebbpool_capi::*;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyString, PyTuple};
 
 use crate::adoption::ebbpool_python_adopt;
 use crate::package::{self, call_object};
@@ -27,6 +27,8 @@ struct Parts {
     current_stream: Py<PyAny>,
     /// The class of the stream objects that do not keep their stream alive.
     external_stream: Py<PyAny>,
+    /// The attribute of a stream that has another library's object, if it came from one. That may close it at any time.
+    foreign_owner: Option<Py<PyString>>,
     unowned_memory: Py<PyAny>,
     memory_pointer: Py<PyAny>,
     /// Is told of each device, before the first allocation there.
@@ -63,7 +65,7 @@ impl CupyAllocator {
         let order = match stream {
             0 | 1 => Order::Default,
             PER_THREAD_STREAM => Order::PerThread(thread::current().id()),
-            _ if object.is_instance(parts.external_stream.bind(py))? => Order::Device,
+            _ if self.is_borrowed(&object)? => Order::Device,
             _ => Order::Stream(stream, object.unbind()),
         };
         let (pool, address) = allocate(py, number, size, stream).map_err(|error| self.translate(py, error))?;
@@ -74,6 +76,13 @@ impl CupyAllocator {
 }
 
 impl CupyAllocator {
+    /// Whether the stream may be destroyed while its object is alive.
+    fn is_borrowed(&self, stream: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let owner = self.parts.foreign_owner.as_ref().map_or(Ok(None), |name| stream.getattr_opt(name))?;
+        Ok(owner.is_some_and(|owner| !owner.is_none())
+            || stream.is_instance(self.parts.external_stream.bind(stream.py()))?)
+    }
+
     #[cold]
     fn translate(&self, py: Python<'_>, error: PyErr) -> PyErr {
         let arguments = (error.into_value(py),).into_pyobject(py);

@@ -27,6 +27,7 @@ def install(module: ModuleType) -> None:
             current_device=cuda.runtime.getDevice,
             current_stream=cuda.get_current_stream,
             external_stream=getattr(cuda, "ExternalStream", ()),
+            foreign_owner="_foreign_stream_ref" if hasattr(cuda.Stream, "from_external") else None,
             unowned_memory=cuda.UnownedMemory,
             memory_pointer=cuda.MemoryPointer,
             first_use=functools.partial(_share, cuda.runtime, set()),

@@ -1,6 +1,7 @@
 import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import cupy
 from common import LARGE, MIB, SLOW_FILL, expect, halve_until_it_fits, live, main, raises
@@ -41,11 +42,36 @@ def stream_order():
             slow_fill((1,), (32,), (first,))
         # The array has the last reference to a new stream.
         del first
-        with cupy.cuda.Stream(non_blocking=True):
-            second = cupy.zeros(LARGE, "uint8")
+        expect_reuse_to_wait()
+
+
+def expect_reuse_to_wait():
+    with cupy.cuda.Stream(non_blocking=True):
+        second = cupy.zeros(LARGE, "uint8")
+    cupy.cuda.Device().synchronize()
+    expect(int(second.get().sum()), 0)
+
+
+def foreign_stream_is_closed_first():
+    handle = cupy.cuda.runtime.streamCreateWithFlags(cupy.cuda.runtime.streamNonBlocking)
+    with cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))):
+        first = empty(LARGE)
+        cupy.RawKernel(SLOW_FILL, "slow_fill")((1,), (32,), (first,))
+    cupy.cuda.runtime.streamDestroy(handle)
+    del first
+    expect_reuse_to_wait()
+
+
+def default_stream_covers_blocking_ones():
+    """A plain `Stream()` and the default stream wait for each other with no event."""
+    slow_fill, blocking = cupy.RawKernel(SLOW_FILL, "slow_fill"), cupy.cuda.Stream()
+    for owner, user in ((cupy.cuda.Stream.null, blocking), (blocking, cupy.cuda.Stream.null)):
+        with owner:
+            first = empty(LARGE)
         cupy.cuda.Device().synchronize()
-        expect(int(second.get().sum()), 0)
-        del second
+        slow_fill((1,), (32,), (first,), stream=user)
+        del first
+        expect_reuse_to_wait()
 
 
 def arrays_from_a_scope():

@@ -8,9 +8,16 @@ log = []
 
 class Stream:
     device_id = 0
+    _foreign_stream_ref = None
 
     def __init__(self, ptr):
         self.ptr = ptr
+
+    @classmethod
+    def from_external(cls, foreign):
+        stream = cls(foreign.__cuda_stream__()[1])
+        stream._foreign_stream_ref = foreign
+        return stream
 
     def __del__(self):
         log.append(("destroyed", self.ptr))
