@@ -118,6 +118,25 @@ def test_reuse_waits_for_a_recorded_stream(torch):
 
 
 @on_ebbpool(EBBPOOL_LIMIT="512MiB")
+def test_reuse_and_trims_wait_for_the_stream_that_is_current_at_the_free(torch):
+    """FSDP's gradients live like this."""
+    side, third = torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda._sleep(1)
+    for trims in (False, True):
+        with torch.cuda.stream(side):
+            tensor = filled(torch, 300, 1)
+            tensor.max()
+        torch.cuda.synchronize()
+        torch.cuda._sleep(STALL_CYCLES)
+        seen = tensor.max()
+        del tensor
+        if trims:
+            torch.cuda.empty_cache()
+        with torch.cuda.stream(third):
+            assert_read_before_reuse(torch, seen)
+
+
+@on_ebbpool(EBBPOOL_LIMIT="512MiB")
 def test_an_external_stream_may_be_destroyed_before_its_tensors(torch):
     filled(torch, 1)
     driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()

@@ -1,11 +1,14 @@
 // The allocator on PyTorch's real libraries and the host backend, with the few calls to the CUDA runtime answered here.
-// scripts/test-torch builds it, with `ebbpool_pool_describe` wrapped so that the host passes for a GPU.
+// scripts/test-torch builds it, with `ebbpool_pool_describe` wrapped so that the host passes for a GPU, and two of the
+// frees so that they can be watched or made to fail.
 
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <cstring>
 #include <functional>
+#include <set>
 #include <thread>
 
 #include "install.cpp"
@@ -24,8 +27,16 @@ namespace caching = c10::cuda::CUDACachingAllocator;
 constexpr size_t MIB = 1 << 20;
 constexpr c10::MempoolId_t PRIVATE{0, 1};
 
-bool passes_for_gpu = false, is_capturing = false;
+bool passes_for_gpu = false, is_capturing = false, has_faulted = false;
 const ebbpool_pool *pool = nullptr;
+// What the last free named, if it was after several streams.
+std::set<ebbpool_stream> awaited;
+c10::DataPtr sent_away;
+
+// As the callback with which PyTorch frees the tensors that other processes are done with.
+struct CollectSent : c10::FreeMemoryCallback {
+  bool Execute() override { return sent_away.clear(), true; }
+};
 
 c10::DataPtr allocate(size_t size) { return c10::GetAllocator(c10::kCUDA)->allocate(size); }
 
@@ -109,6 +120,49 @@ void blocks_of_every_kind_of_stream_are_freed() {
   EXPECT(ebbpool_stream_release(pool, external.stream()) == EBBPOOL_INVALID_ARGUMENT);
 }
 
+// FSDP allocates gradients on a side stream, and reads and frees them on the default one with no `record_stream`.
+void a_free_also_waits_for_the_stream_that_is_current_then() {
+  using Stream = c10::cuda::CUDAStream;
+  const auto awaits = [](Stream owner, Stream current) {
+    c10::cuda::CUDAStreamGuard guard(owner);
+    c10::DataPtr block = allocate(MIB);
+    guard.reset_stream(current);
+    awaited.clear();
+    block.clear();
+    return awaited;
+  };
+  const Stream usual = c10::cuda::getDefaultCUDAStream(), side = c10::cuda::getStreamFromPool();
+  const std::set<ebbpool_stream> both{usual.stream(), side.stream()};
+  EXPECT(awaits(side, usual) == both && awaits(usual, side) == both);
+  EXPECT(awaits(side, side).empty() && awaits(usual, usual).empty());
+
+  // A graph pool has to place its blocks as PyTorch's own would.
+  caching::beginAllocateToPool(0, {0, 2}, [](cudaStream_t) { return true; });
+  EXPECT(awaits(side, usual).empty());
+  caching::endAllocateToPool(0, {0, 2});
+  caching::releasePool(0, {0, 2});
+}
+
+// Thrust and cuDNN's workspaces call it from destructors, as the fault's own exception unwinds.
+void a_raw_free_after_a_fault_on_the_device_does_not_throw() {
+  void *const block = caching::raw_alloc(1000);
+  const int terminal = dup(STDERR_FILENO), said = memfd_create("said", 0);
+  dup2(said, STDERR_FILENO);
+  has_faulted = true;
+  const bool threw = fails_with("", [&] { caching::raw_delete(block); });
+  has_faulted = false;
+  dup2(terminal, STDERR_FILENO);
+  EXPECT(!threw && lseek(said, 0, SEEK_END) > 0);
+  EXPECT(fails_with("already freed", [&] { caching::raw_delete(block); }));
+  EXPECT(ebbpool_free(pool, block) == EBBPOOL_OK);
+}
+
+void tensors_that_other_processes_have_dropped_make_room() {
+  c10::FreeCudaMemoryCallbacksRegistry()->Register("sent", [] { return std::make_unique<CollectSent>(); });
+  sent_away = allocate(160 * MIB);
+  EXPECT(allocate(160 * MIB));
+}
+
 void a_checkpoint_brings_back_its_blocks() {
   const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
   caching::createOrIncrefPool(0, PRIVATE);
@@ -147,6 +201,11 @@ void a_capture_is_announced_until_it_ends_or_fails() {
 void refusals_name_the_alternative() {
   EXPECT(fails_with("EBBPOOL_LEGACY_IPC=1", [] { caching::shareIpcHandle(allocate(1).get()); }));
   EXPECT(fails_with("--log", [] { caching::recordHistory(true, nullptr, 1, {}, false, {}); }));
+  const auto external = reinterpret_cast<cudaStream_t>(0x7000'0000);
+  caching::beginAllocateToPool(0, {0, 3}, [](cudaStream_t) { return true; });
+  EXPECT(fails_with("torch.cuda.Stream()", [&] { caching::raw_alloc_with_stream(1, external); }));
+  caching::endAllocateToPool(0, {0, 3});
+  caching::releasePool(0, {0, 3});
 }
 
 void a_forked_child_drops_its_tensors() {
@@ -169,6 +228,19 @@ ebbpool_status __wrap_ebbpool_pool_describe(const ebbpool_pool *described, ebbpo
   const ebbpool_status status = __real_ebbpool_pool_describe(described, out, size);
   out->on_gpu = passes_for_gpu;
   return status;
+}
+
+ebbpool_status __real_ebbpool_free(const ebbpool_pool *, void *);
+ebbpool_status __real_ebbpool_free_after(const ebbpool_pool *, void *, const ebbpool_stream *, size_t);
+
+ebbpool_status __wrap_ebbpool_free(const ebbpool_pool *owner, void *pointer) {
+  return has_faulted ? EBBPOOL_DRIVER_ERROR : __real_ebbpool_free(owner, pointer);
+}
+
+ebbpool_status __wrap_ebbpool_free_after(const ebbpool_pool *owner, void *pointer, const ebbpool_stream *streams,
+                                         size_t count) {
+  awaited = {streams, streams + count};
+  return __real_ebbpool_free_after(owner, pointer, streams, count);
 }
 
 void ebbpool_python_adopt(const ebbpool_pool *adopted) { pool = adopted; }
@@ -201,6 +273,9 @@ int main() {
            running_out_is_pytorchs_error_and_comes_after_collecting,
            a_fraction_lowers_the_limit_and_never_raises_it,
            blocks_of_every_kind_of_stream_are_freed,
+           a_free_also_waits_for_the_stream_that_is_current_then,
+           a_raw_free_after_a_fault_on_the_device_does_not_throw,
+           tensors_that_other_processes_have_dropped_make_room,
            a_checkpoint_brings_back_its_blocks,
            a_capture_is_announced_until_it_ends_or_fails,
            refusals_name_the_alternative,

@@ -55,6 +55,11 @@ def test_it_is_too_late_once_cuda_has_started():
         install(fake_torch(started=True))
 
 
+def test_an_allocator_that_the_program_has_chosen_stays():
+    with pytest.raises(ebbpool.Error, match="change_current_allocator"):
+        install(fake_torch(backend="pluggable"))
+
+
 def test_a_second_install_is_not_too_late():
     install(fake_torch(backend="ebbpool", started=True))
 

@@ -22,8 +22,11 @@ def install(module: ModuleType) -> None:
             f"ebbpool supports PyTorch {_RELEASE}, and this is {version}: "
             f"pip install 'torch=={_RELEASE}.*', or run without ebbpool"
         )
-    if module.cuda.get_allocator_backend() == "ebbpool":
+    backend = module.cuda.get_allocator_backend()
+    if backend == "ebbpool":
         return
+    if backend == "pluggable":
+        raise Error("the program has chosen one with change_current_allocator: remove that call")
     if module.cuda.is_initialized():
         raise Error(
             "PyTorch has already started CUDA with its own allocator: call ebbpool.install() at "

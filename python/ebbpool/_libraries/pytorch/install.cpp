@@ -10,7 +10,7 @@ extern "C" [[gnu::visibility("default")]] const char *ebbpool_torch_install() no
   caching::CUDAAllocator *const replaced = caching::get();
   if (replaced->initialized()) {
     return "PyTorch already uses another allocator: call ebbpool.install() at the top of the program, or start it "
-           "with `ebbpool run`, and do not call change_current_allocator";
+           "with `ebbpool run`";
   }
   auto *const allocator = new (std::nothrow) Allocator(*replaced);
   if (!allocator) return "there is no host memory for ebbpool's PyTorch allocator";

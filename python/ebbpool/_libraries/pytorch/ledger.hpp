@@ -22,13 +22,17 @@ struct Block {
   // The stream that allocated it, which also gives its device.
   c10::cuda::CUDAStream stream;
   std::optional<ebbpool_graph_pool> graph_pool;
-  // The others that `record_stream` has named.
+  // The others that its free waits for.
   std::vector<c10::cuda::CUDAStream> users;
 
   c10::DeviceIndex device() const { return stream.device_index(); }
 
   // Where PyTorch's statistics draw the line.
   bool is_large() const { return size > (1 << 20); }
+
+  void add_user(c10::cuda::CUDAStream user) {
+    if (user != stream && std::find(users.begin(), users.end(), user) == users.end()) users.push_back(user);
+  }
 };
 
 struct Totals {
@@ -58,9 +62,7 @@ class Ledger {
   void add_user(void *pointer, c10::cuda::CUDAStream stream) {
     const std::lock_guard lock(mutex_);
     const auto found = blocks_.find(pointer);
-    if (found == blocks_.end() || found->second.stream == stream) return;
-    auto &users = found->second.users;
-    if (std::find(users.begin(), users.end(), stream) == users.end()) users.push_back(stream);
+    if (found != blocks_.end()) found->second.add_user(stream);
   }
 
   Block find(void *pointer) {

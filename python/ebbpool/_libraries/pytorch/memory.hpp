@@ -66,19 +66,29 @@ class Memory {
     void *pointer = nullptr;
     const ebbpool_status status = graph_pool ? ebbpool_graph_allocate(pool, *graph_pool, size, handle, &pointer)
                                              : ebbpool_allocate(pool, size, handle, &pointer);
-    if (status != EBBPOOL_OK) fail(on, size, status);
+    if (status != EBBPOOL_OK) {
+      TORCH_CHECK(status != EBBPOOL_INVALID_ARGUMENT || !graph_pool || !is_external(stream),
+                  "outside a capture, ebbpool cannot allocate in a MemPool on an ExternalStream: ",
+                  "use a torch.cuda.Stream()");
+      fail(on, size, status);
+    }
     ledger.add({pointer, size, stream, graph_pool, {}});
     on.reports.changed(pointer, size);
     return pointer;
   }
 
+  // Throws only for a pointer that is not live. Destructors call it, also after a fault on the device.
   void free(void *pointer) {
     if (!pointer || is_abandoned()) return;
-    const std::optional<Block> block = ledger.remove(pointer);
+    std::optional<Block> block = ledger.remove(pointer);
     TORCH_CHECK(block, "cannot free ", pointer, ": PyTorch did not allocate it from ebbpool, or has already freed it");
     Device &on = device(block->device());
-    on.streams.free(*block);
-    on.reports.changed(pointer, -static_cast<int64_t>(block->size));
+    without_throwing([&] {
+      // A graph pool reuses a block only on its own stream, and a graph would keep one that is freed on its stream.
+      if (!block->graph_pool && !on.graph_pools.has_routes()) on.streams.add_current_user(*block);
+      on.streams.free(*block);
+      on.reports.changed(pointer, -static_cast<int64_t>(block->size));
+    });
   }
 
   // Makes a block of a graph pool live again.

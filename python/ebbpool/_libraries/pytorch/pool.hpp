@@ -1,6 +1,7 @@
 // The default pool of one device, taken on first use and kept until the process ends.
 #pragma once
 
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <ebbpool.h>
 
@@ -20,6 +21,14 @@ inline size_t device_free_bytes() {
   size_t free = 0, total = 0;
   C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
   return free;
+}
+
+// PyTorch's allocator runs these before it grows. One frees the tensors that other processes are done with.
+inline void run_free_callbacks(const ebbpool_out_of_memory *, void *) noexcept {
+  without_throwing([] {
+    auto *const registry = c10::FreeCudaMemoryCallbacksRegistry();
+    for (const auto &name : registry->Keys()) registry->Create(name)->Execute();
+  });
 }
 
 class Pool {
@@ -82,6 +91,7 @@ class Pool {
 
     const std::lock_guard lock(opening_);
     if (!is_open()) {
+      check(ebbpool_on_out_of_memory(pool, run_free_callbacks, nullptr, nullptr, nullptr), "add a callback");
       own_limit_ = info.limit_bytes;
       pool_ = count.release();
     }

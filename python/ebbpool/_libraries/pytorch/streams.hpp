@@ -35,8 +35,17 @@ class Streams {
     if (handle && !is_external(stream) && !attached_[stream.id()].load()) {
       check(ebbpool_stream_attach(pool_.get(), handle, EBBPOOL_FENCE_EVERY_FREE), "attach a stream");
       attached_[stream.id()] = true;
+      any_attached_ = true;
     }
     return handle;
+  }
+
+  // PyTorch's allocator reuses a block only on its own stream, and waits before it unmaps one. Programs count on that:
+  // FSDP frees a side stream's gradients behind the optimizer's kernels, and records no stream.
+  void add_current_user(Block &block) const {
+    if (!any_attached_.load()) return;
+    const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream(block.device());
+    if (!is_external(current)) block.add_user(current);
   }
 
   void free(const Block &block) {
@@ -72,6 +81,7 @@ class Streams {
 
   Pool &pool_;
   std::array<std::atomic<bool>, STREAM_IDS> attached_{};
+  std::atomic<bool> any_attached_{false};
   std::mutex following_;
   ebbpool_stream follower_ = nullptr;
 };
