@@ -41,7 +41,7 @@ class _Frees:
 
     def add(self, block: Unordered) -> None:
         self._blocks.append(block)
-        blocks = self._blocks.copy()
+        blocks = self._blocks[:_BATCH_COUNT]
         if len(blocks) >= _BATCH_COUNT or sum(each.size for each in blocks) >= _BATCH_BYTES:
             self.flush()
 
