@@ -18,7 +18,11 @@ pub fn name(path: &Path) -> String {
 pub fn read(path: &Path, device: Option<u32>) -> Result<Trace> {
     let mut options = ReadOptions::default();
     options.device = device;
-    let trace = open_and_read(path, &options).map_err(|error| {
+    read_with(path, &options)
+}
+
+pub fn read_with(path: &Path, options: &ReadOptions) -> Result<Trace> {
+    let trace = open_and_read(path, options).map_err(|error| {
         let hint = match error {
             Error::SeveralDevices { .. } | Error::NoSuchDevice { .. } => "; choose one with --log-device",
             Error::Io(_) if path.to_string_lossy().parse::<ebbpool_trace::Workload>().is_ok() => {
@@ -46,12 +50,21 @@ fn open_and_read(path: &Path, options: &ReadOptions) -> std::result::Result<Trac
 }
 
 fn warn_of_gaps(figures: &Figures) {
-    if let Some(line) = figures.cut_off_line {
-        remark("warning", format_args!("line {line}, the last, is cut off and was skipped"));
+    match figures.cut_off_line {
+        Some(line) if figures.compression_cut => remark(
+            "warning",
+            format_args!("the compressed data is cut off at line {line}; the lines before are used, with no checksum"),
+        ),
+        Some(line) => remark("warning", format_args!("line {line}, the last, is cut off and was skipped")),
+        None => {}
+    }
+    if let Some(line) = figures.unended_line {
+        remark("warning", format_args!("line {line} was used, but has no line end, so its last number may be cut off"));
     }
     for (number, what) in [
         (figures.unmatched_frees, "frees of pointers that were not live, skipped"),
         (figures.missing_frees, "allocations at a pointer still live, taken to end the earlier block"),
+        (figures.never_live, "buffers whose upper equals their lower, skipped"),
     ] {
         if number > 0 {
             remark("warning", format_args!("{what}: {}", count(number)));

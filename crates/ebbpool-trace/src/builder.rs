@@ -3,9 +3,11 @@
 //! It hands out the slots and keeps the figures. A [`Live`] is consumed by its free, which is what
 //! makes every trace well formed.
 
+use crate::limits::OPS;
 use crate::trace::{Action, Figures, Op, Trace};
 
 /// A block that has been allocated and not yet freed.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Live {
     size: u64,
     slot: u32,
@@ -13,9 +15,8 @@ pub(crate) struct Live {
 }
 
 impl Live {
-    /// The stream that it was allocated on.
-    pub fn stream(&self) -> u16 {
-        self.stream
+    pub fn size(&self) -> u64 {
+        self.size
     }
 }
 
@@ -41,6 +42,26 @@ impl Builder {
         let block = Live { size, slot, stream };
         self.push(Action::Allocate, &block, stream);
         block
+    }
+
+    /// For a size from an input, which is not 0.
+    #[inline]
+    pub fn try_allocate(&mut self, size: u64, stream: u16) -> Result<Live, String> {
+        // Each block is counted with its free, so that no free can pass the limit.
+        if self.trace.figures.allocations >= OPS as u64 / 2 {
+            return Err(format!("more than the limit of {OPS} operations"));
+        }
+        if self.live_bytes().checked_add(size).is_none() {
+            return Err(format!("Size {size} takes the live bytes past 64 bits"));
+        }
+        Ok(self.allocate(size, stream))
+    }
+
+    /// Frees a block whose address has been handed out again, on the stream of its allocation.
+    pub fn free_missing(&mut self, block: Live) {
+        self.trace.figures.missing_frees += 1;
+        let stream = block.stream;
+        self.free(block, stream);
     }
 
     pub fn free(&mut self, block: Live, stream: u16) {

@@ -15,6 +15,8 @@ pub enum Format {
     Snapshot,
     /// A table of buffers and their lifetimes.
     Lifetimes,
+    /// A heap as it stood, from [`Trace::from_heap`](crate::Trace::from_heap).
+    Heap,
 }
 
 /// Kept only if [`ReadOptions::details`](crate::ReadOptions::details) asks. It adds at most 16 bytes an operation.
@@ -34,7 +36,7 @@ pub struct Details {
     pub frames: Vec<Frame>,
     /// For each stream, what the input calls it.
     pub streams: Vec<String>,
-    /// The allocations that failed, in order.
+    /// The allocations that failed, in order: the first [`FAILURES`](crate::limits::FAILURES) of them.
     pub failures: Vec<Failure>,
     /// What the recorded allocator took from the device and gave back, in order. Empty if the input does not say.
     pub heap: Vec<HeapEvent>,
@@ -46,7 +48,7 @@ pub struct Details {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Frame {
-    /// The function, or the label.
+    /// The function, or the label. Empty if only the file is known.
     pub name: String,
     /// Empty if unknown.
     pub file: String,

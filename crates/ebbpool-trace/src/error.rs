@@ -10,8 +10,8 @@ pub enum Error {
     #[error(transparent)]
     Io(#[from] io::Error),
 
-    /// The input is something other than an RMM log.
-    #[error("not an RMM log: {0}")]
+    /// The input is in none of the formats.
+    #[error("not an RMM log, a PyTorch snapshot or a table of buffer lifetimes: {0}")]
     NotALog(String),
 
     /// A line is malformed, is ambiguous, or passes a limit.
@@ -22,6 +22,23 @@ pub enum Error {
         /// What is wrong there.
         cause: String,
     },
+
+    /// A pickle is malformed, is more than plain data, or passes a limit.
+    #[error("the pickle, at byte {offset}: {cause}")]
+    Pickle {
+        /// How far it had been read, after decompression.
+        offset: u64,
+        /// What is wrong there.
+        cause: String,
+    },
+
+    /// A snapshot lacks a value, has one of the wrong type, or passes a limit.
+    #[error("the snapshot: {0}")]
+    Snapshot(String),
+
+    /// The blocks given to [`Trace::from_heap`](crate::Trace::from_heap) pass a limit.
+    #[error("the heap: {0}")]
+    Heap(String),
 
     /// The log has rows of several devices, and none was chosen.
     #[error("the log has rows of several devices ({})", list(found))]

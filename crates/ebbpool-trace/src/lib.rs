@@ -19,12 +19,20 @@
 
 mod builder;
 mod details;
+mod devices;
 mod error;
+mod lifetimes;
 pub mod limits;
 mod minstd;
+mod notes;
+mod pickle;
 mod rmm;
+mod running;
+mod snapshot;
 mod source;
+mod streams;
 mod table;
+mod text;
 mod trace;
 mod workload;
 
@@ -32,6 +40,8 @@ use std::io::Read;
 
 pub use details::{Details, Failure, Format, Frame, HeapChange, HeapEvent};
 pub use error::Error;
+pub use running::HeapBlock;
+use source::Content;
 pub use trace::{Action, Figures, Op, Trace};
 pub use workload::{Workload, churn};
 
@@ -45,11 +55,15 @@ pub struct ReadOptions {
     pub details: bool,
 }
 
-/// Reads an RMM allocation log of any version: plain, gzip or xz, recognised by its content.
+/// Reads an RMM allocation log of any version, a PyTorch memory snapshot or a table of buffer lifetimes: plain, gzip
+/// or xz, recognised by its content. A snapshot's pickle is only parsed, and nothing in it is run.
 ///
 /// # Errors
-/// If the input cannot be read, is no such log, holds a value whose meaning is in doubt, or
+/// If the input cannot be read, is none of those, holds a value whose meaning is in doubt, or
 /// passes one of the [`limits`].
 pub fn read(input: impl Read, options: &ReadOptions) -> Result<Trace, Error> {
-    rmm::read(source::text(Box::new(input))?, options)
+    match source::open(Box::new(input))? {
+        Content::Text(text, cut) => text::read(text, cut, options),
+        Content::Pickle(pickle) => snapshot::read(pickle, options),
+    }
 }

@@ -53,6 +53,13 @@ pub struct Figures {
     pub streams: usize,
     /// The number of the log's last line, if it was cut off and so skipped.
     pub cut_off_line: Option<u64>,
+    /// The number of the last line, if it was used although it has no line end, and its last number may be short.
+    pub unended_line: Option<u64>,
+    /// Whether the gzip or xz data was cut short. The lines before [`cut_off_line`](Self::cut_off_line) are used, with
+    /// no checksum to confirm them.
+    pub compression_cut: bool,
+    /// Buffers in a table of lifetimes whose `upper` equals their `lower`. They are skipped.
+    pub never_live: u64,
 }
 
 /// Allocations and frees, in the order in which they happened.

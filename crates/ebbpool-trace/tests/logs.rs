@@ -209,8 +209,6 @@ fn a_doubtful_row_is_refused_with_its_line_and_cause() {
 #[test]
 fn other_files_are_named_for_what_they_are() {
     for (bytes, expected) in [
-        (recorded("torch-2.11.pickle.xz"), "pickle"),
-        (b"id,lower,upper,size\n0,0,4,1024\n".to_vec(), "buffer lifetimes"),
         (b"PK\x03\x04....".to_vec(), "spreadsheet"),
         (gzip(&gzip(LOG.as_bytes())), "compressed twice"),
         (b"hello\n".to_vec(), "no header"),
@@ -223,11 +221,30 @@ fn other_files_are_named_for_what_they_are() {
 
 #[test]
 fn damaged_compression_is_never_taken_for_a_shorter_log() {
-    for (format, mut bytes) in [("xz", recorded("cupy-streams.csv.xz")), ("gzip", gzip(&recorded("rmm-26.10.csv")))] {
-        let middle = bytes.len() / 2;
-        assert!(refusal(&bytes[..middle]).starts_with(&format!("the {format} data")));
-        bytes[middle] ^= 0x10;
-        assert!(read(bytes).is_err(), "{format}");
+    let log = recorded("rmm-26.10.csv");
+    let two_members = [gzip(&log[..20_000]), gzip(&log[20_000..])].concat();
+    for (bytes, step) in [(recorded("cupy-analytics.csv.xz"), 499), (gzip(&log), 17), (two_members, 17)] {
+        let whole = read(&bytes).unwrap();
+        // Damage near the end is the likeliest to run the decoder off it.
+        for index in (0..bytes.len()).step_by(step).chain(bytes.len() - 80..bytes.len()) {
+            let mut damaged = bytes.clone();
+            damaged[index] ^= 1 << (index % 8);
+            assert!(read(damaged).ok().is_none_or(|trace| trace == whole), "byte {index} of {}", bytes.len());
+        }
+    }
+}
+
+#[test]
+fn compressed_data_that_is_cut_short_gives_the_lines_before_the_cut() {
+    for bytes in [recorded("resnet-train.csv.xz"), gzip(&recorded("rmm-26.10.csv"))] {
+        let whole = read(&bytes).unwrap();
+        for tenths in 4..10 {
+            let trace = read(&bytes[..bytes.len() * tenths / 10]).unwrap();
+            let (f, used) = (trace.figures(), trace.ops().len());
+            assert!(used > 0 && whole.ops().starts_with(trace.ops()) && f.compression_cut, "{tenths} tenths");
+            assert_eq!(f.cut_off_line, Some(used as u64 + f.recorded_failures + 2), "{tenths} tenths");
+        }
+        assert!(refusal(&bytes[..12]).contains("ends early"));
     }
 }
 

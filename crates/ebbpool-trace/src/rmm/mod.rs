@@ -1,84 +1,99 @@
 //! RMM's allocation logs: the CSV of its logging adaptor, and the twelve columns from before 2020.
-//!
-//! A row is used, counted as skipped, or refused with its line. None is dropped in silence, and
-//! only the last may be incomplete.
 
+mod clock;
 mod columns;
 mod heap;
-mod number;
 
-use std::collections::BTreeSet;
+use self::clock::Clock;
+pub(crate) use self::columns::{Columns, looks_like_an_event};
+use self::columns::{Event, StreamKey, Verb};
+use self::heap::{Heap, Outcome};
+use crate::devices::Devices;
+use crate::notes::Notes;
+use crate::table::rows::{self, Ending, Rows};
+use crate::table::{Header, Row, Table};
+use crate::{Error, Failure, Format, ReadOptions, Trace};
 
-use self::columns::{Columns, Event, HeaderSearch};
-use self::heap::Heap;
-use crate::source::Source;
-use crate::table::Table;
-use crate::{Error, ReadOptions, Trace};
-
-pub(crate) fn read(text: Source<'_>, options: &ReadOptions) -> Result<Trace, Error> {
-    let mut search = HeaderSearch::default();
-    let table = Table::open(text, |row| search.consider(row))?;
-    let (Some(mut table), Some(mut columns)) = (table, search.found.take()) else {
-        return Err(search.into_error());
+pub(crate) fn read(table: Table<'_>, columns: Columns, options: &ReadOptions) -> Result<Trace, Error> {
+    let mut reader = Reader {
+        columns,
+        devices: Devices::new(options.device),
+        heap: Heap::default(),
+        clock: Clock::default(),
+        notes: options.details.then(Notes::new),
     };
-    let mut devices = Devices::new(options.device);
-    let mut heap = Heap::default();
-    // An incomplete row and its fault, which is forgiven if no other row follows.
-    let mut incomplete: Option<(u64, String)> = None;
+    let tail = rows::read(table, &mut reader)?;
+    reader.devices.finish()?;
+    let Heap { mut trace, streams, .. } = reader.heap;
+    tail.note_in(trace.figures());
+    let details = reader.notes.map(|notes| notes.finish(trace.op_count(), &streams)).unwrap_or_default();
+    Ok(Trace { format: Format::Log, details, ..trace.finish() })
+}
 
-    while let Some(row) = table.next_row()? {
-        let event = columns.event(&row);
-        if event.is_err() && row.is_blank() {
-            continue;
+struct Reader {
+    columns: Columns,
+    devices: Devices,
+    heap: Heap,
+    clock: Clock,
+    notes: Option<Notes<StreamKey>>,
+}
+
+impl Rows for Reader {
+    type Record = Event;
+
+    #[inline]
+    fn parse(&self, row: &Row) -> Result<Event, String> {
+        self.columns.event(row)
+    }
+
+    #[inline]
+    fn apply(&mut self, row: &Row, event: Event) -> Result<(), String> {
+        if !self.devices.wants(event.device)? {
+            return Ok(());
         }
-        if let Some((line, cause)) = incomplete {
-            return Err(Error::Line { line, cause });
-        }
-        let line = row.line;
-        match event {
-            Ok(event) if devices.wants(&event) => {
-                heap.apply(&event).map_err(|cause| Error::Line { line, cause })?;
+        let columns = &self.columns;
+        let outcome = self.heap.apply(&event, |key| columns.stream_name(row, key))?;
+        let Some(notes) = &mut self.notes else {
+            return Ok(());
+        };
+        let at = self.heap.trace.op_count();
+        match outcome {
+            Outcome::Allocated => {
+                let site = columns.site(row, &mut notes.sites);
+                notes.allocation(Some(event.pointer), site);
             }
-            Ok(_) => {}
-            Err(cause) => match Columns::from_header(&row) {
-                Ok(header) => columns = header,
-                Err(_) if columns.is_cut_off(&row) => incomplete = Some((line, cause)),
-                Err(_) => return Err(Error::Line { line, cause }),
-            },
+            Outcome::Failed => {
+                let (site, line) = (columns.site(row, &mut notes.sites), Some(row.line));
+                notes.failure(Failure { at, size: event.size, site, line, ..Failure::default() }, event.stream);
+            }
+            Outcome::Other => {}
         }
-    }
-    devices.finish()?;
-    let mut trace = heap.finish();
-    trace.figures.cut_off_line = incomplete.map(|(line, _)| line);
-    Ok(trace)
-}
-
-/// Picks one device's rows. A log with no device column is of device 0.
-struct Devices {
-    asked: Option<u32>,
-    found: BTreeSet<u32>,
-    latest: Option<u32>,
-}
-
-impl Devices {
-    fn new(asked: Option<u32>) -> Self {
-        Self { asked, found: BTreeSet::new(), latest: None }
+        notes.time(at, || columns.time(row, &mut self.clock));
+        Ok(())
     }
 
-    fn wants(&mut self, event: &Event) -> bool {
-        if self.latest.replace(event.device) != Some(event.device) {
-            self.found.insert(event.device);
+    fn adopt_header(&mut self, row: &Row) -> bool {
+        Columns::from_header(&Header::new(row)).and_then(Result::ok).map(|columns| self.columns = columns).is_some()
+    }
+
+    fn is_cut_off(&self, row: &Row) -> bool {
+        self.columns.is_cut_off(row)
+    }
+
+    fn ending(&self, row: &Row, event: &Event) -> Ending {
+        let last = row.len() - 1;
+        if self.columns.stream != Some(last) {
+            let unused = last == self.columns.size && event.verb == Verb::Free;
+            return if self.columns.holds_a_number(last) && !unused { Ending::Doubtful } else { Ending::Whole };
         }
-        // With a second device and none chosen, the rest is read only to list the devices.
-        self.asked.map_or(self.found.len() == 1, |asked| asked == event.device)
-    }
-
-    fn finish(self) -> Result<(), Error> {
-        let found: Vec<_> = self.found.into_iter().collect();
-        match self.asked {
-            None if found.len() > 1 => Err(Error::SeveralDevices { found }),
-            Some(asked) if !found.is_empty() && !found.contains(&asked) => Err(Error::NoSuchDevice { asked, found }),
-            _ => Ok(()),
+        // Streams are few and come up again and again, so the others tell whether this one is short.
+        let (text, streams) = (row.field(last), &self.heap.streams);
+        let mut spellings = streams.names().iter().filter_map(|name| name.split(' ').next());
+        let starts_another = spellings.any(|name| name.len() > text.len() && name.as_bytes().starts_with(text));
+        match (streams.find(&event.stream), starts_another) {
+            (Some(_), false) => Ending::Whole,
+            (None, true) => Ending::Cut,
+            _ => Ending::Doubtful,
         }
     }
 }

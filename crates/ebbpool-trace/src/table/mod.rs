@@ -3,15 +3,30 @@
 //!
 //! The buffers have a fixed size, which is what enforces the limits on a line.
 
+mod header;
+pub(crate) mod number;
+pub(crate) mod rows;
+
 use std::io::{ErrorKind, Read};
 
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 
+pub(crate) use self::header::Header;
 use crate::Error;
-use crate::limits::{COLUMNS, LINE_BYTES};
-use crate::source::Source;
+use crate::limits::{COLUMNS, FILLER_BYTES, LINE_BYTES};
+use crate::source::{Cut, Source};
 
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
+
+/// What ends a row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum End {
+    Line,
+    /// The end of the input, which may or may not have cut the row.
+    Input,
+    /// A crash, for certain: NULs follow, a quote is open, or the compressed data stops.
+    Torn,
+}
 
 /// One row, with its quoting undone.
 pub(crate) struct Row<'a> {
@@ -19,8 +34,9 @@ pub(crate) struct Row<'a> {
     ends: &'a [usize],
     /// The number of the line on which it ends.
     pub line: u64,
-    /// False if the input ended in the row, with no line end.
-    pub terminated: bool,
+    pub end: End,
+    /// Its length in the input, with the empty lines before it.
+    bytes: usize,
 }
 
 impl Row<'_> {
@@ -41,6 +57,22 @@ impl Row<'_> {
     pub fn is_blank(&self) -> bool {
         self.fields().all(<[u8]>::is_empty)
     }
+
+    /// A field too many or too few would shift the others into the wrong columns.
+    #[inline]
+    pub fn check_width(&self, width: usize) -> Result<(), String> {
+        let found = self.len();
+        if found == width || (found > width && self.fields().skip(width).all(<[u8]>::is_empty)) {
+            return Ok(());
+        }
+        Err(format!("the header has {width} columns, but this row has {found}"))
+    }
+
+    /// Whether it lacks fields, or ends before one that is `needed`. A spreadsheet fills up a short row with empty ones.
+    pub fn stops_before(&self, width: usize, needed: impl IntoIterator<Item = usize>) -> bool {
+        let filled = (0..self.len()).rfind(|&index| !self.field(index).is_empty());
+        self.len() < width || needed.into_iter().max() > filled
+    }
 }
 
 /// Drops padding: spaces, NULs, no-break spaces, byte-order marks, and quotes that follow a space.
@@ -57,6 +89,7 @@ fn trim(mut field: &[u8]) -> &[u8] {
 
 pub(crate) struct Table<'a> {
     input: Source<'a>,
+    cut: Cut,
     buffer: Box<[u8]>,
     /// `buffer[next..filled]` has been read and not yet parsed.
     next: usize,
@@ -71,7 +104,11 @@ pub(crate) struct Table<'a> {
 impl<'a> Table<'a> {
     /// Skips to the first line that `is_header` accepts, which [`Self::next_row`] then yields
     /// first. Gives `None` if the first [`LINE_BYTES`] have no such line.
-    pub fn open(mut input: Source<'a>, mut is_header: impl FnMut(&Row) -> bool) -> Result<Option<Self>, Error> {
+    pub fn open(
+        mut input: Source<'a>,
+        cut: Cut,
+        mut is_header: impl FnMut(&Row) -> bool,
+    ) -> Result<Option<Self>, Error> {
         let mut start = Vec::new();
         input.by_ref().take(LINE_BYTES as u64).read_to_end(&mut start)?;
         let returns_only = !start.contains(&b'\n');
@@ -90,7 +127,7 @@ impl<'a> Table<'a> {
                     // The line has no end, or an open quote: empty input closes it.
                     count += parser.read_record(&[], &mut text[length..], &mut ends[count..]).3;
                 }
-                is_header(&Row { text: &text, ends: &ends[..count], line, terminated: true })
+                is_header(&Row { text: &text, ends: &ends[..count], line, end: End::Line, bytes: bytes.len() })
             });
             if let Some(index) = accepted {
                 found = Some((SEPARATORS[index], line));
@@ -105,6 +142,7 @@ impl<'a> Table<'a> {
             start.resize(LINE_BYTES, 0);
             Self {
                 input,
+                cut,
                 buffer: start.into(),
                 next: offset,
                 filled,
@@ -126,6 +164,8 @@ impl<'a> Table<'a> {
                 self.refill()?;
             }
             let input = &self.buffer[self.next..self.filled];
+            // Only a line feed is left to give, and inside quotes that ends no row.
+            let open_quote = input.is_empty() && consumed > 0 && self.is_in_quotes();
             let (result, read, written, ended) =
                 self.parser.read_record(input, &mut self.text[length..], &mut self.ends[count..]);
             self.next += read;
@@ -134,12 +174,18 @@ impl<'a> Table<'a> {
             count += ended;
             let refuse = |cause| Err(Error::Line { line: first_line, cause });
             match result {
-                _ if consumed > LINE_BYTES => return refuse(too_long()),
-                ReadRecordResult::OutputFull => return refuse(too_long()),
+                _ if consumed > LINE_BYTES || result == ReadRecordResult::OutputFull => {
+                    if !self.text[..length].ends_with(&[0]) || !self.skip_last_nuls()? {
+                        return refuse(too_long());
+                    }
+                    (self.parser, self.ends[count.min(COLUMNS - 1)]) = (Reader::new(), length);
+                    let (text, ends) = (&self.text[..length], &self.ends[..COLUMNS.min(count + 1)]);
+                    return Ok(Some(Row { text, ends, line: first_line, end: End::Torn, bytes: consumed }));
+                }
                 ReadRecordResult::OutputEndsFull => {
                     return refuse(format!("more than the limit of {COLUMNS} columns"));
                 }
-                ReadRecordResult::InputEmpty => {}
+                ReadRecordResult::InputEmpty | ReadRecordResult::OutputFull => {}
                 ReadRecordResult::End => return Ok(None),
                 ReadRecordResult::Record => {
                     let (text, ends) = (&self.text[..length], &self.ends[..count]);
@@ -150,10 +196,34 @@ impl<'a> Table<'a> {
                         return refuse("a quote is opened and never closed".into());
                     }
                     let line = self.parser.line() - u64::from(last_byte == Some(&b'\n'));
-                    return Ok(Some(Row { text, ends, line, terminated }));
+                    let end = match terminated {
+                        true => End::Line,
+                        false if open_quote || self.cut.get() || text.ends_with(&[0]) => End::Torn,
+                        false => End::Input,
+                    };
+                    return Ok(Some(Row { text, ends, line, end, bytes: consumed }));
                 }
             }
         }
+    }
+
+    #[cold]
+    fn is_in_quotes(&self) -> bool {
+        self.parser.clone().read_record(b"\n", &mut [0], &mut [0]).2 == 1
+    }
+
+    /// Whether only NULs are left. A file system can leave many after a crash.
+    #[cold]
+    fn skip_last_nuls(&mut self) -> Result<bool, Error> {
+        let mut skipped = 0;
+        while skipped <= FILLER_BYTES && self.buffer[self.next..self.filled].iter().all(|&byte| byte == 0) {
+            skipped += self.filled - self.next;
+            self.refill()?;
+            if self.filled == 0 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Leaves the buffer empty only at the end of the input.

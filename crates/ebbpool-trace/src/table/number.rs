@@ -5,7 +5,7 @@ use crate::error::quote;
 
 /// A pointer, stream or id: hexadecimal after `0x`, decimal, or `(nil)`.
 #[inline]
-pub(super) fn handle(column: &str, field: &[u8]) -> Result<u64, String> {
+pub(crate) fn handle(column: &str, field: &[u8]) -> Result<u64, String> {
     match field {
         [b'0', b'x' | b'X', hex @ ..] => {
             digits::<16>(hex).ok_or_else(|| format!("{column} {} is not a 64-bit hexadecimal number", quote(field)))
@@ -18,7 +18,7 @@ pub(super) fn handle(column: &str, field: &[u8]) -> Result<u64, String> {
 
 /// A decimal number with no fraction.
 #[inline]
-pub(super) fn whole(column: &str, field: &[u8]) -> Result<u64, String> {
+pub(crate) fn whole(column: &str, field: &[u8]) -> Result<u64, String> {
     match digits::<10>(field) {
         Some(value) => Ok(value),
         None => reformatted(field).map_err(|fault| format!("{column} {} {fault}", quote(field))),

@@ -1,25 +1,40 @@
-//! From a file's bytes to its text: decompression and UTF-16, both recognised by content.
+//! From a file's bytes to its content: decompression, pickles and UTF-16, all recognised by how they start.
 //!
 //! Everything streams, so that memory does not grow with the file.
 
-use std::io::{self, BufReader, Cursor, ErrorKind, Read};
+mod unpack;
+
+use std::cell::Cell;
+use std::io::{self, Cursor, ErrorKind, Read};
+use std::rc::Rc;
 
 use encoding_rs_io::DecodeReaderBytes;
-use flate2::read::MultiGzDecoder;
-use lzma_rust2::XzReader;
 
 use crate::{Error, limits};
 
 pub(crate) type Source<'a> = Box<dyn Read + 'a>;
 
+/// Set when a source ends because its compressed data was cut short.
+pub(crate) type Cut = Rc<Cell<bool>>;
+
+pub(crate) enum Content<'a> {
+    /// Text in which ASCII stands for itself.
+    Text(Source<'a>, Cut),
+    Pickle(Source<'a>),
+}
+
 /// Enough of a file's start to tell its kind: a tar archive has its mark at byte 257.
 const START_BYTES: u64 = 262;
 
-/// The input as text in which ASCII stands for itself.
-pub(crate) fn text(input: Source<'_>) -> Result<Source<'_>, Error> {
-    let (start, input) = peek(decompress(input)?)?;
+pub(crate) fn open(input: Source<'_>) -> Result<Content<'_>, Error> {
+    let cut = Cut::default();
+    let (start, input) = peek(input)?;
+    let (start, input) = peek(unpack::unpack(&start, input, &cut))?;
     if let Some(what) = foreign(&start) {
         return Err(Error::NotALog(what.into()));
+    }
+    if let [0x80, 2..=5, ..] = start[..] {
+        return Ok(Content::Pickle(input));
     }
     let input = Bounded { input, read: 0, most: limits::LOG_BYTES };
     // The decoder learns the byte order from a mark, so text without one is given it.
@@ -27,22 +42,9 @@ pub(crate) fn text(input: Source<'_>) -> Result<Source<'_>, Error> {
         [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => &[],
         [1..=0x7F, 0, 1..=0x7F, 0, ..] => &[0xFF, 0xFE],
         [0, 1..=0x7F, 0, 1..=0x7F, ..] => &[0xFE, 0xFF],
-        _ => return Ok(Box::new(input)),
+        _ => return Ok(Content::Text(Box::new(input), cut)),
     };
-    Ok(Box::new(DecodeReaderBytes::new(mark.chain(input))))
-}
-
-fn decompress(input: Source<'_>) -> io::Result<Source<'_>> {
-    let (start, input) = peek(input)?;
-    Ok(match start[..] {
-        [0x1F, 0x8B, ..] => Box::new(Decoder { format: "gzip", input: MultiGzDecoder::new(input) }),
-        [0xFD, b'7', b'z', b'X', b'Z', 0, ..] => {
-            let memory_kib = limits::XZ_MEMORY_BYTES >> 10;
-            let input = XzReader::new_mem_limit(BufReader::new(input), true, memory_kib);
-            Box::new(Decoder { format: "xz", input })
-        }
-        _ => input,
-    })
+    Ok(Content::Text(Box::new(DecodeReaderBytes::new(mark.chain(input))), cut))
 }
 
 /// The start of the input, and the whole input again.
@@ -56,35 +58,18 @@ fn peek(mut input: Source<'_>) -> io::Result<(Vec<u8>, Source<'_>)> {
 fn foreign(start: &[u8]) -> Option<&'static str> {
     Some(match start {
         [] => "it is empty",
-        [0x80, 2..=5, ..] => "it is a Python pickle, such as a PyTorch memory snapshot",
-        [b'P', b'K', 3, 4, ..] => "it is a zip archive or a spreadsheet; unpack it, or save it as CSV",
+        [b'(', b'd' | b'l', b'p', b'0' | b'1', b'\n', ..] | [b'}' | b']', b'q', 0 | 1, ..] => {
+            "it is a pickle of protocol 0 or 1; write it with protocol 2 or later"
+        }
+        [b'P', b'K', 3, 4, ..] => {
+            "it is a zip archive, a spreadsheet or from torch.save; unpack it, or save it as CSV or with pickle.dump"
+        }
         [0x28, 0xB5, 0x2F, 0xFD, ..] => "it is compressed with zstd; unpack it, or use gzip or xz",
         [b'B', b'Z', b'h', b'1'..=b'9', ..] => "it is compressed with bzip2; unpack it, or use gzip or xz",
         [0x1F, 0x8B, ..] | [0xFD, b'7', b'z', ..] => "it is compressed twice; unpack it once",
         [.., b'u', b's', b't', b'a', b'r'] if start.contains(&0) => "it is a tar archive; unpack it",
         _ => return None,
     })
-}
-
-/// Says in a decoder's errors that it was the decompression that failed.
-struct Decoder<R> {
-    format: &'static str,
-    input: R,
-}
-
-impl<R: Read> Read for Decoder<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.input.read(buffer).map_err(|error| {
-            let format = self.format;
-            let message = match error.kind() {
-                ErrorKind::UnexpectedEof => {
-                    format!("the {format} data ends early; `{format} -dc` unpacks the part that is there")
-                }
-                _ => format!("the {format} data cannot be unpacked: {error}"),
-            };
-            io::Error::new(error.kind(), message)
-        })
-    }
 }
 
 /// Fails after `most` bytes, where [`Read::take`] would pretend that the input had ended.

@@ -1,0 +1,214 @@
+//! Takes one device's segments, blocks and events out of a snapshot's pickle.
+//!
+//! A value that a figure rests on is refused if it is missing or of the wrong type. One that only adds detail is
+//! then left out.
+
+use std::ops::Range;
+
+use crate::Error;
+use crate::devices::Devices;
+use crate::limits::PICKLE_KEYS;
+use crate::pickle::{Kind, Store, Value};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Verb {
+    Allocate,
+    RequestFree,
+    Free,
+    Take,
+    Release,
+    Fail,
+}
+
+/// Its end fits in 64 bits.
+#[derive(Clone, Copy)]
+pub(super) struct Block {
+    pub address: u64,
+    pub size: u64,
+    pub stream: u64,
+    pub frames: Value,
+}
+
+impl Block {
+    pub fn range(&self) -> Range<u64> {
+        self.address..self.address + self.size
+    }
+}
+
+pub(super) struct Event {
+    pub verb: Verb,
+    pub block: Block,
+    pub time_us: Value,
+    pub device_free: Value,
+}
+
+#[derive(Default)]
+pub(super) struct Contents {
+    pub events: Vec<Event>,
+    /// What was held when the snapshot was taken.
+    pub segments: Vec<Range<u64>>,
+    /// What was live then, and whether the program had freed it.
+    pub blocks: Vec<(Block, bool)>,
+}
+
+pub(super) fn read(store: &Store, root: Value, device: Option<u32>) -> Result<Contents, Error> {
+    let mut reader =
+        Reader { store, devices: Devices::new(device), visits_left: store.containers(), contents: Contents::default() };
+    let (segments, traces) = match (root.kind(), fields(store, root, ["segments", "device_traces"])) {
+        // Before there were traces, a snapshot was its list of segments.
+        (Kind::List, _) if store.items(root).take(1).all(|first| is_segment(store, first)) => (root, Value::NONE),
+        (_, Ok([segments, traces])) if [segments, traces] != [Value::NONE; 2] => (segments, traces),
+        _ => return Err(Error::NotALog("it is a Python pickle with no \"segments\" or \"device_traces\"".into())),
+    };
+    reader.segments(segments).and_then(|()| reader.traces(traces)).map_err(Error::Snapshot)?;
+    reader.devices.finish()?;
+    Ok(reader.contents)
+}
+
+/// The values of a dict under `keys`, with `None` for those that it lacks.
+#[inline]
+pub(super) fn fields<const N: usize>(store: &Store, dict: Value, keys: [&str; N]) -> Result<[Value; N], String> {
+    if dict.kind() != Kind::Dict {
+        return Err("it is not a dict".into());
+    }
+    let mut values = [Value::NONE; N];
+    for (count, (key, value)) in store.entries(dict).enumerate() {
+        if count == PICKLE_KEYS {
+            return Err(format!("more than the limit of {PICKLE_KEYS} keys"));
+        }
+        let key = store.text(key).unwrap_or_default();
+        if let Some(index) = keys.iter().position(|wanted| wanted.as_bytes() == key) {
+            values[index] = value;
+        }
+    }
+    Ok(values)
+}
+
+fn is_segment(store: &Store, value: Value) -> bool {
+    fields(store, value, ["blocks"]).is_ok_and(|[blocks]| blocks != Value::NONE)
+}
+
+struct Reader<'a> {
+    store: &'a Store,
+    devices: Devices,
+    /// Each segment, block and event is a dict of its own. A small pickle that shared them could stand for any number.
+    visits_left: usize,
+    contents: Contents,
+}
+
+impl<'a> Reader<'a> {
+    fn segments(&mut self, segments: Value) -> Result<(), String> {
+        for (index, segment) in self.list("segments", segments)? {
+            self.segment(segment).map_err(|cause| format!("segments[{index}]: {cause}"))?;
+        }
+        Ok(())
+    }
+
+    fn segment(&mut self, segment: Value) -> Result<(), String> {
+        let [device, address, size, stream, blocks] =
+            self.visit(segment, ["device", "address", "total_size", "stream", "blocks"])?;
+        if !self.devices.wants(self.optional("device", device)?.unwrap_or(0))? {
+            return Ok(());
+        }
+        let mut next = self.number("address", address)?;
+        self.contents.segments.push(next..end(next, self.number("total_size", size)?)?);
+        let stream = self.optional("stream", stream)?.unwrap_or(0);
+        if blocks == Value::NONE {
+            return Err("it has no \"blocks\"".into());
+        }
+        for (index, block) in self.list("blocks", blocks)? {
+            next = self.block(block, next, stream).map_err(|cause| format!("blocks[{index}]: {cause}"))?;
+        }
+        Ok(())
+    }
+
+    /// Gives the block's end. Older files give no address, and there a block starts at the end of the one before.
+    fn block(&mut self, block: Value, after: u64, stream: u64) -> Result<u64, String> {
+        let [address, size, requested, state, frames, history] =
+            self.visit(block, ["address", "size", "requested_size", "state", "frames", "history"])?;
+        let address = self.optional("address", address)?.unwrap_or(after);
+        let rounded = self.number("size", size)?;
+        let state = self.store.text(state).ok_or("it has no \"state\"")?;
+        if state != b"inactive" {
+            let [real_size, old_frames] = match self.store.items(history).next() {
+                Some(latest) => fields(self.store, latest, ["real_size", "frames"])?,
+                None => [Value::NONE; 2],
+            };
+            let sizes = [self.optional("requested_size", requested)?, self.optional("real_size", real_size)?];
+            let size = sizes.into_iter().flatten().find(|&size| size > 0).unwrap_or(rounded);
+            let frames = if frames == Value::NONE { old_frames } else { frames };
+            end(address, size)?;
+            if size > 0 {
+                self.contents.blocks.push((Block { address, size, stream, frames }, state.ends_with(b"_free")));
+            }
+        }
+        end(address, rounded)
+    }
+
+    fn traces(&mut self, traces: Value) -> Result<(), String> {
+        for (device, trace) in self.list("device_traces", traces)? {
+            for (index, event) in self.list("device_traces", trace)? {
+                match self.event(device, event) {
+                    Ok(true) => {}
+                    Ok(false) => break,
+                    Err(cause) => return Err(format!("device_traces[{device}][{index}]: {cause}")),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// False if the device is not the one to read.
+    fn event(&mut self, device: usize, event: Value) -> Result<bool, String> {
+        let [action, address, size, stream, time_us, frames, device_free] =
+            self.visit(event, ["action", "addr", "size", "stream", "time_us", "frames", "device_free"])?;
+        let verb = match self.store.text(action).ok_or("it has no \"action\"")? {
+            b"alloc" => Verb::Allocate,
+            b"free_requested" => Verb::RequestFree,
+            b"free_completed" => Verb::Free,
+            b"segment_alloc" | b"segment_map" => Verb::Take,
+            b"segment_free" | b"segment_unmap" => Verb::Release,
+            b"oom" => Verb::Fail,
+            _ => return Ok(true),
+        };
+        if !self.devices.wants(device as u64)? {
+            return Ok(false);
+        }
+        let address = if verb == Verb::Fail { 0 } else { self.number("addr", address)? };
+        let (size, stream) = (self.number("size", size)?, self.optional("stream", stream)?.unwrap_or(0));
+        end(address, size)?;
+        self.contents.events.push(Event { verb, block: Block { address, size, stream, frames }, time_us, device_free });
+        Ok(true)
+    }
+
+    #[inline]
+    fn visit<const N: usize>(&mut self, dict: Value, keys: [&str; N]) -> Result<[Value; N], String> {
+        let values = fields(self.store, dict, keys)?;
+        const SHARED: &str = "the same dicts are listed over and over, as in no snapshot that PyTorch writes";
+        self.visits_left = self.visits_left.checked_sub(1).ok_or(SHARED)?;
+        Ok(values)
+    }
+
+    /// A list that is missing is empty.
+    fn list(&self, key: &str, list: Value) -> Result<impl Iterator<Item = (usize, Value)> + use<'a>, String> {
+        match list.kind() {
+            Kind::List | Kind::None => Ok(self.store.items(list).enumerate()),
+            _ => Err(format!("{key:?} holds something other than a list")),
+        }
+    }
+
+    fn number(&self, key: &str, value: Value) -> Result<u64, String> {
+        self.optional(key, value)?.ok_or_else(|| format!("it has no {key:?}"))
+    }
+
+    fn optional(&self, key: &str, value: Value) -> Result<Option<u64>, String> {
+        match self.store.number(value) {
+            None if value != Value::NONE => Err(format!("{key:?} is not a whole number from 0 to 2^64 - 1")),
+            number => Ok(number),
+        }
+    }
+}
+
+fn end(address: u64, size: u64) -> Result<u64, String> {
+    address.checked_add(size).ok_or_else(|| format!("{size} bytes at {address:#x} end past 64 bits"))
+}

@@ -1,0 +1,137 @@
+//! PyTorch's memory snapshots: the heap at one moment, and the last events that led to it.
+//!
+//! The trace starts with the blocks that were live before the first event, and ends with every block live that the
+//! snapshot shows as live.
+
+mod contents;
+mod stacks;
+mod start;
+
+use foldhash::HashMap;
+
+use self::contents::{Block, Contents, Event, Verb};
+use self::stacks::Stacks;
+use crate::builder::{Builder, Live};
+use crate::notes::{Held, Notes};
+use crate::pickle::{self, Store};
+use crate::source::Source;
+use crate::streams::Streams;
+use crate::{Details, Error, Failure, Format, ReadOptions, Trace};
+
+pub(crate) fn read(source: Source<'_>, options: &ReadOptions) -> Result<Trace, Error> {
+    let (store, root) = pickle::parse(source)?;
+    let contents = contents::read(&store, root, options.device)?;
+    let heap = Heap {
+        store: &store,
+        trace: Builder::default(),
+        streams: Streams::default(),
+        live: HashMap::default(),
+        held: Held::default(),
+        notes: options.details.then(|| (Notes::new(), Stacks::new(&store))),
+    };
+    heap.follow(&contents).map_err(Error::Snapshot)
+}
+
+struct Heap<'a> {
+    store: &'a Store,
+    trace: Builder,
+    streams: Streams<u64>,
+    /// Each live block by its address, and whether it is pending.
+    live: HashMap<u64, (Live, bool)>,
+    held: Held,
+    notes: Option<(Notes<u64>, Stacks<'a>)>,
+}
+
+impl Heap<'_> {
+    fn follow(mut self, contents: &Contents) -> Result<Trace, String> {
+        for range in start::held(contents) {
+            self.held.take(0, range);
+        }
+        for block in start::blocks(contents) {
+            self.allocate(&block)?;
+        }
+        let earlier = self.trace.op_count();
+        for (index, event) in contents.events.iter().enumerate() {
+            self.apply(event, contents.events.get(index + 1))?;
+        }
+        // These add something only if the recording stopped before the snapshot was taken.
+        for segment in &contents.segments {
+            self.held.take(self.trace.op_count(), segment.clone());
+        }
+        for (block, pending) in &contents.blocks {
+            if !self.live.contains_key(&block.address) {
+                self.allocate(block)?;
+            }
+            if *pending {
+                self.mark_pending(block.address);
+            }
+        }
+
+        let details = self.notes.map_or_else(Details::default, |(notes, _)| Details {
+            heap: self.held.finish(),
+            earlier,
+            ..notes.finish(self.trace.op_count(), &self.streams)
+        });
+        Ok(Trace { format: Format::Snapshot, details, ..self.trace.finish() })
+    }
+
+    fn apply(&mut self, event: &Event, next: Option<&Event>) -> Result<(), String> {
+        let (block, at) = (&event.block, self.trace.op_count());
+        match event.verb {
+            Verb::Fail => self.fail(event),
+            _ if block.size == 0 => {}
+            Verb::Allocate => self.allocate(block)?,
+            Verb::Free => match self.live.remove(&block.address) {
+                Some((live, _)) => self.trace.free(live, self.streams.number(block.stream, u64::to_string)?),
+                None => self.trace.figures().unmatched_frees += 1,
+            },
+            Verb::RequestFree => {
+                if !next.is_some_and(|next| next.verb == Verb::Free && next.block.address == block.address) {
+                    self.mark_pending(block.address);
+                }
+            }
+            Verb::Take => self.held.take(at, block.range()),
+            Verb::Release => self.held.release(at, block.range()),
+        }
+        if let Some((notes, _)) = &mut self.notes
+            && self.trace.op_count() > at
+        {
+            notes.time(self.trace.op_count(), || Some(self.store.number(event.time_us)? as f64 / 1e6));
+        }
+        Ok(())
+    }
+
+    fn allocate(&mut self, block: &Block) -> Result<(), String> {
+        let stream = self.streams.number(block.stream, u64::to_string)?;
+        if let Some((earlier, _)) = self.live.remove(&block.address) {
+            self.trace.free_missing(earlier);
+        }
+        self.live.insert(block.address, (self.trace.try_allocate(block.size, stream)?, false));
+        if let Some((notes, stacks)) = &mut self.notes {
+            let site = stacks.site(block.frames, &mut notes.sites);
+            notes.allocation(Some(block.address), site);
+        }
+        Ok(())
+    }
+
+    fn mark_pending(&mut self, address: u64) {
+        if let Some((live, pending @ false)) = self.live.get_mut(&address) {
+            *pending = true;
+            self.held.pending(self.trace.op_count(), address..address + live.size());
+        }
+    }
+
+    fn fail(&mut self, Event { block, device_free, .. }: &Event) {
+        self.trace.figures().recorded_failures += 1;
+        if let Some((notes, stacks)) = &mut self.notes {
+            let failure = Failure {
+                at: self.trace.op_count(),
+                size: block.size,
+                site: stacks.site(block.frames, &mut notes.sites),
+                device_free_bytes: self.store.number(*device_free),
+                ..Failure::default()
+            };
+            notes.failure(failure, block.stream);
+        }
+    }
+}
