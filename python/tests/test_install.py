@@ -166,12 +166,13 @@ def test_cupys_default_pool_speaks_for_ours(with_cupy):
     """)
 
 
-def test_cupys_default_pool_sets_our_limit(with_cupy):
+def test_cupys_default_pool_lowers_our_limit_and_never_raises_it(with_cupy):
     with_cupy("""
         pool = cupy.get_default_memory_pool()
-        pool.set_limit(128 << 20)
-        assert pool.get_limit() == 128 << 20
-        cuda.alloc(100 << 20)
+        for asked, given in ((32 << 20, 32 << 20), (128 << 20, 64 << 20), (0, 64 << 20)):
+            pool.set_limit(asked)
+            assert pool.get_limit() == given
+        cuda.alloc(50 << 20)
     """)
 
 

@@ -10,6 +10,9 @@ use crate::limit::{Limit, parse_slack};
 use crate::measure::DEFAULT_PASSES;
 use crate::settings::{ReleaseChoice, Then, Upstream};
 
+const LOG_HELP: &str = "An RMM or ebbpool log, a PyTorch memory snapshot or a table of buffer lifetimes: plain, gzip or xz, \
+                        or - for standard input";
+
 /// A stream-ordered GPU memory pool that gives memory back
 #[derive(Parser)]
 #[command(name = "ebbpool", bin_name = "ebbpool", version, no_binary_name = true)]
@@ -23,10 +26,12 @@ pub struct Args {
 pub enum Command {
     /// Drive the pool with an allocation log or a generated workload
     Replay(ReplayArgs),
+    /// Say where a log's memory went, whether it was fragmentation, and what ebbpool needs for it
+    Report(ReportArgs),
     /// Time the pool on the random grid, on several streams and threads, and with many live blocks
     Bench(BenchArgs),
     /// Run a Python program with PyTorch, CuPy, Numba and RMM on one pool (needs the Python package)
-    #[command(override_usage = "ebbpool run [--limit SIZE] [--log FILE] [--stats] (SCRIPT | -m MODULE) [ARGS]...")]
+    #[command(override_usage = "ebbpool run [OPTIONS] (SCRIPT | -m MODULE) [ARGS]...")]
     #[command(disable_help_flag = true)]
     Run {
         #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
@@ -37,7 +42,7 @@ pub enum Command {
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("input").required(true).args(["log", "workload"])))]
 pub struct ReplayArgs {
-    /// An RMM allocation log: plain, gzip or xz, or - for standard input
+    #[arg(help = LOG_HELP)]
     pub log: Option<PathBuf>,
 
     /// Generate the operations: random:N:MAXMIB or survivors:MAXMIB
@@ -85,6 +90,24 @@ pub struct ReplayArgs {
     pub verify: bool,
 
     /// Print one JSON object in place of the table
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ReportArgs {
+    #[arg(help = LOG_HELP)]
+    pub log: PathBuf,
+
+    /// Write a self-contained HTML page too
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+
+    /// The device to read from a log of several
+    #[arg(long, value_name = "N")]
+    pub log_device: Option<u32>,
+
+    /// Print one JSON object in place of the sentences
     #[arg(long)]
     pub json: bool,
 }

@@ -17,6 +17,8 @@ pub enum Failure {
     Pool(#[from] ebbpool::Error),
     #[error(transparent)]
     Kernel(#[from] ebbpool_kernels::Error),
+    #[error(transparent)]
+    Report(#[from] ebbpool_report::Error),
     #[error("verification failed: {0}")]
     Verify(String),
     #[error("cannot write to standard output: {0}")]

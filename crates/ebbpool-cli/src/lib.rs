@@ -12,6 +12,7 @@ mod output;
 mod progress;
 mod replay;
 mod replayer;
+mod report;
 mod settings;
 mod target;
 mod verify;
@@ -38,6 +39,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     };
     let outcome = panic::catch_unwind(|| match &command {
         Command::Replay(args) => replay::run(args),
+        Command::Report(args) => report::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Run { .. } => Err(Failure::NeedsPython),
     });

@@ -1,8 +1,9 @@
 //! A progress bar on standard error. It is drawn only on a terminal, and cleared when dropped.
 //!
-//! It has no thread of its own, so it costs nothing while a clock is running.
+//! A bar has no thread of its own, so it costs nothing while a clock is running.
 
 use std::io::Read;
+use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -14,6 +15,14 @@ impl Progress {
             .expect("the template is valid")
             .progress_chars("=> ");
         let bar = ProgressBar::new(total).with_style(style).with_message(label);
+        Self(bar.with_finish(ProgressFinish::AndClear))
+    }
+
+    /// For work of unknown length, which is not timed: this one ticks on a thread.
+    pub fn endless(label: &'static str) -> Self {
+        let style = ProgressStyle::with_template("{msg:22} {spinner}  {elapsed}").expect("the template is valid");
+        let bar = ProgressBar::new_spinner().with_style(style).with_message(label);
+        bar.enable_steady_tick(Duration::from_millis(200));
         Self(bar.with_finish(ProgressFinish::AndClear))
     }
 

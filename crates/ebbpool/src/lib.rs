@@ -54,7 +54,9 @@ pub use device::{Backend, Device};
 pub use error::{DriverError, Error, OutOfMemory, Result};
 #[doc(hidden)]
 pub use lock::BiasedLock;
-pub use pool::{Collection, Compacted, GraphPool, HookId, Pool, PoolBuilder, Relocated, Stats};
+pub use pool::{
+    Collection, Compacted, GraphPool, HookId, Layout, Pool, PoolBuilder, Relocated, Span, SpanState, Stats,
+};
 pub use release::Release;
 pub use resource::{After, Resource, Trimmed, Wait, adaptor, source};
 pub use size::{Bytes, Size};

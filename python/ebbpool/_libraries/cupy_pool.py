@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from .. import _calls
 from .._default import default_pool
@@ -13,6 +14,7 @@ def memory_pool(cupy: Any, allocator: Callable[[int], Any]) -> object:
     pool = type("EbbpoolMemoryPool", (_View, cupy.cuda.MemoryPool), {})()
     pool._runtime, pool._allocate = cupy.cuda.runtime, allocator
     pool._former = cupy.get_default_memory_pool()
+    pool._first_limits = WeakKeyDictionary()
     return pool
 
 
@@ -21,6 +23,8 @@ class _View:
     _allocate: Callable[[int], Any]
     # It may still have memory from before the hook.
     _former: Any
+    # The limit that each pool came with, which a program cannot raise.
+    _first_limits: WeakKeyDictionary[Pool, int | None]
 
     def _pool(self) -> Pool:
         return default_pool(self._runtime.getDevice())
@@ -52,4 +56,6 @@ class _View:
             size = int(fraction * self._runtime.memGetInfo()[1])
         if size is not None and size < 0:
             raise ValueError(f"{size} is not a number of bytes")
-        _calls.set_limit(self._pool(), int(size) if size else None)
+        pool = self._pool()
+        limits = [self._first_limits.setdefault(pool, pool.limit_bytes), size]
+        _calls.set_limit(pool, min((int(limit) for limit in limits if limit), default=None))

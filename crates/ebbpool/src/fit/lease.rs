@@ -113,6 +113,12 @@ impl Fit {
             .filter(move |free| free.range.len() >= min)
     }
 
+    /// The live nodes, by address.
+    pub fn live_nodes(&self) -> impl Iterator<Item = NodeId> {
+        let all = successors(Some(self.gaps[&0]), |&id| Some(self.node(id).right).filter(|&id| id != NONE));
+        all.filter(|&id| self.node(id).prev == LIVE)
+    }
+
     /// Fills `listing` with the free ranges of at least `min` bytes, by address.
     pub fn survey(&self, min: u64, listing: &mut Vec<FreeRange>) {
         listing.clear();

@@ -12,7 +12,7 @@ use super::stats::Stats;
 use super::table::Arenas;
 
 /// Every arena, locked, so that the figures agree with each other.
-fn freeze(arenas: &Arenas) -> Vec<BiasedGuard<'_, Arena>> {
+pub(super) fn freeze(arenas: &Arenas) -> Vec<BiasedGuard<'_, Arena>> {
     arenas.all().map(|arena| arena.lock()).collect()
 }
 

@@ -1,5 +1,7 @@
 //! The memory of one arena: a fit for each class of size, and views. Knows nothing of streams.
 
+use rustc_hash::FxHashMap;
+
 use crate::fit::{Fit, FreeRange, GRAIN};
 use crate::order::{Fence, Fences};
 use crate::range::Range;
@@ -74,7 +76,7 @@ impl Heap {
     }
 
     fn claim_listed(&mut self, window: Window, class: Class) -> Placed {
-        let (index, address) = self.views.claim(window, &mut self.fits[class as usize], &self.listing);
+        let (index, address) = self.views.claim(window, class, &mut self.fits[class as usize], &self.listing);
         (index | IN_VIEW, address)
     }
 
@@ -82,6 +84,14 @@ impl Heap {
     pub fn homes(&self, ticket: u32, class: Class) -> Vec<Range> {
         let nodes = if ticket & IN_VIEW == 0 { &[ticket] } else { self.views.nodes(ticket & !IN_VIEW) };
         nodes.iter().map(|&node| self.fit(class).range(node)).collect()
+    }
+
+    /// Each live home range, with the address of its block.
+    pub fn live(&self) -> impl Iterator<Item = (Range, u64)> {
+        Class::ALL.into_iter().flat_map(|class| {
+            let (fit, in_views) = (self.fit(class), self.views.all_nodes(class).collect::<FxHashMap<_, _>>());
+            fit.live_nodes().map(move |node| (fit.range(node), *in_views.get(&node).unwrap_or(&fit.range(node).at)))
+        })
     }
 
     /// Whether freeing a live block could leave a whole page or chunk free.

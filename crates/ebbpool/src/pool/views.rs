@@ -9,7 +9,7 @@ use crate::order::{Fence, Fences};
 use crate::pages::{ViewId, stitch};
 use crate::range::Range;
 
-use super::request::Request;
+use super::request::{Class, Request};
 
 pub(super) struct View {
     pub id: ViewId,
@@ -41,10 +41,10 @@ pub(super) struct Window {
 }
 
 /// A block in a view. Spare ones keep their vectors, so that reuse allocates nothing.
-#[derive(Default)]
 struct Stitched {
     view: usize,
-    len: u64,
+    class: Class,
+    range: Range,
     nodes: Vec<NodeId>,
 }
 
@@ -91,21 +91,22 @@ impl Views {
     }
 
     /// Makes `window` a block, and returns its index and address. Its pieces are all in `listing`.
-    pub fn claim(&mut self, window: Window, fit: &mut Fit, listing: &[FreeRange]) -> (u32, u64) {
+    pub fn claim(&mut self, window: Window, class: Class, fit: &mut Fit, listing: &[FreeRange]) -> (u32, u64) {
         self.pieces(window);
         let index = self.spare_blocks.pop().unwrap_or_else(|| {
-            self.blocks.push(Stitched::default());
+            self.blocks.push(Stitched { view: 0, class, range: Range::new(0, 0), nodes: Vec::new() });
             self.spare_blocks.reserve(self.blocks.len());
             self.blocks.len() as u32 - 1
         });
         let block = &mut self.blocks[index as usize];
-        (block.view, block.len) = (window.view, window.offsets.len());
+        let view = self.views[window.view].as_mut().expect("a window is in a view");
+        (block.view, block.class) = (window.view, class);
+        block.range = Range::new(view.range.at + window.offsets.at, window.offsets.len());
         block.nodes.extend(self.pieces.iter().map(|&piece| fit.claim(listing, piece)));
         self.uses += 1;
-        let view = self.views[window.view].as_mut().expect("a window is in a view");
-        view.live_bytes += block.len;
+        view.live_bytes += block.range.len();
         view.last_used = self.uses;
-        (index, view.range.at + window.offsets.at)
+        (index, block.range.at)
     }
 
     /// Ends block `index`, passing on each of its nodes. Returns its view.
@@ -114,13 +115,19 @@ impl Views {
         block.nodes.drain(..).for_each(each);
         self.spare_blocks.push(index);
         let view = self.views[block.view].as_mut().expect("a view outlives its blocks");
-        view.live_bytes -= block.len;
+        view.live_bytes -= block.range.len();
         view
     }
 
     /// The nodes of block `index`.
     pub fn nodes(&self, index: u32) -> &[NodeId] {
         &self.blocks[index as usize].nodes
+    }
+
+    /// Each node of each block in the fit of `class`, with that block's address.
+    pub fn all_nodes(&self, class: Class) -> impl Iterator<Item = (NodeId, u64)> {
+        let blocks = self.blocks.iter().filter(move |block| block.class == class);
+        blocks.flat_map(|block| block.nodes.iter().map(|&node| (node, block.range.at)))
     }
 
     /// Marks the views among `ids`, which are sorted, as stale.

@@ -1,0 +1,232 @@
+//! An allocator's address space over time, in a bounded size.
+//!
+//! A picture becomes *runs*, with stretches too short to see merged. A run that lasts from one picture to the next is
+//! kept once. When there are too many, every other moment is dropped.
+
+use std::ops::Range;
+
+use serde::Serialize;
+
+use crate::picture::{Picture, Stretch, Use, len};
+use crate::pinning::Pinning;
+use crate::sites::Sites;
+
+/// About how many runs the most memory is cut into.
+const RESOLUTION: u64 = 1024;
+const RUNS_A_PICTURE: usize = 2500;
+const RUNS: usize = 40_000;
+const REGIONS: usize = 1024;
+
+/// With `RUNS_A_PICTURE`, these fit in `RUNS`.
+pub const KEY_MOMENTS: usize = 12;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Live,
+    Free,
+    Pending,
+    Mixed,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+struct Run {
+    range: Range<u64>,
+    state: State,
+    live_bytes: u64,
+    blocks: u32,
+    site: Option<u32>,
+    stream: Option<u16>,
+}
+
+impl Run {
+    fn of(stretch: &Stretch) -> Self {
+        let range = stretch.range.clone();
+        let unused = |state| Self { range: range.clone(), state, live_bytes: 0, blocks: 0, site: None, stream: None };
+        match stretch.what {
+            Use::Live(block) => Self {
+                live_bytes: block.size.min(len(&range)),
+                blocks: 1,
+                site: block.site,
+                stream: Some(block.stream),
+                ..unused(State::Live)
+            },
+            Use::Free => unused(State::Free),
+            Use::Pending => unused(State::Pending),
+        }
+    }
+
+    fn absorb(&mut self, next: Self) {
+        if next.state != self.state || next.range.start != self.range.end {
+            self.state = State::Mixed;
+        }
+        if next.blocks > 0 {
+            self.site = next.site.filter(|_| self.blocks == 0 || self.site == next.site);
+            self.stream = next.stream.filter(|_| self.blocks == 0 || self.stream == next.stream);
+        }
+        self.range.end = next.range.end;
+        self.live_bytes += next.live_bytes;
+        self.blocks += next.blocks;
+    }
+}
+
+/// Collects the pictures of one allocator.
+pub struct Mapper {
+    /// Shorter stretches are merged with their neighbours.
+    grain: u64,
+    /// Each position pictured, with its turn among the regular ones. A key moment has turn 0.
+    moments: Vec<(usize, usize)>,
+    /// Only turns that are multiples of this are kept.
+    stride: usize,
+    /// Each with the first position at which it was seen, and the last.
+    ended: Vec<(Run, usize, usize)>,
+    /// Those of the latest picture, by address, each with its first position.
+    open: Vec<(Run, usize)>,
+    pinning: Option<Pinning>,
+}
+
+impl Mapper {
+    pub fn new(most_bytes: u64, pinning: Option<Pinning>) -> Self {
+        let (moments, ended, open) = Default::default();
+        Self { grain: (most_bytes / RESOLUTION).max(1), moments, stride: 1, ended, open, pinning }
+    }
+
+    pub fn wants(&self, turn: usize) -> bool {
+        turn.is_multiple_of(self.stride)
+    }
+
+    pub fn add(&mut self, at: usize, turn: usize, picture: &Picture) {
+        self.pinning.iter_mut().for_each(|pinning| pinning.consider(at, picture));
+        let last = self.moments.last().map_or(0, |&(at, _)| at);
+        let mut before = std::mem::take(&mut self.open).into_iter().peekable();
+        for run in self.runs_of(picture) {
+            let mut since = at;
+            while let Some((old, from)) = before.next_if(|(old, _)| old.range.start <= run.range.start) {
+                if old == run { since = from } else { self.ended.push((old, from, last)) }
+            }
+            self.open.push((run, since));
+        }
+        self.ended.extend(before.map(|(old, from)| (old, from, last)));
+        self.moments.push((at, turn));
+        while self.ended.len() > RUNS && self.moments.iter().any(|&(_, turn)| turn > 0) {
+            self.stride *= 2;
+            self.moments.retain(|&(_, turn)| turn.is_multiple_of(self.stride));
+            self.ended.retain(|&(_, first, last)| !Self::indices(&self.moments, first, last).is_empty());
+        }
+    }
+
+    fn runs_of(&mut self, picture: &Picture) -> Vec<Run> {
+        loop {
+            let mut runs = Vec::<Run>::new();
+            for run in picture.stretches.iter().map(Run::of) {
+                // Merging within fixed cells keeps a change from shifting every run after it.
+                let (grain, cell) = (self.grain, run.range.start / self.grain);
+                match runs.last_mut() {
+                    Some(last) if len(&run.range) < grain && last.range.start / grain == cell => last.absorb(run),
+                    _ => runs.push(run),
+                }
+            }
+            if runs.len() <= RUNS_A_PICTURE {
+                return runs;
+            }
+            self.grain = self.grain.saturating_mul(2);
+        }
+    }
+
+    /// The moments from position `first` to `last`.
+    fn indices(moments: &[(usize, usize)], first: usize, last: usize) -> Range<usize> {
+        moments.partition_point(|&(at, _)| at < first)..moments.partition_point(|&(at, _)| at <= last)
+    }
+
+    pub fn finish(mut self, name: String, is_replay: bool, sites: &mut Sites) -> Map {
+        self.ended.extend(self.open.drain(..).map(|(run, from)| (run, from, usize::MAX)));
+        let stretches = regions(self.ended.iter().map(|(run, ..)| run.range.clone()).collect(), self.grain);
+        let mut length = 0;
+        let offsets: Vec<_> = stretches.iter().map(|range| (length, length += len(range)).0).collect();
+        let pinning = self.pinning.map(|pinning| pinning.finish(sites));
+        let mut runs = Columns::default();
+        for (run, first, last) in self.ended {
+            let moments = Self::indices(&self.moments, first, last);
+            let region = stretches.partition_point(|range| range.end <= run.range.start);
+            if !moments.is_empty() {
+                runs.push(&run, moments, offsets[region] + (run.range.start - stretches[region].start), sites);
+            }
+        }
+        let region = |(range, offset): (&Range<u64>, u64)| Region { offset, address: format!("{:#x}", range.start) };
+        Map {
+            name,
+            is_replay,
+            knows_held: pinning.is_some(),
+            length,
+            regions: stretches.iter().zip(offsets).map(region).collect(),
+            moments: self.moments.into_iter().map(|(at, _)| at).collect(),
+            runs,
+            pinning,
+        }
+    }
+}
+
+/// A few stretches that cover `ranges`, without the long gaps between them.
+fn regions(mut ranges: Vec<Range<u64>>, mut gap: u64) -> Vec<Range<u64>> {
+    ranges.sort_unstable_by_key(|range| range.start);
+    loop {
+        ranges.dedup_by(|next, region| {
+            let is_near = next.start.saturating_sub(region.end) < gap;
+            if is_near {
+                region.end = region.end.max(next.end);
+            }
+            is_near
+        });
+        if ranges.len() <= REGIONS {
+            return ranges;
+        }
+        gap = gap.saturating_mul(2);
+    }
+}
+
+#[derive(Serialize)]
+pub struct Map {
+    name: String,
+    is_replay: bool,
+    knows_held: bool,
+    /// Of the regions, end to end.
+    length: u64,
+    regions: Vec<Region>,
+    moments: Vec<usize>,
+    runs: Columns,
+    pinning: Option<Pinning>,
+}
+
+#[derive(Serialize)]
+struct Region {
+    offset: u64,
+    /// As text, since a script's numbers have 53 bits.
+    address: String,
+}
+
+/// The runs, a field at a time. One is there at the moments `from..to`, and has -1 for no site or stream.
+#[derive(Default, Serialize)]
+struct Columns {
+    from: Vec<usize>,
+    to: Vec<usize>,
+    offset: Vec<u64>,
+    bytes: Vec<u64>,
+    state: Vec<u8>,
+    live: Vec<u64>,
+    blocks: Vec<u32>,
+    site: Vec<i64>,
+    stream: Vec<i32>,
+}
+
+impl Columns {
+    fn push(&mut self, run: &Run, moments: Range<usize>, offset: u64, sites: &mut Sites) {
+        self.from.push(moments.start);
+        self.to.push(moments.end);
+        self.offset.push(offset);
+        self.bytes.push(len(&run.range));
+        self.state.push(run.state as u8);
+        self.live.push(run.live_bytes);
+        self.blocks.push(run.blocks);
+        self.site.push(sites.number(run.site).map_or(-1, i64::from));
+        self.stream.push(run.stream.map_or(-1, i32::from));
+    }
+}

@@ -1,0 +1,51 @@
+//! Puts the page together. Text from a log is escaped here, and the script shows it only as text.
+
+use crate::diagnosis::Cause;
+use crate::survey::Survey;
+use crate::verdict::Verdict;
+use crate::words::SHOWN_FAILURES;
+
+const TEMPLATE: &str = include_str!("../page/page.html");
+const STYLE: &str = include_str!("../page/style.css");
+const SCRIPT: &str = include_str!("../page/main.js");
+
+pub fn render(verdict: &Verdict, survey: &Survey) -> String {
+    // With no `<` in it, no string can end its element or open a comment.
+    let data = serde_json::to_string(survey).expect("every key is a name").replace('<', "\\u003c");
+    let (title, words) = (escape(&verdict.input), words(verdict));
+    fill(TEMPLATE, &[("title", &title), ("style", STYLE), ("script", SCRIPT), ("verdict", &words), ("data", &data)])
+}
+
+/// It reads with no script.
+fn words(verdict: &Verdict) -> String {
+    let wrap = |open: &str, text: &str, close: &str| format!("<{open}>{}</{close}>\n", escape(text));
+    let list =
+        |class, items: String| if items.is_empty() { items } else { format!("<ul class=\"{class}\">\n{items}</ul>\n") };
+    let failures = verdict.failures.iter().take(SHOWN_FAILURES).map(|failure| {
+        let class = if failure.cause == Cause::Fragmentation { "fragmentation" } else { "exhaustion" };
+        wrap(&format!("li class=\"{class}\""), &verdict.explain(failure), "li")
+    });
+    [
+        wrap("h2", &verdict.headline(), "h2"),
+        verdict.sentences().iter().map(|sentence| wrap("p", sentence, "p")).collect(),
+        list("failures", failures.collect()),
+        list("notes", verdict.notes().iter().map(|note| wrap("li", note, "li")).collect()),
+    ]
+    .concat()
+}
+
+/// Replaces each `{{name}}` in one pass, so that no value is itself searched.
+fn fill(template: &str, values: &[(&str, &str)]) -> String {
+    let mut parts = template.split("{{");
+    let mut page = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let (name, rest) = part.split_once("}}").expect("the template closes its names");
+        let (_, value) = values.iter().find(|(known, _)| *known == name).expect("the template has only these names");
+        page.extend([value, rest]);
+    }
+    page
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+}

@@ -1,0 +1,50 @@
+//! One allocator's memory at one moment.
+
+use std::ops::Range;
+
+use ebbpool::SpanState;
+use rustc_hash::FxHashMap;
+
+use crate::census::{Census, Live};
+use crate::rehearsal::Rehearsal;
+
+#[derive(Clone, Copy)]
+pub enum Use {
+    Live(Live),
+    Free,
+    Pending,
+}
+
+pub struct Stretch {
+    pub range: Range<u64>,
+    pub what: Use,
+}
+
+/// Both lists ascend, and nothing in one overlaps.
+#[derive(Default)]
+pub struct Picture {
+    /// The pieces in which memory goes back. Empty if they are not known.
+    pub units: Vec<Range<u64>>,
+    pub stretches: Vec<Stretch>,
+}
+
+impl Picture {
+    /// `census` and `rehearsal` are at the same position.
+    pub fn of_replay(rehearsal: &Rehearsal, census: &Census) -> Self {
+        let by_address = census.blocks().filter_map(|(slot, block)| Some((rehearsal.address(slot)?, block)));
+        let (blocks, layout): (FxHashMap<_, _>, _) = (by_address.collect(), rehearsal.pool.layout());
+        let stretches = layout.spans.iter().map(|span| Stretch {
+            range: span.address..span.address + span.bytes,
+            what: match span.state {
+                SpanState::Live(address) => Use::Live(blocks[&address]),
+                SpanState::Pending => Use::Pending,
+                _ => Use::Free,
+            },
+        });
+        Self { stretches: stretches.collect(), units: layout.units }
+    }
+}
+
+pub fn len(range: &Range<u64>) -> u64 {
+    range.end - range.start
+}

@@ -1,0 +1,97 @@
+//! The figures that answer a user's questions. The field names are JSON keys that scripts rely on.
+
+use ebbpool_trace::{Figures, Format, Trace};
+use serde::Serialize;
+
+use crate::diagnosis::{self, Cause, Diagnosis};
+use crate::recorded::held_bytes;
+use crate::rehearsal::MOST_BYTES;
+use crate::running::Running;
+use crate::{Result, limit};
+
+/// What a trace needed, and why it failed if it did. It prints as a few sentences.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The name of the trace.
+    pub input: String,
+    /// The streams that it uses.
+    pub streams: usize,
+    /// Those that succeeded, without those of size 0.
+    pub allocations: u64,
+    /// Frees of those.
+    pub frees: u64,
+    /// Allocations that failed in the recorded program.
+    pub recorded_failures: u64,
+    /// Frees of pointers that were not live, which are skipped.
+    pub unmatched_frees: u64,
+    /// Allocations at a pointer that was still live, which are taken to end the earlier block.
+    pub missing_frees: u64,
+    /// The number of a last line that was cut off, and so skipped.
+    pub cut_off_line: Option<u64>,
+    /// The most bytes live at once, as requested.
+    pub peak_live_bytes: u64,
+    /// The bytes that were never freed.
+    pub end_live_bytes: u64,
+    /// The most that the recorded allocator held, if the input says.
+    pub recorded_peak_held_bytes: Option<u64>,
+    /// The smallest limit under which ebbpool completes. `None` with more than 4 TiB live, which is not replayed.
+    pub smallest_limit_bytes: Option<u64>,
+    /// The most that ebbpool holds with no limit.
+    pub peak_held_bytes: Option<u64>,
+    /// The limit under which ebbpool was given the failed requests: the smallest one, or more if the program is known to
+    /// have had more.
+    pub trial_limit_bytes: Option<u64>,
+    /// The first 1,000 recorded failures.
+    pub failures: Vec<Diagnosis>,
+    #[serde(skip)]
+    pub(crate) format: Format,
+    #[serde(skip)]
+    pub(crate) figures: Figures,
+    /// The operations that stand for blocks from before the recording.
+    #[serde(skip)]
+    pub(crate) earlier: u64,
+    #[serde(skip)]
+    pub(crate) running: Option<Running>,
+}
+
+impl Verdict {
+    pub(crate) fn new(name: &str, trace: &Trace, running: Option<Running>) -> Result<Self> {
+        let (figures, details) = (trace.figures().clone(), trace.details());
+        let smallest = limit::smallest(trace)?;
+        let mut failures = diagnosis::diagnose(trace, running.as_ref());
+        let avoidable = failures.iter().filter(|failure| failure.cause == Cause::Fragmentation);
+        let had = avoidable.map(|failure| failure.available_bytes).min().unwrap_or(0).min(MOST_BYTES);
+        let trial_limit = smallest.filter(|_| !failures.is_empty()).map(|smallest| smallest.max(had));
+        if let Some(limit) = trial_limit {
+            diagnosis::retry(trace, &mut failures, limit)?;
+        }
+        let recorded_peak = || held_bytes(trace).take(trace.ops().len() + 1).max().filter(|_| !details.heap.is_empty());
+        Ok(Self {
+            input: name.into(),
+            streams: figures.streams,
+            allocations: figures.allocations,
+            frees: figures.frees,
+            recorded_failures: figures.recorded_failures,
+            unmatched_frees: figures.unmatched_frees,
+            missing_frees: figures.missing_frees,
+            cut_off_line: figures.cut_off_line,
+            peak_live_bytes: figures.peak_live_bytes,
+            end_live_bytes: figures.end_live_bytes,
+            recorded_peak_held_bytes: running.map(|pool| pool.stats.peak_held_bytes).or_else(recorded_peak),
+            smallest_limit_bytes: smallest,
+            peak_held_bytes: smallest.map(|_| limit::peak_held(trace)).transpose()?.flatten(),
+            trial_limit_bytes: trial_limit,
+            failures,
+            format: trace.format(),
+            figures,
+            earlier: details.earlier as u64,
+            running,
+        })
+    }
+
+    /// Whether the input is only a heap as it stood, with no history.
+    pub(crate) fn is_still(&self) -> bool {
+        self.format == Format::Heap || self.earlier > 0 && self.earlier == self.allocations + self.frees
+    }
+}
