@@ -10,6 +10,7 @@ from ._default import (
     empty,
     from_dlpack,
     from_numpy,
+    report,
     scope,
     set_default_pool,
     stats,
@@ -21,6 +22,7 @@ from ._errors import Error, OutOfMemoryError, UseAfterFreeError
 from ._hooks import Hook
 from ._install import install
 from ._native import Array, Stream
+from ._page import Report
 from ._paths import include_dir, library_path
 from ._pool import Pool
 from ._reports import Compacted, Stats, Trimmed
@@ -33,6 +35,7 @@ __all__ = [
     "Hook",
     "OutOfMemoryError",
     "Pool",
+    "Report",
     "Scope",
     "Stats",
     "Stream",
@@ -46,6 +49,7 @@ __all__ = [
     "include_dir",
     "install",
     "library_path",
+    "report",
     "scope",
     "set_default_pool",
     "stats",

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from . import _native
 from ._native import Array
+from ._page import Report
 from ._pool import Pool, SupportsDLPack
 from ._reports import Compacted, Stats, Trimmed
 from ._scopes import Scope
@@ -89,6 +91,11 @@ def scope() -> Scope:
 def stats() -> Stats:
     """`Pool.stats`, on the default pool."""
     return default_pool().stats()
+
+
+def report(path: str | os.PathLike[str] | None = None) -> Report:
+    """`Pool.report`, on the default pool."""
+    return default_pool().report(path)
 
 
 def trim(keep: int | str = 0, *, wait: bool = True) -> Trimmed:

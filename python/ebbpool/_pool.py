@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import operator
 import os
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from . import _native
 from ._errors import OutOfMemoryError
 from ._hooks import Hook
 from ._native import Array
+from ._page import Report
 from ._reports import Compacted, Stats, Trimmed
 from ._scopes import Scope
 from ._streams import StreamLike, value_of
@@ -49,6 +52,7 @@ class Pool(_native.Pool):
         track: Whether a dead array says where it was freed. That slows each free.
         log: A file for each allocation and free, which `ebbpool replay` reads. "{pid}" and
             "{device}" in its name are replaced.
+        history: Whether to keep such a log in a temporary file, for `report`.
     """
 
     __module__ = "ebbpool"
@@ -72,6 +76,7 @@ class Pool(_native.Pool):
         shareable: bool | None = None,
         track: bool | None = None,
         log: str | os.PathLike[str] | None = None,
+        history: bool | None = None,
     ) -> Self:
         settings = {
             "limit": limit,
@@ -88,6 +93,7 @@ class Pool(_native.Pool):
             "shareable": shareable,
             "track": track,
             "log": None if log is None else os.fspath(log),
+            "history": history,
         }
         given = [f"{name}={value}" for name, value in settings.items() if value is not None]
         pool = cls._open(given)
@@ -177,6 +183,18 @@ class Pool(_native.Pool):
         memory until it returns, and none may be registered with NCCL or for RDMA.
         """
         return Compacted(**dict(self._compact(force)))
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> Report:
+        """A page on where its memory went, which is written to `path` too if that is given.
+
+        With `history` or a `log` it covers the pool's whole life, and otherwise the present moment.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "report.html") if path is None else Path(path)
+            self._write_report(os.fsencode(file))
+            # A pipe or a terminal cannot be read back.
+            page = file.read_text("utf-8") if file.is_file() else ""
+            return Report(html=page, path=None if path is None else file)
 
     def on_out_of_memory(self, callback: Callable[[OutOfMemoryError], object]) -> Hook:
         """Adds a last resort, such as emptying a cache, for when a full collection is not enough.

@@ -18,6 +18,12 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(ours)
     if program in ([], ["-m"], ["--"]):
         parser.error("give a script, or -m and a module")
+    if (
+        options.report
+        and options.log
+        and Path(options.report).resolve() == Path(options.log).resolve()
+    ):
+        parser.error("--report and --log name the same file")
     if os.pathsep in _STARTUP:
         parser.error(f"PYTHONPATH cannot name {_STARTUP}: call ebbpool.install() in the program")
 
@@ -28,6 +34,9 @@ def main(arguments: list[str]) -> int:
         variables["EBBPOOL_LIMIT"] = options.limit
     if options.stats:
         variables[_session.STATS] = "1"
+    if options.report is not None:
+        variables[_session.REPORT] = str(Path(options.report).absolute())
+        variables["EBBPOOL_HISTORY"] = "1"
     if log := options.log or variables.get(_session.LOG):
         variables[_session.LOG] = str(Path(log).absolute())
     try:
@@ -40,7 +49,7 @@ def main(arguments: list[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ebbpool run",
-        usage="%(prog)s [--limit SIZE] [--log FILE] [--stats] (SCRIPT | -m MODULE) [ARGS]...",
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS]...",
         description="Run a Python program, and the Python processes that it starts, with PyTorch, "
         "CuPy, Numba and RMM on one pool a device. The exit status is the program's.",
         allow_abbrev=False,
@@ -54,8 +63,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--log",
         metavar="FILE",
-        type=_log,
+        type=_destination,
         help="log every allocation and free. A child process adds its id to the name",
+    )
+    parser.add_argument(
+        "--report",
+        metavar="FILE",
+        type=_destination,
+        help="at exit, write a page on where the memory went. A child process adds its id",
     )
     parser.add_argument(
         "--stats", action="store_true", help="print each pool's figures on standard error at exit"
@@ -70,7 +85,7 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
         word = arguments[index]
         if word in ("-", "--") or word.startswith("-m") or not word.startswith("-"):
             break
-        index += 2 if word in ("--limit", "--log") else 1
+        index += 2 if word in ("--limit", "--log", "--report") else 1
     return arguments[:index], arguments[index:]
 
 
@@ -86,7 +101,7 @@ def _size(text: str) -> str:
     return text
 
 
-def _log(text: str) -> str:
+def _destination(text: str) -> str:
     path = Path(text)
     if path.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} is a directory")

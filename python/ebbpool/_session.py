@@ -10,10 +10,14 @@ from . import _native
 from ._default import default_pool
 from ._errors import Error
 from ._install import install
+from ._pool import Pool
 
 FIRST_PROCESS = "EBBPOOL_RUN_PID"
 STATS = "EBBPOOL_RUN_STATS"
+REPORT = "EBBPOOL_RUN_REPORT"
 LOG = "EBBPOOL_LOG"
+
+_UNUSED = "nothing was allocated from a default pool"
 
 
 def start() -> None:
@@ -22,6 +26,8 @@ def start() -> None:
     os.register_at_fork(after_in_child=_take_own_log)
     if os.environ.get(STATS):
         atexit.register(_print_stats)
+    if report := os.environ.get(REPORT):
+        atexit.register(_write_reports, Path(report))
     try:
         install()
     except Error as error:
@@ -34,26 +40,46 @@ def _is_first() -> bool:
 
 def _take_own_log() -> None:
     if (name := os.environ.get(LOG)) and "{pid}" not in name:
-        log = Path(name)
-        os.environ[LOG] = str(log.with_name(f"{log.stem}.{{pid}}{log.suffix}"))
+        os.environ[LOG] = str(_tagged(Path(name), "{pid}"))
+
+
+def _tagged(path: Path, tag: object) -> Path:
+    return path.with_name(f"{path.stem}.{tag}{path.suffix}")
+
+
+def _used_pools() -> list[Pool]:
+    pools = [(pool := default_pool(device), pool.stats()) for device in _native.devices_in_use()]
+    return [pool for pool, stats in pools if stats.allocations or stats.failed_allocations]
+
+
+def _write_reports(path: Path) -> None:
+    pools = _used_pools()
+    if not pools and _is_first():
+        _say([f"{_UNUSED}, so there is no report"])
+    path = path if _is_first() else _tagged(path, os.getpid())
+    for pool in pools:
+        file = path if pool is pools[0] else _tagged(path, f"gpu{pool.device}")
+        try:
+            pool.report(file)
+            _say([f"the report is {file}"])
+        except (Error, OSError, ValueError) as error:
+            _say([str(error)])
 
 
 def _print_stats() -> None:
-    lines = [line for device in _native.devices_in_use() if (line := _describe(device))]
-    if not lines and _is_first():
-        lines = ["nothing was allocated from a default pool"]
+    _say([_describe(pool) for pool in _used_pools()] or ([_UNUSED] if _is_first() else []))
+
+
+def _say(lines: list[str]) -> None:
     if lines and sys.stderr:
         # One write, as other processes share the stream.
         sys.stderr.write("".join(f"ebbpool: process {os.getpid()}: {line}\n" for line in lines))
 
 
-def _describe(device: int) -> str | None:
-    pool = default_pool(device)
+def _describe(pool: Pool) -> str:
     stats = pool.stats()
-    if not (stats.allocations or stats.failed_allocations):
-        return None
     return (
-        f"{f'GPU {device}' if pool.backend == 'cuda' else 'host'}: "
+        f"{f'GPU {pool.device}' if pool.backend == 'cuda' else 'host'}: "
         f"peak live {_mib(stats.peak_live_bytes)}, peak held {_mib(stats.peak_held_bytes)}, "
         f"given back {_mib(stats.released_bytes)}, allocations {stats.allocations}, "
         f"failed {stats.failed_allocations}, collections {stats.collections}"

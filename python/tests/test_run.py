@@ -113,6 +113,26 @@ def test_each_process_has_a_log_of_its_own(start):
     assert sorted(map(list, sizes.values())) == [["222"], ["333"]]
 
 
+def test_a_report_is_written_after_an_out_of_memory_error_by_each_process_that_allocated(start):
+    program = """
+        import subprocess, sys
+        import cupy
+
+        for child in ("import ebbpool; ebbpool.empty(222, 'uint8')", "pass"):
+            subprocess.run([sys.executable, "-c", child])
+        kept = cupy.cuda.alloc(40 << 20)
+        cupy.cuda.alloc(30 << 20)
+    """
+    done = start(program, *RUN, "--limit", "64MiB", "--report", "my report.html", "main.py")
+    assert done.returncode == 1
+    assert "my report.html" in done.stderr.partition("OutOfMemoryError")[2]
+    first = Path("my report.html").read_text()
+    assert "a request for 30.00 MiB failed with 40.00 MiB live. That is exhaustion" in first
+    [child] = Path().glob("my report.*.html")
+    assert "222 B was live" in child.read_text()
+    assert not list(Path().glob("*.csv"))
+
+
 def test_stats_follow_an_error_on_standard_error(start):
     done = start("import cupy; cupy.cuda.alloc(3 << 20); 1 / 0", *RUN, "--stats", "main.py")
     assert (done.returncode, done.stdout) == (1, "")
@@ -131,6 +151,8 @@ def test_stats_say_when_nothing_used_the_pool(start):
         (["--limit"], "expected one argument"),
         (["--limit", "lots", "main.py"], "lots"),
         (["--log", "nowhere/log.csv", "main.py"], "no directory 'nowhere'"),
+        (["--report", ".", "main.py"], "is a directory"),
+        (["--report", "a", "--log", "./a", "main.py"], "the same file"),
         (["--fast", "main.py"], "--fast"),
         (["absent.py"], "absent.py"),
     ],

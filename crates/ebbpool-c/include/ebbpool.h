@@ -204,8 +204,8 @@ void ebbpool_last_out_of_memory(ebbpool_out_of_memory *out, size_t size);
 // Makes a pool, with one count.
 //
 // `settings` is NULL, or strings such as "limit=4GiB" followed by NULL. The names are backend, device, limit,
-// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable, track and log. One
-// that is not given is read from its variable, such as EBBPOOL_LIMIT.
+// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable, track, log and
+// history. One that is not given is read from its variable, such as EBBPOOL_LIMIT.
 ebbpool_status ebbpool_pool_create(const char *const *settings, ebbpool_pool **out);
 
 // Gives a count of the pool that the whole process shares on `device`, Python included. Until one is set, it is made
@@ -261,6 +261,10 @@ ebbpool_status ebbpool_share_with(const ebbpool_pool *pool, int32_t peer_device)
 // Writes the rows so far to the file that the `log` setting names, if any. The pool's end and the process's exit do so
 // too. If writing has ever failed, the log stops there, and this says why.
 ebbpool_status ebbpool_flush_log(const ebbpool_pool *pool);
+
+// Writes a self-contained HTML page on where the pool's memory went. With the `history` or `log` setting it covers the
+// pool's whole life, which takes a replay on this thread. Otherwise it shows the memory as it stands.
+ebbpool_status ebbpool_write_report(const ebbpool_pool *pool, const char *path);
 
 // Creates a stream for all pools on this one's device. It does not synchronize with the default stream, and may
 // capture a graph only after `ebbpool_capture_begin`. End it with `ebbpool_stream_release`.

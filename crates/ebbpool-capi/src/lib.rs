@@ -24,6 +24,7 @@ mod pools;
 mod reports;
 
 mod controls;
+mod page;
 
 mod streams;
 
@@ -44,6 +45,7 @@ pub use controls::*;
 pub use graphs::*;
 pub use hooks::*;
 pub use memory::*;
+pub use page::*;
 pub use pools::*;
 pub use reports::*;
 pub use status::*;

@@ -8,7 +8,7 @@ use crate::choice::Choice;
 use crate::log::PoolLog;
 use crate::status::{Failure, Result};
 
-const NAMES: [&str; 14] = [
+const NAMES: [&str; 15] = [
     "backend",
     "device",
     "limit",
@@ -23,6 +23,7 @@ const NAMES: [&str; 14] = [
     "shareable",
     "track",
     "log",
+    "history",
 ];
 
 type Parsed<T> = std::result::Result<T, String>;
@@ -69,7 +70,15 @@ impl Settings {
 
     /// Opens the log of a pool on the GPU of this number.
     pub fn log(&self, device: u64) -> Result<Option<Arc<PoolLog>>> {
-        self.get("log", |name| PoolLog::open(name, device).map_err(|error| format!("cannot write {name:?}: {error}")))
+        let named = |name: &str| PoolLog::open(name, device).map_err(|error| format!("cannot write {name:?}: {error}"));
+        let unnamed = || {
+            let folder = std::env::temp_dir();
+            PoolLog::unnamed().map_err(|error| format!("cannot write in {}: {error}; set TMPDIR", folder.display()))
+        };
+        match (self.get("history", switch)?, self.get("log", named)?) {
+            (Some(true), None) => self.get("history", |_| unnamed()),
+            (_, log) => Ok(log),
+        }
     }
 
     pub fn pool(&self, device: &Device) -> Result<Pool> {

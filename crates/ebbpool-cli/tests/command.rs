@@ -315,3 +315,35 @@ fn run_says_how_to_get_the_python_package() {
         assert!(outcome.stderr.contains("pip install"), "{args}: {}", outcome.stderr);
     }
 }
+
+#[test]
+fn a_report_gives_the_inputs_figures_and_a_limit_that_replay_confirms() {
+    for log in ["rmm-26.10.csv", "torch-2.11.pickle.xz", "cupy-analytics.csv.xz"] {
+        let report = run(&format!("report {log} --json")).json(0);
+        let limit = number(&report, "smallest_limit_bytes");
+        let replay = run(&format!("replay {log} --json --limit {limit}")).json(0);
+        for key in ["allocations", "frees", "recorded_failures", "unmatched_frees", "peak_live_bytes", "end_live_bytes"]
+        {
+            assert_eq!(number(&report, key), number(&replay, key), "{key} of {log}");
+        }
+        assert_eq!(run(&format!("replay {log} --limit {}", limit - PAGE)).status, 1, "{log}");
+    }
+}
+
+#[test]
+fn a_page_has_the_verdict_of_the_terminal_and_never_replaces_the_log() {
+    let (folder, log) = (env!("CARGO_TARGET_TMPDIR"), format!("{HEADER}1,,allocate,0x100,4096,0\n"));
+    let report = |page: &str| {
+        let mut command = command("report own.csv -o");
+        command.arg(page).current_dir(folder).output().unwrap()
+    };
+    fs::write(format!("{folder}/own.csv"), &log).unwrap();
+    let words = String::from_utf8(report("own.html").stdout).unwrap();
+    let page = fs::read_to_string(format!("{folder}/own.html")).unwrap();
+    assert!(words.starts_with("4.00 KiB was live") && words.lines().all(|line| page.contains(line)), "{words}");
+    for (page, cause) in [("./own.csv", "it is the log"), (".", "is a directory"), ("absent/a.html", "no directory")] {
+        let refused = report(page);
+        assert!(refused.status.code() == Some(2) && String::from_utf8_lossy(&refused.stderr).contains(cause), "{page}");
+    }
+    assert_eq!(fs::read_to_string(format!("{folder}/own.csv")).unwrap(), log);
+}

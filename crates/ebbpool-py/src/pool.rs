@@ -191,6 +191,12 @@ impl Pool {
         Ok(fields!(compacted, released_bytes, held_bytes, copied_bytes, skipped_bytes))
     }
 
+    fn _write_report(&self, py: Python<'_>, path: &[u8]) -> PyResult<()> {
+        let path = CString::new(path)?;
+        // SAFETY: the pool is counted, and the path is a string.
+        run(py, || unsafe { ebbpool_write_report(self.count.get(), path.as_ptr()) })
+    }
+
     fn _on_out_of_memory(&self, py: Python<'_>, hook: Py<PyAny>) -> PyResult<ebbpool_hook> {
         // SAFETY: the pool is counted, and `done` gives up the reference to the function.
         fetch(py, |out| unsafe {

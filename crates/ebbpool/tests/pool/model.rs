@@ -1,7 +1,9 @@
 //! A plain reference model, a list of live blocks, that follows a pool on `sim` and checks it at every step.
 
+use std::collections::BTreeMap;
+
 use ebbpool::sim::{Outcome, Sim};
-use ebbpool::{Block, Error, OutOfMemory, Pool, Result};
+use ebbpool::{Block, Error, OutOfMemory, Pool, Result, SpanState};
 
 use crate::failures::with_failure;
 use crate::rig::{AnyStream, Kind, Rig, compact, overlap, span};
@@ -340,6 +342,23 @@ impl Model<'_> {
         assert_eq!((stats.live_bytes, stats.held_bytes), (self.live_bytes(), self.taken_bytes()));
         assert_eq!((stats.allocations, stats.frees), (self.allocations, self.allocations - self.live.len() as u64));
         assert!([self.peak_live, stats.peak_live_bytes, stats.peak_held_bytes, self.room].is_sorted(), "{stats:?}");
+        self.check_layout();
+    }
+
+    fn check_layout(&self) {
+        let (layout, mut blocks) = (self.pool.layout(), BTreeMap::new());
+        let mut units = layout.units.iter().flat_map(|unit| [(unit.start, 1), (unit.end, -1)]).collect::<Vec<_>>();
+        for span in &layout.spans {
+            units.extend([(span.address, -1), (span.address + span.bytes, 1)]);
+            if let SpanState::Live(address) = span.state {
+                *blocks.entry(address).or_default() += span.bytes;
+            }
+        }
+        units.sort_unstable();
+        let balance = |edges: &[(u64, i32)]| edges.iter().map(|edge| edge.1).sum::<i32>();
+        assert!(units.chunk_by(|a, b| a.0 == b.0).all(|edges| balance(edges) == 0), "the spans do not tile the units");
+        let rounded = self.live.iter().map(|live| (live.block.address(), live.block.size().next_multiple_of(256)));
+        assert_eq!(blocks, rounded.collect());
     }
 
     fn check_that_it_is_justified(&mut self, error: &OutOfMemory, size: u64) {

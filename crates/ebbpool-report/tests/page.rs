@@ -1,0 +1,152 @@
+//! The data in the page, against plain sums over the trace.
+
+mod logs;
+
+use ebbpool::sim::Sim;
+use ebbpool::{Pool, Stream};
+use ebbpool_report::Report;
+use ebbpool_trace::{Action, Trace};
+use serde_json::{Value, json};
+
+use logs::{Log, MIB, recorded};
+
+fn data_in(page: &str) -> Value {
+    let (_, rest) = page.split_once("id=\"data\">").unwrap();
+    serde_json::from_str(rest.split_once("</script>").unwrap().0).unwrap()
+}
+
+fn data(report: &Report) -> Value {
+    data_in(&report.page().unwrap())
+}
+
+fn numbers(list: &Value) -> Vec<u64> {
+    list.as_array().unwrap().iter().map(|number| number.as_u64().unwrap()).collect()
+}
+
+/// The bytes live at each position.
+fn live(trace: &Trace) -> Vec<u64> {
+    trace.ops().iter().fold(vec![0], |mut all, op| {
+        let last = all[all.len() - 1];
+        all.push(if op.action == Action::Allocate { last + op.size } else { last - op.size });
+        all
+    })
+}
+
+#[test]
+fn every_moment_of_every_map_has_the_live_bytes_once() {
+    for name in ["rmm-26.10.csv", "torch-2.11.pickle.xz", "cupy-streams.csv.xz", "resnet-train.csv.xz"] {
+        let trace = recorded(name);
+        let (live, slack) = (live(&trace), 512 * trace.slots() as u64);
+        let data = data(&Report::of_trace(name, trace).unwrap());
+        assert_eq!(data["maps"].as_array().unwrap().len(), 2);
+        for map in data["maps"].as_array().unwrap() {
+            let moments = numbers(&map["moments"]);
+            assert!(moments.contains(&data["peak_at"].as_u64().unwrap()) && moments.len() > 300, "{name}");
+            let [from, to, offset, bytes, used] =
+                ["from", "to", "offset", "bytes", "live"].map(|key| numbers(&map["runs"][key]));
+            for (index, &at) in (0..).zip(&moments).step_by(moments.len() / 100) {
+                let mut runs: Vec<_> = (0..from.len()).filter(|&run| (from[run]..to[run]).contains(&index)).collect();
+                runs.sort_by_key(|&run| offset[run]);
+                assert!(
+                    runs.windows(2).all(|pair| offset[pair[0]] + bytes[pair[0]] <= offset[pair[1]]),
+                    "{name} at {at}"
+                );
+                assert!(runs.iter().all(|&run| offset[run] + bytes[run] <= map["length"].as_u64().unwrap()));
+                // The pieces of a moved block are rounded, and PyTorch has freed blocks that still wait for a stream.
+                let (shown, truth) = (runs.iter().map(|&run| used[run]).sum::<u64>(), live[at as usize]);
+                let may_lack = if name.starts_with("torch") && map["is_replay"] == false { truth } else { 0 };
+                assert!((truth - may_lack..=truth + slack).contains(&shown), "{name} at {at}: {shown} for {truth}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_timeline_keeps_every_peak_and_trough() {
+    let trace = recorded("gpt2-train.csv.xz");
+    let live = live(&trace);
+    let data = data(&Report::of_trace("", trace).unwrap());
+    let timeline = &data["timeline"];
+    let [step, unit] = ["step", "unit"].map(|key| timeline[key].as_u64().unwrap());
+    let buckets = || live[1..].chunks(step as usize).map(|bucket| bucket.iter().map(|bytes| bytes.div_ceil(unit)));
+    assert!(step > 1 && buckets().map(|bucket| bucket.max().unwrap()).eq(numbers(&timeline["live_max"])));
+    assert!(buckets().map(|bucket| bucket.min().unwrap()).eq(numbers(&timeline["live_min"])));
+    let held = numbers(&timeline["held"]);
+    assert!(held.len() == buckets().count() && buckets().zip(held).all(|(bucket, held)| bucket.max().unwrap() <= held));
+}
+
+#[test]
+fn the_peak_and_what_was_never_freed_are_summed_by_label_and_size() {
+    let mut log = Log::labelled("weights");
+    log.allocate(3 * MIB);
+    log.allocate(2 * MIB);
+    log.label = "activations".into();
+    let blocks = [20 * MIB, 100].map(|size| log.allocate(size));
+    log.free(blocks[0]);
+    let data = data(&log.report());
+    let groups = |moment: &str, by: &str| {
+        let groups = data[moment][by].as_array().unwrap().iter();
+        Value::from_iter(groups.map(|group| json!([group["name"], group["bytes"], group["blocks"]])))
+    };
+    assert_eq!(groups("peak", "by_site"), json!([["activations", 20 * MIB + 100, 2], ["weights", 5 * MIB, 2]]));
+    assert_eq!(groups("never_freed", "by_site"), json!([["weights", 5 * MIB, 2], ["activations", 100, 1]]));
+    assert_eq!(groups("never_freed", "by_size"), json!([["under 1 KiB", 100, 1], ["1 MiB to 4 MiB", 5 * MIB, 2]]));
+}
+
+#[test]
+fn moves_are_marked_and_so_is_the_release_in_a_long_pause() {
+    let mut log = Log::default();
+    let blocks = [(); 8].map(|()| log.allocate(64 * MIB));
+    blocks.into_iter().step_by(2).for_each(|block| log.free(block));
+    let large = log.allocate(256 * MIB);
+    log.free(large);
+    log.seconds = 600;
+    log.allocate(1);
+    let marks = &data(&log.report())["marks"];
+    assert_eq!(marks[0], json!({"at": 13, "kind": "move", "bytes": 256 * MIB}));
+    assert_eq!(marks[1], json!({"at": 15, "kind": "release", "bytes": 256 * MIB}));
+}
+
+#[test]
+fn a_small_block_in_a_large_handle_pins_the_rest_of_it() {
+    let device = Sim::new(80 << 30).device();
+    let (pool, stream) = (Pool::new(&device).unwrap(), Stream::new(&device).unwrap());
+    pool.free(pool.allocate(96 * MIB, &stream).unwrap(), &stream).unwrap();
+    let [_lone, gap, _first, _second] = [1, 31, 2, 10].map(|size| pool.allocate(size * MIB, &stream).unwrap());
+    pool.free(gap, &stream).unwrap();
+    let data = data(&Report::of_pool("", &pool, None).unwrap());
+    let pinning = &data["maps"][0]["pinning"];
+    let rows = pinning["rows"].as_array().unwrap().iter();
+    let found: Vec<_> = rows.map(|row| ["size", "pinned_bytes"].map(|key| row[key].as_u64().unwrap() / MIB)).collect();
+    assert_eq!(found, [[1, 31], [2, 10], [10, 10]]);
+    assert_eq!(pinning["total_bytes"], pool.trim(0).unwrap().pinned_bytes);
+}
+
+#[test]
+fn text_from_a_log_stays_text() {
+    let label = "</script><script>alert(1)</script><!--{{data}}&amp;";
+    let mut log = Log::labelled(label);
+    log.allocate(1);
+    let page = log.report().page().unwrap();
+    assert_eq!(data_in(&page)["sites"][0]["name"], label);
+    let named = Report::of_trace(label, Trace::default()).unwrap().page().unwrap();
+    assert!(!page.contains("<script>alert") && !named.contains("<script>alert"));
+}
+
+#[test]
+fn a_page_stays_under_ten_megabytes_whatever_the_log_holds() {
+    let (mut log, mut live, mut dice) = (Log::default(), Vec::new(), 1u64);
+    for turn in 0..60_000 {
+        dice = dice.wrapping_mul(6364136223846793005).wrapping_add(1);
+        log.label = format!("{turn}{}", "<".repeat(250));
+        live.push(log.allocate(1 + (dice >> 33) % (64 * MIB)));
+        if live.len() > 600 {
+            log.free(live.swap_remove((dice >> 20) as usize % 600));
+        }
+        if turn % 40 == 0 {
+            log.fail(1 << 40);
+        }
+    }
+    let page = log.report().page().unwrap();
+    assert!((4_000_000..10_000_000).contains(&page.len()), "{}", page.len());
+}

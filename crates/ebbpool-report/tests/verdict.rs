@@ -1,0 +1,116 @@
+//! What the verdict says, on logs whose truth is known.
+
+mod logs;
+
+use ebbpool::sim::Sim;
+use ebbpool::{Pool, Stream};
+use ebbpool_report::{Cause, Report};
+use ebbpool_trace::{Action, Trace};
+
+use logs::{Log, MIB, recorded};
+
+#[test]
+fn the_log_of_a_crash_gives_its_peak_its_cause_and_what_was_skipped() {
+    let text = "Thread,Time,Action,Pointer,Size,Stream\n\
+        7,23:59:59.000000,free,0x7000,4096,0x0\n\
+        7,23:59:59.100000,allocate,0x10000000,314572800,0x0\n\
+        7,23:59:59.200000,allocate,0x30000000,512,0x0\n\
+        8,23:59:59.300000,allocate,(nil),0,0x2\n\
+        8,23:59:59.900000,allocate,0x40000000,314572800,0x2\n\
+        7,00:00:00.100000,free,0x10000000,314572800,0x0\n\
+        8,00:00:00.200000,free,0x40000000,314572800,0x2\n\
+        7,00:00:00.300000,allocate failure,(nil),524288000,0x0\n\
+        7,00:00:00.400000,fr";
+    let report = Report::of_trace("crash.csv", logs::read(text.as_bytes())).unwrap();
+    let verdict = report.verdict();
+    assert_eq!((verdict.peak_live_bytes, verdict.end_live_bytes), (600 * MIB + 512, 512));
+    assert_eq!((verdict.unmatched_frees, verdict.cut_off_line), (1, Some(10)));
+    assert_eq!(verdict.smallest_limit_bytes, Some(602 * MIB));
+    let [failure] = &verdict.failures[..] else { panic!("{verdict:?}") };
+    assert_eq!((failure.cause, failure.line, failure.served), (Cause::Fragmentation, Some(9), true));
+    let words = verdict.to_string();
+    for part in ["by fragmentation. ebbpool would have fitted it", "1 free of a pointer", "cut off in line 10"] {
+        assert!(words.contains(part), "no {part:?} in {words}");
+    }
+}
+
+#[test]
+fn a_failure_is_fragmentation_just_when_no_more_was_needed_than_had_been_live_before() {
+    let mut log = Log::default();
+    let blocks = [(); 3].map(|()| log.allocate(10 * MIB));
+    log.fail(1);
+    log.free(blocks[0]);
+    log.free(blocks[2]);
+    log.fail(20 * MIB);
+    log.fail(20 * MIB + 1);
+    log.allocate(100 * MIB);
+    log.fail(u64::MAX);
+    let report = log.report();
+    let found: Vec<_> = report.verdict().failures.iter().map(|one| (one.cause, one.available_bytes / MIB)).collect();
+    use Cause::*;
+    assert_eq!(found, [(Exhaustion, 30), (Fragmentation, 30), (Exhaustion, 30), (Exhaustion, 110)]);
+    assert!(report.verdict().to_string().starts_with("Of 4 failures, fragmentation caused 1 and exhaustion 3."));
+}
+
+#[test]
+fn it_does_not_claim_to_fit_what_ebbpool_fails_on_too() {
+    let mut log = Log::default();
+    let blocks: Vec<_> = (0..64).map(|_| log.allocate(MIB)).collect();
+    blocks.into_iter().step_by(2).for_each(|block| log.free(block));
+    log.fail(16 * MIB);
+    let report = log.report();
+    let words = report.verdict().to_string();
+    assert_eq!(report.verdict().failures[0].cause, Cause::Fragmentation);
+    assert!(!words.contains("would have") && words.contains("fails on ebbpool too"), "{words}");
+}
+
+#[test]
+fn a_snapshot_gives_what_pytorch_held() {
+    let report = Report::of_trace("", recorded("torch-2.11.pickle.xz")).unwrap();
+    assert_eq!(report.verdict().recorded_peak_held_bytes, Some(622 * MIB));
+    assert_eq!(report.verdict().failures[0].cause, Cause::Exhaustion);
+}
+
+#[test]
+fn the_smallest_limit_completes_and_a_page_less_does_not() {
+    let completes = |trace: &Trace, limit: u64| {
+        let device = Sim::new(80 << 30).device();
+        let pool = Pool::builder(&device).limit(limit).build().unwrap();
+        let streams: Vec<_> = (0..trace.figures().streams).map(|_| Stream::new(&device).unwrap()).collect();
+        let mut blocks: Vec<_> = (0..trace.slots()).map(|_| None).collect();
+        (0..5).all(|_| {
+            for (block, stream) in blocks.iter_mut().filter_map(Option::take) {
+                pool.free(block, stream).unwrap();
+            }
+            trace.ops().iter().all(|op| {
+                let (slot, stream) = (&mut blocks[op.slot as usize], &streams[usize::from(op.stream)]);
+                match op.action {
+                    Action::Allocate => {
+                        pool.allocate(op.size, stream).map(|block| *slot = Some((block, stream))).is_ok()
+                    }
+                    Action::Free => pool.free(slot.take().unwrap().0, stream).is_ok(),
+                }
+            })
+        })
+    };
+    for name in ["rmm-26.10.csv", "torch-2.11.pickle.xz", "cupy-streams.csv.xz"] {
+        let trace = recorded(name);
+        let limit = Report::of_trace(name, trace.clone()).unwrap().verdict().smallest_limit_bytes.unwrap();
+        assert!(completes(&trace, limit) && !completes(&trace, limit - 2 * MIB), "{name}: {limit}");
+    }
+}
+
+#[test]
+fn sizes_past_any_device_are_reported_without_a_replay() {
+    let mut log = Log::default();
+    log.allocate(1 << 62);
+    log.fail(1 << 63);
+    let report = log.report();
+    assert_eq!((report.verdict().smallest_limit_bytes, report.verdict().peak_live_bytes), (None, 1 << 62));
+    assert!(report.page().unwrap().contains("is not replayed"));
+}
+
+#[test]
+fn an_empty_log_has_a_page() {
+    assert!(Log::default().report().page().unwrap().contains("Nothing was allocated."));
+}
