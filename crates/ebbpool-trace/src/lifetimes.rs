@@ -21,6 +21,7 @@ pub(crate) fn read(table: Table<'_>, columns: Columns, options: &ReadOptions) ->
         devices: Devices::new(options.device),
         buffers: Vec::new(),
         never_live: 0,
+        totals: Totals::default(),
         notes: options.details.then(Notes::new),
     };
     let tail = rows::read(table, &mut reader)?;
@@ -72,11 +73,33 @@ struct Buffer {
     site: Option<u32>,
 }
 
+/// The sums of the rows so far, to know a spreadsheet's row of totals in any language.
+#[derive(Default)]
+struct Totals {
+    rows: usize,
+    upper: u64,
+    size: u64,
+}
+
+impl Totals {
+    fn add(&mut self, id: &[u8], buffer: &Buffer) -> Result<(), String> {
+        let adds_up = self.rows >= 2 && (self.upper, self.size) == (buffer.upper, buffer.size);
+        if id.eq_ignore_ascii_case(b"total") || (adds_up && !id.iter().any(u8::is_ascii_digit)) {
+            return Err(format!("{} looks like a row of totals; remove it, or give it a number as its id", quote(id)));
+        }
+        self.rows += 1;
+        self.upper = self.upper.wrapping_add(buffer.upper);
+        self.size = self.size.wrapping_add(buffer.size);
+        Ok(())
+    }
+}
+
 struct Reader {
     columns: Columns,
     devices: Devices,
     buffers: Vec<Buffer>,
     never_live: u64,
+    totals: Totals,
     notes: Option<Notes<()>>,
 }
 
@@ -102,6 +125,8 @@ impl Rows for Reader {
     }
 
     fn apply(&mut self, row: &Row, (mut buffer, device): Self::Record) -> Result<(), String> {
+        let id = self.columns.id.map_or(&[][..], |column| row.field(column));
+        self.totals.add(id, &buffer)?;
         if !self.devices.wants(device)? {
             return Ok(());
         }
@@ -112,8 +137,8 @@ impl Rows for Reader {
         if self.buffers.len() == limits::OPS / 2 {
             return Err(format!("more than the limit of {} operations", limits::OPS));
         }
-        if let (Some(notes), Some(id)) = (&mut self.notes, self.columns.id) {
-            buffer.site = notes.sites.label(row.field(id));
+        if let Some(notes) = &mut self.notes {
+            buffer.site = notes.sites.label(id);
         }
         self.buffers.push(buffer);
         Ok(())
@@ -127,7 +152,7 @@ impl Rows for Reader {
         let Columns { lower, upper, size, width, .. } = self.columns;
         let step = |column| number::whole("", row.field(column)).ok();
         let upper_is_short = || row.end != End::Line && upper + 1 == width && step(upper) < step(lower);
-        row.stops_before(width, [lower, upper, size]) || upper_is_short()
+        row.lacks(width, [lower, upper, size]) || upper_is_short()
     }
 
     fn ending(&self, row: &Row, _: &Self::Record) -> Ending {

@@ -1,9 +1,9 @@
 //! Real files give the figures that are listed for them. The files are not ours to copy, so they may be absent.
 
-use std::fs::{self, File};
-use std::path::PathBuf;
+mod common;
 
-use ebbpool_trace::ReadOptions;
+use std::fs;
+use std::path::PathBuf;
 
 #[test]
 fn every_listed_file_gives_its_figures() {
@@ -18,16 +18,12 @@ fn every_listed_file_gives_its_figures() {
         let cells: Vec<_> = line.trim_matches('|').split('|').map(str::trim).collect();
         let numbers: Result<Vec<u64>, _> = cells[1..].iter().map(|cell| cell.replace(',', "").parse()).collect();
         let (name, Ok(expected @ [_, ..])) = (cells[0], numbers.as_deref()) else { continue };
-        for details in [false, true] {
-            let mut options = ReadOptions::default();
-            options.details = details;
-            let trace = ebbpool_trace::read(File::open(folder.join(name)).unwrap(), &options)
-                .unwrap_or_else(|error| panic!("{name}: {error}"));
-            let f = trace.figures();
-            let found =
-                [f.allocations, f.frees, f.unmatched_frees, f.recorded_failures, f.peak_live_bytes, f.end_live_bytes];
-            assert_eq!(found, expected, "{name}");
-        }
+        let trace =
+            common::read(fs::read(folder.join(name)).unwrap()).unwrap_or_else(|error| panic!("{name}: {error}"));
+        let f = trace.figures();
+        let found =
+            [f.allocations, f.frees, f.unmatched_frees, f.recorded_failures, f.peak_live_bytes, f.end_live_bytes];
+        assert_eq!(found, expected, "{name}");
         checked += 1;
     }
     assert!(checked > 0, "the README lists no files");

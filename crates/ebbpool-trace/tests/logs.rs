@@ -1,8 +1,10 @@
 //! Reading RMM logs: every version, the ways that people save them, and what is refused.
 
-use std::fs;
-use std::io::{self, Read, Write};
+mod common;
 
+use std::io::Write;
+
+use common::{endless_refusal, recorded, refusal};
 use ebbpool_trace::{Action, Error, ReadOptions, Trace, limits};
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -19,16 +21,8 @@ fn read(bytes: impl AsRef<[u8]>) -> Result<Trace, Error> {
     ebbpool_trace::read(bytes.as_ref(), &ReadOptions::default())
 }
 
-fn refusal(bytes: impl AsRef<[u8]>) -> String {
-    read(bytes).unwrap_err().to_string()
-}
-
 fn rows(rows: &[&str]) -> Trace {
     read(format!("Thread,Action,Pointer,Size,Stream\n{}\n", rows.join("\n"))).unwrap()
-}
-
-fn recorded(name: &str) -> Vec<u8> {
-    fs::read(format!("{}/../../traces/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
@@ -113,12 +107,30 @@ fn the_ways_that_people_save_a_log_give_the_same_trace() {
 
 #[test]
 fn a_log_cut_anywhere_in_its_last_line_keeps_the_rest() {
-    let last = "7,10:00:00.000005,allocate,0x7c00,123456,0x";
-    // Cut after the stream's `0`, the line is a whole row, and nothing can tell that it was cut.
-    for length in (1..=last.len()).filter(|&length| length != last.len() - 1) {
-        let trace = read(format!("{LOG}{}", &last[..length])).unwrap();
-        assert_eq!(trace.ops(), read(LOG).unwrap().ops(), "cut at {length}");
-        assert_eq!(trace.figures().cut_off_line, Some(6), "cut at {length}");
+    let log = LOG.replace("0x0", "0x66");
+    for last in ["7,10:00:00.000005,allocate,0x7c00,123456,0x55aa", "7,10:00:00.000005,free,0x7b00,500,\"0x77\""] {
+        for (length, nuls) in (1..last.len()).flat_map(|length| [0, 1, 4000, 300_000].map(|nuls| (length, nuls))) {
+            let trace = read(format!("{log}{}{}", &last[..length], "\0".repeat(nuls))).unwrap();
+            assert_eq!(trace.ops(), read(&log).unwrap().ops(), "cut at {length}, with {nuls} NULs");
+            assert_eq!(trace.figures().cut_off_line, Some(6), "cut at {length}, with {nuls} NULs");
+        }
+    }
+    assert_eq!(read(format!("{log}{}", "\0".repeat(300_000))).unwrap(), read(&log).unwrap());
+}
+
+#[test]
+fn a_last_number_that_may_be_short_is_used_and_pointed_out() {
+    for (log, expected) in [
+        ("Action,Pointer,Size\nallocate,0x1,40", (1, Some(2), None)),
+        ("Action,Pointer,Size\nallocate,0x1,40\nfree,0x1,4", (2, None, None)),
+        ("Action,Pointer,Size,Note\nallocate,0x1,40,ab", (1, None, None)),
+        ("Action,Pointer,Size,Stream\nallocate,0x1,40,0x55\nallocate,0x2,40,0x7", (2, Some(3), None)),
+        ("Action,Pointer,Size,Stream\nallocate,0x1,4,0x55\nallocate,0x2,4,0\nfree,0x1,4,0", (3, Some(4), None)),
+        ("Pointer,Size,Action\n0x1,40,allocat", (0, None, Some(2))),
+        ("Size,Action,Pointer,Note\n,free,0x7f,seen\n", (0, None, Some(2))),
+    ] {
+        let trace = read(log).unwrap();
+        assert_eq!((trace.ops().len(), trace.figures().unended_line, trace.figures().cut_off_line), expected, "{log}");
     }
 }
 
@@ -250,15 +262,19 @@ fn compressed_data_that_is_cut_short_gives_the_lines_before_the_cut() {
 
 #[test]
 fn endless_input_is_refused_at_a_limit() {
-    let endless = |start: &str, byte| {
-        let input = start.as_bytes().chain(io::repeat(byte));
-        ebbpool_trace::read(input, &ReadOptions::default()).unwrap_err().to_string()
-    };
+    let endless = |start: &str, byte| endless_refusal(start.as_bytes(), &[byte]);
     assert!(endless("", b'x').contains("no header"));
     assert!(endless("", b'\n').contains("no header"));
     assert!(endless(LOG, b'x').starts_with("line 6: no row ends within the limit of 64 KiB"));
     assert!(endless(LOG, b'\n').contains("64 KiB"));
     assert!(endless(LOG, b',').contains("1024 columns"));
+    assert!(endless("", 0).contains("no header"));
+    assert!(endless(LOG, 0).contains("64 KiB"));
+    for filler in [" \n", ",,,,,\r\n", HEADER] {
+        assert!(endless_refusal(LOG.as_bytes(), filler.as_bytes()).contains("16 MiB of blank rows"), "{filler:?}");
+    }
+    let devices: String = (0..=limits::DEVICES).map(|device| format!("free,0x1,1,{device}\n")).collect();
+    assert!(refusal(format!("Action,Pointer,Size,Device\n{devices}")).contains("limit of 1024 devices"));
 }
 
 #[test]

@@ -71,7 +71,7 @@ impl Columns {
 
     #[inline]
     pub(super) fn event(&self, row: &Row) -> Result<Event, String> {
-        if row.len() < self.width || !self.is_open_ended() {
+        if row.len() != self.width && !self.location_runs_on(row) {
             row.check_width(self.width)?;
         }
         let verb = verb(row.field(self.action))?;
@@ -91,7 +91,7 @@ impl Columns {
     /// Whether a row that gave no event looks like the start of one that would have.
     pub(super) fn is_cut_off(&self, row: &Row) -> bool {
         let needed = [self.action, self.pointer, self.size].into_iter().chain(self.stream).chain(self.device);
-        if row.stops_before(self.width, needed) {
+        if row.lacks(self.width, needed) {
             return true;
         }
         let last = row.field(self.width - 1).to_ascii_lowercase();
@@ -126,7 +126,7 @@ impl Columns {
     pub(super) fn site(&self, row: &Row, sites: &mut Sites) -> Option<u32> {
         self.label.and_then(|column| sites.label(row.field(column))).or_else(|| {
             let column = self.location?;
-            if row.len() == self.width || !self.is_open_ended() {
+            if !self.location_runs_on(row) {
                 return sites.location(row.field(column));
             }
             let parts: Vec<_> = row.fields().skip(column).filter(|part| !part.is_empty()).collect();
@@ -134,9 +134,11 @@ impl Columns {
         })
     }
 
-    /// Whether the last column is a source location, whose commas RMM did not quote.
-    fn is_open_ended(&self) -> bool {
-        self.location == Some(self.width - 1)
+    /// Whether the fields past the last belong to a source location, whose commas RMM did not quote. A number in the
+    /// location's place was pushed there by a comma further left.
+    fn location_runs_on(&self, row: &Row) -> bool {
+        let is_number = |field| str::from_utf8(field).is_ok_and(|text| text.parse::<f64>().is_ok());
+        row.len() > self.width && self.location == Some(self.width - 1) && !is_number(row.field(self.width - 1))
     }
 }
 

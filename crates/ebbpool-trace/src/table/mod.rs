@@ -68,10 +68,9 @@ impl Row<'_> {
         Err(format!("the header has {width} columns, but this row has {found}"))
     }
 
-    /// Whether it lacks fields, or ends before one that is `needed`. A spreadsheet fills up a short row with empty ones.
-    pub fn stops_before(&self, width: usize, needed: impl IntoIterator<Item = usize>) -> bool {
-        let filled = (0..self.len()).rfind(|&index| !self.field(index).is_empty());
-        self.len() < width || needed.into_iter().max() > filled
+    /// Whether it lacks fields, or one that is `needed` is empty: a spreadsheet fills up a short row with those.
+    pub fn lacks(&self, width: usize, needed: impl IntoIterator<Item = usize>) -> bool {
+        self.len() < width || needed.into_iter().any(|index| self.field(index).is_empty())
     }
 }
 
@@ -159,17 +158,22 @@ impl<'a> Table<'a> {
     pub fn next_row(&mut self) -> Result<Option<Row<'_>>, Error> {
         let first_line = self.parser.line();
         let (mut consumed, mut length, mut count) = (0, 0, 0);
+        let (mut ended_input, mut open_quote) = (false, false);
         loop {
             if self.next == self.filled {
                 self.refill()?;
             }
-            let input = &self.buffer[self.next..self.filled];
-            // Only a line feed is left to give, and inside quotes that ends no row.
-            let open_quote = input.is_empty() && consumed > 0 && self.is_in_quotes();
+            // The last row is offered a line end. Inside quotes that is only more text.
+            let offered = self.filled == 0 && !std::mem::replace(&mut ended_input, true);
+            let input = if offered { b"\n" } else { &self.buffer[self.next..self.filled] };
             let (result, read, written, ended) =
                 self.parser.read_record(input, &mut self.text[length..], &mut self.ends[count..]);
-            self.next += read;
-            consumed += read;
+            if offered {
+                open_quote = written > 0;
+            } else {
+                self.next += read;
+                consumed += read;
+            }
             length += written;
             count += ended;
             let refuse = |cause| Err(Error::Line { line: first_line, cause });
@@ -189,13 +193,12 @@ impl<'a> Table<'a> {
                 ReadRecordResult::End => return Ok(None),
                 ReadRecordResult::Record => {
                     let (text, ends) = (&self.text[..length], &self.ends[..count]);
-                    let last_byte = input[..read].last();
-                    let terminated = last_byte.is_some();
+                    let terminated = !ended_input;
                     // Otherwise every row after a stray quote would pass for one cut-off line.
                     if !terminated && text.trim_ascii_end().contains(&b'\n') {
                         return refuse("a quote is opened and never closed".into());
                     }
-                    let line = self.parser.line() - u64::from(last_byte == Some(&b'\n'));
+                    let line = self.parser.line() - u64::from(ended_input || input[..read].ends_with(b"\n"));
                     let end = match terminated {
                         true => End::Line,
                         false if open_quote || self.cut.get() || text.ends_with(&[0]) => End::Torn,
@@ -205,11 +208,6 @@ impl<'a> Table<'a> {
                 }
             }
         }
-    }
-
-    #[cold]
-    fn is_in_quotes(&self) -> bool {
-        self.parser.clone().read_record(b"\n", &mut [0], &mut [0]).2 == 1
     }
 
     /// Whether only NULs are left. A file system can leave many after a crash.
