@@ -31,6 +31,9 @@ pub const PICKLE_BYTES: u64 = 2 << 30;
 /// The most memory for a pickle's data.
 pub const PICKLE_MEMORY_BYTES: usize = 1 << 30;
 
+/// The most memory for a pickle's data, for each byte read so far. The first 4 MiB count as read from the start.
+pub const PICKLE_MEMORY_PER_BYTE: u64 = 8;
+
 /// The most lists, tuples and dicts of several items that a pickle may have open, one inside another.
 pub const PICKLE_NESTING: usize = 64;
 

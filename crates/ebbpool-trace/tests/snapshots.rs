@@ -186,6 +186,7 @@ fn endless_opcodes_are_refused_at_a_limit() {
     for (unit, expected) in [
         (&b"("[..], "64 nested levels"),
         (b"}", "in no list or dict"),
+        (b"}a", "8 bytes of memory for each byte read"),
         (b"Na", "make no dict"),
         (b"(e", "make no dict"),
         (b"\x85", "make no dict"),

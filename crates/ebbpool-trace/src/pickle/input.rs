@@ -21,9 +21,13 @@ impl<'a> Input<'a> {
         Self { source, buffer: vec![0; 64 << 10].into(), next: 0, filled: 0, before: 0 }
     }
 
+    pub fn offset(&self) -> u64 {
+        self.before + self.next as u64
+    }
+
     #[cold]
     pub fn refuse(&self, cause: impl Into<String>) -> Error {
-        Error::Pickle { offset: self.before + self.next as u64, cause: cause.into() }
+        Error::Pickle { offset: self.offset(), cause: cause.into() }
     }
 
     #[inline]

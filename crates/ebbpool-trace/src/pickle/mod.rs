@@ -10,7 +10,10 @@ use self::input::Input;
 pub(crate) use self::store::{Kind, Store, Value};
 use crate::Error;
 use crate::error::quote;
-use crate::limits::{PICKLE_MEMORY_BYTES, PICKLE_NESTING, PICKLE_OPCODES_PER_DICT, PICKLE_STACK, PICKLE_TEXT_BYTES};
+use crate::limits::{
+    PICKLE_MEMORY_BYTES, PICKLE_MEMORY_PER_BYTE, PICKLE_NESTING, PICKLE_OPCODES_PER_DICT, PICKLE_STACK,
+    PICKLE_TEXT_BYTES,
+};
 use crate::source::Source;
 
 /// The opcodes, under the names that Python's `pickletools` gives them.
@@ -290,7 +293,11 @@ impl Parser<'_> {
 
     /// Called for each dict and string. The opcodes in between are few, and add little.
     fn check_memory(&self) -> Result<(), Error> {
-        if self.store.bytes() + size_of_val(&*self.memo) > PICKLE_MEMORY_BYTES {
+        let bytes = self.store.bytes() + size_of_val(&*self.memo);
+        if bytes as u64 > PICKLE_MEMORY_PER_BYTE * self.input.offset().max(4 << 20) {
+            return Err(self.past(PICKLE_MEMORY_PER_BYTE as usize, "bytes of memory for each byte read"));
+        }
+        if bytes > PICKLE_MEMORY_BYTES {
             return Err(self.past(PICKLE_MEMORY_BYTES, "bytes of memory for its data"));
         }
         Ok(())
