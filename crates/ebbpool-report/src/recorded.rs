@@ -44,7 +44,7 @@ pub struct Recorded<'a> {
 
 impl<'a> Recorded<'a> {
     pub fn new(trace: &'a Trace) -> Self {
-        let (events, page_bytes) = (trace.details().heap.iter().peekable(), None);
+        let (events, page_bytes) = (trace.details().heap.iter().peekable(), trace.details().page_bytes);
         Self { events, units: BTreeMap::new(), pending: FxHashSet::default(), page_bytes }
     }
 

@@ -40,6 +40,8 @@ pub struct Details {
     pub failures: Vec<Failure>,
     /// What the recorded allocator took from the device and gave back, in order. Empty if the input does not say.
     pub heap: Vec<HeapEvent>,
+    /// The pages in which it could give memory back, if it did not have to give back whole what it took.
+    pub page_bytes: Option<u64>,
     /// How many of the first operations stand for blocks that were already live when the recording began.
     pub earlier: usize,
 }

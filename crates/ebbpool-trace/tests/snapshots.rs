@@ -55,6 +55,17 @@ fn what_was_live_and_held_before_the_trace_comes_first() {
 }
 
 #[test]
+fn expandable_segments_go_back_in_pages() {
+    let page = |flag: u8, action| {
+        let segments = [with(segment(1024, 1024, [block(1024, "inactive")]), "is_expandable", vec![flag])];
+        read(pickle(snapshot(segments, [event(action, 1024, 1024)]))).unwrap().details().page_bytes
+    };
+    let (yes, no) = (0x88, 0x89);
+    assert_eq!(page(no, "segment_alloc"), None);
+    assert_eq!([page(yes, "snapshot"), page(no, "segment_map")], [Some(20 << 20); 2]);
+}
+
+#[test]
 fn a_free_is_pending_only_if_it_does_not_complete_at_once() {
     let events = [("alloc", 0), ("alloc", 8), ("free_requested", 0), ("free_requested", 8), ("free_completed", 8)];
     let segments = [segment(0, 64, [block(8, "active_pending_free")])];

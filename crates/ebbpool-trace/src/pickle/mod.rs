@@ -123,7 +123,8 @@ impl Parser<'_> {
             op::LONG_BINPUT => self.sized::<4>(Self::put)?,
 
             op::NONE => self.push(Value::NONE)?,
-            op::NEWTRUE | op::NEWFALSE => self.push(Value::OTHER)?,
+            op::NEWTRUE => self.push(Value::TRUE)?,
+            op::NEWFALSE => self.push(Value::OTHER)?,
             op::BINFLOAT => self.sized::<8>(|parser, _| parser.push(Value::OTHER))?,
             op::BININT1 => self.sized::<1>(Self::number)?,
             op::BININT2 => self.sized::<2>(Self::number)?,

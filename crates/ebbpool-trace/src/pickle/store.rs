@@ -33,6 +33,7 @@ impl Value {
     const PAYLOADS: u64 = 1 << (32 - Self::KIND_BITS);
     pub const NONE: Self = Self::new(Kind::None, 0);
     pub(super) const ORDERED_DICT: Self = Self::new(Kind::OrderedDict, 0);
+    pub const TRUE: Self = Self::new(Kind::Other, 1);
     pub(super) const OTHER: Self = Self::new(Kind::Other, 0);
 
     const fn new(kind: Kind, payload: usize) -> Self {

@@ -49,6 +49,8 @@ pub(super) struct Contents {
     pub segments: Vec<Range<u64>>,
     /// What was live then, and whether the program had freed it.
     pub blocks: Vec<(Block, bool)>,
+    /// Whether PyTorch had expandable segments, which it gives back in pages.
+    pub expandable: bool,
 }
 
 pub(super) fn read(store: &Store, root: Value, device: Option<u32>) -> Result<Contents, Error> {
@@ -105,11 +107,12 @@ impl<'a> Reader<'a> {
     }
 
     fn segment(&mut self, segment: Value) -> Result<(), String> {
-        let [device, address, size, stream, blocks] =
-            self.visit(segment, ["device", "address", "total_size", "stream", "blocks"])?;
+        let [device, address, size, stream, blocks, expandable] =
+            self.visit(segment, ["device", "address", "total_size", "stream", "blocks", "is_expandable"])?;
         if !self.devices.wants(self.optional("device", device)?.unwrap_or(0))? {
             return Ok(());
         }
+        self.contents.expandable |= expandable == Value::TRUE;
         let mut next = self.number("address", address)?;
         self.contents.segments.push(next..end(next, self.number("total_size", size)?)?);
         let stream = self.optional("stream", stream)?.unwrap_or(0);
@@ -174,6 +177,7 @@ impl<'a> Reader<'a> {
         if !self.devices.wants(device as u64)? {
             return Ok(false);
         }
+        self.contents.expandable |= matches!(self.store.text(action), Some(b"segment_map" | b"segment_unmap"));
         let address = if verb == Verb::Fail { 0 } else { self.number("addr", address)? };
         let (size, stream) = (self.number("size", size)?, self.optional("stream", stream)?.unwrap_or(0));
         end(address, size)?;

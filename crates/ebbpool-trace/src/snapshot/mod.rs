@@ -18,6 +18,9 @@ use crate::source::Source;
 use crate::streams::Streams;
 use crate::{Details, Error, Failure, Format, ReadOptions, Trace};
 
+/// That of the segments for large blocks, which are nearly all of the memory.
+const EXPANDABLE_PAGE: u64 = 20 << 20;
+
 pub(crate) fn read(source: Source<'_>, options: &ReadOptions) -> Result<Trace, Error> {
     let (store, root) = pickle::parse(source)?;
     let contents = contents::read(&store, root, options.device)?;
@@ -70,6 +73,7 @@ impl Heap<'_> {
         let details = self.notes.map_or_else(Details::default, |(notes, _)| Details {
             heap: self.held.finish(),
             earlier,
+            page_bytes: contents.expandable.then_some(EXPANDABLE_PAGE),
             ..notes.finish(self.trace.op_count(), &self.streams)
         });
         Ok(Trace { format: Format::Snapshot, details, ..self.trace.finish() })

@@ -2,7 +2,7 @@
 
 use ebbpool::Resource;
 
-use crate::capture::Graph;
+use crate::rig::capture::Graph;
 use crate::rig::{Kind, Rig};
 use crate::{ANNOUNCED, GIB, MIB, UNANNOUNCED, assert_all_returns, churn, held};
 

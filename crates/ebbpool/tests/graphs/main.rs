@@ -8,7 +8,7 @@
 mod rig;
 
 mod beside;
-mod capture;
+mod failures;
 mod inside;
 mod lifetime;
 mod model;

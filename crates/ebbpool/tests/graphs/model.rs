@@ -2,7 +2,7 @@
 
 use ebbpool::{After, Error, GraphPool, Pool, Resource, Stream};
 
-use crate::capture::Graph;
+use crate::rig::capture::Graph;
 use crate::rig::{AnyStream, Dice, Filled, Kind, Rig};
 use crate::{MIB, assert_all_returns};
 

@@ -1,44 +1,11 @@
 //! Driver calls that fail. Each case tries every call of its operation in turn.
 
-use std::sync::{Arc, Mutex};
-
-use ebbpool::sim::{Call, Outcome, Sim};
+use ebbpool::sim::{Call, Outcome};
 use ebbpool::{Error, Pool, Stream};
 
 use crate::MIB;
+use crate::rig::faults::{for_each_call, with_failure};
 use crate::rig::{Filled, Kind, Rig, span};
-
-/// Runs `operation` with the driver calls numbered in `which` ending in `outcome`. Also returns the first of them.
-pub fn with_failure<T>(
-    sim: &Sim,
-    which: std::ops::Range<usize>,
-    outcome: Outcome,
-    operation: impl FnOnce() -> T,
-) -> (T, Option<Call>) {
-    let (calls, first) = (Arc::new(Mutex::new(Vec::new())), which.start);
-    let seen = calls.clone();
-    sim.intercept(move |call| {
-        let mut seen = seen.lock().unwrap();
-        seen.push(call);
-        // What the driver will not destroy is lost, whatever the pool does.
-        let destroys = matches!(call, Call::DestroyEvent | Call::DestroyStream);
-        if which.contains(&(seen.len() - 1)) && !destroys { outcome } else { Outcome::Proceed }
-    });
-    let result = operation();
-    sim.intercept(|_| Outcome::Proceed);
-    (result, calls.lock().unwrap().get(first).copied())
-}
-
-/// Runs `case` on a new device for call 0, 1 and so on, until it says that there is no such call.
-pub fn for_each_call(expected: &[Call], case: impl Fn(&Rig, usize) -> Option<Call>) {
-    let on_a_new_device = |nth| {
-        let mut call = None;
-        Rig::sim(|rig| call = case(rig, nth));
-        call
-    };
-    let failed: Vec<_> = (0..).map_while(on_a_new_device).collect();
-    assert!(expected.iter().all(|call| failed.contains(call)), "only {failed:?} were made to fail");
-}
 
 const LIMIT: u64 = 32 * MIB;
 
@@ -98,6 +65,7 @@ fn nothing_is_lost_when_the_rollback_fails_too() {
                 let (stream, sim) = (rig.stream(), rig.simulator().unwrap());
                 let (pool, mut kept) = setup(rig, &stream);
                 let (result, call) = with_failure(sim, nth..usize::MAX, outcome, || pool.allocate(LIMIT / 2, &stream));
+                assert!(matches!(result, Ok(_) | Err(Error::Driver(_) | Error::OutOfMemory(_))), "{result:?}");
                 assert_eq!(pool.stats().held_bytes, sim.usage().held_bytes);
                 pool.check();
                 kept.push(rig.fill(result.or_else(|_| pool.allocate(LIMIT / 2, &stream)).unwrap(), &stream));
@@ -106,6 +74,30 @@ fn nothing_is_lost_when_the_rollback_fails_too() {
             });
         }
     }
+}
+
+#[test]
+fn a_pool_that_cannot_get_its_initial_size_leaves_nothing_behind() {
+    for (outcome, chunked) in
+        [Outcome::Fail, Outcome::DeviceFull].into_iter().flat_map(|one| [(one, false), (one, true)])
+    {
+        for_each_call(&[if chunked { Call::Allocate } else { Call::Grant }], |rig, nth| {
+            let build = || rig.builder().legacy_ipc(chunked).initial_size(3 * LIMIT).build();
+            let (result, call) = with_failure(rig.simulator().unwrap(), nth..nth + 1, outcome, build);
+            assert!(matches!(result, Ok(_) | Err(Error::Driver(_) | Error::OutOfMemory(_))), "{call:?}: {result:?}");
+            call
+        });
+    }
+}
+
+#[test]
+fn a_pool_that_is_dropped_gives_all_back_although_one_call_fails() {
+    for_each_call(&[Call::Synchronize, Call::Unmap, Call::Release, Call::Unreserve], |rig, nth| {
+        let stream = rig.stream();
+        let (pool, _kept) = striped(rig, &stream);
+        rig.free_busy(&pool, pool.allocate(LIMIT / 2, &stream).unwrap(), &stream);
+        with_failure(rig.simulator().unwrap(), nth..nth + 1, Outcome::Fail, || drop(pool)).1
+    });
 }
 
 #[test]

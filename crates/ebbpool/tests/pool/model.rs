@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ebbpool::sim::{Outcome, Sim};
 use ebbpool::{Block, Error, OutOfMemory, Pool, Result, SpanState};
 
-use crate::failures::with_failure;
+use crate::rig::faults::with_failure;
 use crate::rig::{AnyStream, Kind, Rig, compact, overlap, span};
 
 pub const STREAMS: usize = 4;

@@ -3,7 +3,7 @@
 use ebbpool::Error;
 use ebbpool::sim::{Call, Outcome, Sim};
 
-use crate::failures::{for_each_call, with_failure};
+use crate::rig::faults::{for_each_call, with_failure};
 use crate::rig::{Filled, Rig, compact, relocate, span};
 use crate::{GIB, KIB, MIB};
 

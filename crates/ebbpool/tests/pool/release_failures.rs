@@ -6,7 +6,7 @@ use ebbpool::sim::{Call, Outcome};
 use ebbpool::{Error, Pool, Result, Stream};
 
 use crate::MIB;
-use crate::failures::{for_each_call, with_failure};
+use crate::rig::faults::{WAYS_TO_FAIL, for_each_call, with_failure};
 use crate::rig::{Filled, Kind, Rig, compact, relocate};
 
 type Setup = fn(&Rig, &Stream) -> (Pool, Vec<Filled>);
@@ -43,8 +43,7 @@ fn stitched(rig: &Rig, stream: &Stream) -> (Pool, Vec<Filled>) {
 
 /// After any failure, `operation` succeeds when tried again, and leaves `goal` held.
 fn loses_nothing(setup: Setup, operation: Operation, goal: fn(&Pool) -> u64, expected: &[Call]) {
-    let ways = [(1, Outcome::Fail), (2, Outcome::Fail), (1 << 30, Outcome::Fail), (1 << 30, Outcome::DeviceFull)];
-    for ((count, outcome), kind) in ways.into_iter().flat_map(|way| [(way, Kind::Owned), (way, Kind::Raw)]) {
+    for ((count, outcome), kind) in WAYS_TO_FAIL.into_iter().flat_map(|way| [(way, Kind::Owned), (way, Kind::Raw)]) {
         for_each_call(expected, |rig, nth| {
             let (stream, sim) = (rig.stream_of(kind), rig.simulator().unwrap());
             let (pool, mut kept) = setup(rig, &stream);
@@ -100,7 +99,7 @@ fn a_relocation_that_fails_loses_nothing() {
 
 #[test]
 fn a_swap_of_chunks_that_fails_loses_nothing() {
-    for (count, outcome) in [(1, Outcome::Fail), (1 << 30, Outcome::Fail), (1 << 30, Outcome::DeviceFull)] {
+    for (count, outcome) in WAYS_TO_FAIL {
         for_each_call(&[Call::Wait, Call::Free, Call::Allocate, Call::Record], |rig, nth| {
             let (a, b, sim) = (rig.stream(), rig.stream(), rig.simulator().unwrap());
             let (pool, mut kept) = sparse_in(rig.builder().legacy_ipc(true).limit(170 * MIB).build().unwrap(), rig, &a);
@@ -171,6 +170,31 @@ fn what_a_failed_relocation_has_emptied_goes_back_by_itself() {
         rig.advance(30.0);
         assert!(pool.stats().held_bytes == 32 * MIB && rig.all_intact(&kept, &stream));
     });
+}
+
+#[test]
+fn an_automatic_release_loses_nothing_whichever_call_fails() {
+    let setups = [(sparse as Setup, 64, Call::Release), (stitched, 72, Call::Unmap), (chunked, 64, Call::Free)];
+    for ((count, outcome), (setup, goal, expected)) in
+        WAYS_TO_FAIL.into_iter().flat_map(|way| setups.map(|one| (way, one)))
+    {
+        for_each_call(&[expected], |rig, nth| {
+            let (stream, sim) = (rig.stream(), rig.simulator().unwrap());
+            let (pool, kept) = setup(rig, &stream);
+            sim.run();
+            let ((), call) = with_failure(sim, nth..nth + count, outcome, || rig.advance(25.0));
+            let case = format!("{count} calls from {nth}, {call:?}");
+            assert_eq!(pool.stats().held_bytes, sim.usage().held_bytes, "{case}");
+            pool.check();
+            rig.advance(120.0);
+            assert!(
+                pool.stats().held_bytes <= goal * MIB && rig.all_intact(&kept, &stream),
+                "{case}: {:?}",
+                pool.stats()
+            );
+            call
+        });
+    }
 }
 
 #[test]

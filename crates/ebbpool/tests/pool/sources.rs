@@ -9,7 +9,7 @@ use ebbpool::sim::{Call, Outcome, Sim, Usage, Violation};
 use ebbpool::source::{Async, Callbacks, Cuda, Managed, Pinned, System};
 use ebbpool::{Backend, Block, Device, Error, OutOfMemory, Resource, Stream, Trimmed};
 
-use crate::failures::with_failure;
+use crate::rig::faults::with_failure;
 use crate::rig::{Kind, Rig, out_of_memory, span};
 use crate::{GIB, KIB, MIB};
 

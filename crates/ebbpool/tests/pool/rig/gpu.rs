@@ -9,8 +9,6 @@ use std::time::Duration;
 use ebbpool::{Backend, Device, Stream};
 use ebbpool_kernels::Kernels;
 
-/// About a tenth of a second.
-const DELAY_CLOCKS: u64 = 200_000_000;
 /// How long work that wrongly ignores a gate is given to run ahead.
 const HEAD_START: Duration = Duration::from_millis(10);
 /// A gate still closed after this long is taken for a deadlock.
@@ -48,11 +46,6 @@ impl Gpu {
     pub fn new_mismatches(&self) -> u64 {
         let total = self.kernels.mismatches().unwrap();
         total.saturating_sub(self.mismatches.fetch_max(total, Relaxed))
-    }
-
-    pub fn delay(&self, stream: &Stream) {
-        // SAFETY: the stream is alive, and on this device.
-        unsafe { self.kernels.spin(stream.as_raw(), DELAY_CLOCKS) }.unwrap();
     }
 
     pub fn gate(&self, stream: &Stream) -> Gate {

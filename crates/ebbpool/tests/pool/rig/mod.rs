@@ -5,6 +5,9 @@
 //! | work | fills, queued until something waits | writes, at once | kernels |
 //! | a lost fence shows as | a violation | nothing: there is no queue | wrong contents |
 
+#[allow(dead_code, reason = "only some of the test programs capture")]
+pub mod capture;
+pub mod faults;
 mod gpu;
 mod heaps;
 mod kinds;
@@ -41,6 +44,9 @@ macro_rules! cases {
         }
     )+};
 }
+
+/// About a tenth of a second.
+const DELAY_CLOCKS: u64 = 200_000_000;
 
 /// One case's device.
 pub struct Rig {
@@ -162,7 +168,6 @@ impl Rig {
     }
 
     /// Queues work that depends on the contents, and does not wait. If they are wrong, the case fails by its end.
-    /// The block must not have been relocated.
     pub fn consume(&self, filled: &Filled, stream: &Stream) {
         let (address, size) = (filled.block.address(), filled.block.size());
         // SAFETY: as in `fill`.
@@ -171,7 +176,9 @@ impl Rig {
                 // A read would wait. The order of a fill is checked just the same.
                 Machine::Sim(_) => stream.fill(address, size, filled.byte()).unwrap(),
                 Machine::Host => assert!(self.is_intact(filled, stream)),
-                Machine::Cuda(gpu) => gpu.kernels.check(stream.as_raw(), address, size, filled.tag).unwrap(),
+                Machine::Cuda(gpu) => {
+                    gpu.kernels.check_moved(stream.as_raw(), filled.origin, address, size, filled.tag).unwrap();
+                }
             }
         }
     }
@@ -180,9 +187,7 @@ impl Rig {
     #[must_use]
     pub fn is_intact(&self, filled: &Filled, stream: &Stream) -> bool {
         self.finish_work();
-        if let Machine::Cuda(gpu) = &self.machine
-            && filled.block.address() == filled.origin
-        {
+        if let Machine::Cuda(gpu) = &self.machine {
             self.consume(filled, stream);
             return gpu.new_mismatches() == 0;
         }
@@ -205,12 +210,19 @@ impl Rig {
 
     /// Queues a slow kernel that ends by itself. On `sim` all work is slow already.
     pub fn delay(&self, stream: &Stream) {
+        self.lag(stream, DELAY_CLOCKS);
+    }
+
+    /// As `delay`, for this many of the GPU's clocks.
+    pub fn lag(&self, stream: &Stream, clocks: u64) {
         if let Machine::Cuda(gpu) = &self.machine {
-            gpu.delay(stream);
+            // SAFETY: the stream is alive, and on this device.
+            unsafe { gpu.kernels.spin(stream.as_raw(), clocks) }.unwrap();
         }
     }
 
-    fn finish_work(&self) {
+    /// Lets all the device's work finish, and fails if a kernel found wrong contents.
+    pub fn finish_work(&self) {
         match &self.machine {
             Machine::Sim(sim) => sim.run(),
             Machine::Host => {}

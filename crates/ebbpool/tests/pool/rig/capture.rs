@@ -7,7 +7,7 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{self, CUgraph, CUgraphExec, CUstreamCaptureMode};
 use ebbpool::{Stream, sim};
 
-use crate::rig::Rig;
+use super::Rig;
 
 pub enum Graph {
     Sim(sim::Graph),
