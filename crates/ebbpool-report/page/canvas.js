@@ -1,0 +1,42 @@
+// Keeps a canvas sharp and up to date: one pixel of it to each of the screen's, drawn at most once a frame.
+
+/**
+ * Calls `draw` whenever the canvas's size, the screen's density or the theme changes.
+ * @param {HTMLCanvasElement} canvas
+ * @param {(pen: CanvasRenderingContext2D, width: number, height: number, density: number) => void} draw
+ *     The pen, the width and the height are in CSS pixels.
+ * @returns {() => void} Asks for another drawing.
+ */
+function keepDrawn(canvas, draw) {
+    let isAsked = false;
+    const paint = () => {
+        isAsked = false;
+        const { width, height } = canvas.getBoundingClientRect();
+        if (!width || !height) return;
+        canvas.width = Math.round(width * devicePixelRatio);
+        canvas.height = Math.round(height * devicePixelRatio);
+        const pen = canvas.getContext("2d");
+        pen.scale(devicePixelRatio, devicePixelRatio);
+        pen.font = `11px ${getComputedStyle(canvas).fontFamily}`;
+        pen.textBaseline = "middle";
+        draw(pen, width, height, devicePixelRatio);
+    };
+    const ask = () => {
+        if (!isAsked) requestAnimationFrame(paint);
+        isAsked = true;
+    };
+    const watchDensity = () => {
+        matchMedia(`(resolution: ${devicePixelRatio}dppx)`).addEventListener("change", watchDensity, { once: true });
+        ask();
+    };
+    watchDensity();
+    new ResizeObserver(ask).observe(canvas);
+    theme.addEventListener("change", ask);
+    return ask;
+}
+
+/** Where a pointer is on a canvas, in CSS pixels. @type {(canvas: Element, pointer: MouseEvent) => number[]} */
+function pointOn(canvas, { clientX, clientY }) {
+    const { left, top } = canvas.getBoundingClientRect();
+    return [clientX - left, clientY - top];
+}

@@ -1,0 +1,32 @@
+// Puts the page together. A section with nothing to show stays hidden.
+
+function main() {
+    startTheme();
+    addEventListener("scroll", hideTooltip, { passive: true });
+    showSummary();
+    if (!report.ops) return;
+
+    const moment = new Moment();
+    if (report.ops > report.earlier) {
+        byId("over-time").hidden = false;
+        new Timeline(moment);
+    }
+
+    const maps = report.maps.filter((map) => map.length && map.moments.length);
+    if (maps.length) {
+        byId("addresses").hidden = false;
+        showMomentControls(moment);
+        showMaps(maps, moment);
+    }
+    moment.choose(report.failures[0]?.at ?? report.peak_at);
+
+    byId("breakdowns").hidden = false;
+    showBreakdown(byId("peak"), "Live at the peak", report.peak, "Nothing was live.");
+    showBreakdown(byId("never-freed"), "Never freed", report.never_freed, "Every block was freed.");
+
+    const pinned = maps.filter((map) => map.pinning?.rows.length);
+    byId("pinning").hidden = !pinned.length;
+    byId("pinning-tables").append(...pinned.map((map) => pinningTable(map, moment)));
+}
+
+main();
