@@ -117,6 +117,21 @@ def test_a_stream_outlives_its_memory_even_in_a_dead_cycle(with_cupy):
     """)
 
 
+def test_a_stream_that_its_owner_may_close_is_not_kept_for_the_free(with_cupy):
+    with_cupy("""
+        class Foreign:
+            def __cuda_stream__(self):
+                return 0, 0x1000
+
+        default, cuda.current = cuda.current, cuda.Stream.from_external(Foreign())
+        memory = cuda.alloc(1000)
+        cuda.current = default
+        assert ("destroyed", 0x1000) in cupy.log
+        del memory
+        assert ebbpool.stats().live_bytes == 0
+    """)
+
+
 def test_cupy_gets_its_own_error_and_goes_on(with_cupy):
     with_cupy("""
         try:
@@ -151,12 +166,13 @@ def test_cupys_default_pool_speaks_for_ours(with_cupy):
     """)
 
 
-def test_cupys_default_pool_sets_our_limit(with_cupy):
+def test_cupys_default_pool_lowers_our_limit_and_never_raises_it(with_cupy):
     with_cupy("""
         pool = cupy.get_default_memory_pool()
-        pool.set_limit(128 << 20)
-        assert pool.get_limit() == 128 << 20
-        cuda.alloc(100 << 20)
+        for asked, given in ((32 << 20, 32 << 20), (128 << 20, 64 << 20), (0, 64 << 20)):
+            pool.set_limit(asked)
+            assert pool.get_limit() == given
+        cuda.alloc(50 << 20)
     """)
 
 

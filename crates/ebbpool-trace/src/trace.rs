@@ -3,6 +3,8 @@
 //! Every free names a slot that holds a block, every allocation names one that does not, and no
 //! size is 0. So a replay needs only a vector indexed by slot, and no checks.
 
+use crate::details::{Details, Format};
+
 /// What an [`Op`] does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -51,14 +53,23 @@ pub struct Figures {
     pub streams: usize,
     /// The number of the log's last line, if it was cut off and so skipped.
     pub cut_off_line: Option<u64>,
+    /// The number of the last line, if it was used although it has no line end, and its last number may be short.
+    pub unended_line: Option<u64>,
+    /// Whether the gzip or xz data was cut short. The lines before [`cut_off_line`](Self::cut_off_line) are used, with
+    /// no checksum to confirm them.
+    pub compression_cut: bool,
+    /// Buffers in a table of lifetimes whose `upper` equals their `lower`. They are skipped.
+    pub never_live: u64,
 }
 
 /// Allocations and frees, in the order in which they happened.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Trace {
     pub(crate) ops: Vec<Op>,
     pub(crate) slots: usize,
     pub(crate) figures: Figures,
+    pub(crate) format: Format,
+    pub(crate) details: Details,
 }
 
 impl Trace {
@@ -75,5 +86,15 @@ impl Trace {
     /// The input's figures.
     pub fn figures(&self) -> &Figures {
         &self.figures
+    }
+
+    /// The kind of input that it came from.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// What else the input says. All empty unless [`ReadOptions::details`](crate::ReadOptions::details) was set.
+    pub fn details(&self) -> &Details {
+        &self.details
     }
 }
