@@ -26,7 +26,7 @@
  * @property {number} peak_live_bytes
  * @property {number} end_live_bytes
  * @property {?number} recorded_peak_held_bytes
- * @property {number} peak_held_bytes
+ * @property {?number} peak_held_bytes Null if the log was too large to replay.
  * @property {?number} smallest_limit_bytes
  * @property {number} recorded_failures
  *
@@ -35,7 +35,7 @@
  * @property {number} unit Bytes in one unit of the four series of memory.
  * @property {number[]} live_min
  * @property {number[]} live_max
- * @property {number[]} held
+ * @property {number[]} held Empty if the log was not replayed.
  * @property {?number[]} recorded_held
  * @property {?number[]} seconds
  *
@@ -50,6 +50,7 @@
  * @property {number} length Of the axis, which is the regions end to end.
  * @property {{offset: number, address: string}[]} regions
  * @property {number[]} moments The positions that it can show, ascending.
+ * @property {{free: number, pending: number, largest_free: number}[]} totals One for each moment.
  * @property {Runs} runs
  * @property {?Pinning} pinning
  *
@@ -104,8 +105,8 @@ function extremes(first, last) {
     for (let i = Math.max(0, bucketOf(first)); i <= bucketOf(last); i++) {
         least = Math.min(least, live_min[i]);
         most = Math.max(most, live_max[i]);
-        pool = Math.max(pool, held[i]);
-        if (recorded_held) recorded = Math.max(recorded, recorded_held[i]);
+        pool = Math.max(pool, held[i] ?? 0);
+        recorded = Math.max(recorded, recorded_held?.[i] ?? 0);
     }
     return {
         first: first < 1 ? 0 : bucketOf(first) * step + 1,

@@ -1,7 +1,7 @@
 // One map at one moment, as ranges in order of address that cover its whole axis. Knows nothing of drawing.
 
-/** The first four are the states in the data. A gap is what no run covers. */
-const [LIVE, FREE, PENDING, MIXED, GAP] = [0, 1, 2, 3, 4];
+/** The state of what no run covers. It follows those in the data: live, free, pending and mixed. */
+const GAP = 4;
 
 /**
  * @typedef {{offset: number, bytes: number, state: number, live: number, blocks: number, site: number,
@@ -47,15 +47,14 @@ function rangesAt(map, moment) {
     return ranges;
 }
 
-/** What is not live in a mixed range counts as free, but not as one run. @param {Stretch[]} ranges */
+/** @param {Stretch[]} ranges */
 function totalsOf(ranges) {
-    const totals = { live: 0, free: 0, pending: 0, largestFree: 0, largestGap: 0 };
+    const totals = { live: 0, gaps: 0, largestGap: 0 };
     for (const { state, bytes, live } of ranges) {
         totals.live += live;
-        if (state === FREE || state === MIXED) totals.free += bytes - live;
-        if (state === PENDING) totals.pending += bytes;
-        if (state === FREE) totals.largestFree = Math.max(totals.largestFree, bytes);
-        if (state === GAP) totals.largestGap = Math.max(totals.largestGap, bytes);
+        if (state !== GAP) continue;
+        totals.gaps += bytes;
+        totals.largestGap = Math.max(totals.largestGap, bytes);
     }
     return totals;
 }

@@ -38,15 +38,15 @@ class MapView {
         const shown = map.moments[index];
         this.note.textContent = shown === at ? "" : ` after operation ${formatCount(shown)}, its nearest`;
         this.ranges = rangesAt(map, index);
-        const { live, free, pending, largestFree, largestGap } = totalsOf(this.ranges);
-        const gaps = formatBytes(Math.max(0, map.length - live - free - pending));
+        const { live, gaps, largestGap } = totalsOf(this.ranges);
+        const { free, pending, largest_free } = map.totals[index];
         /** @type {Fact[]} */
         const rest = map.knows_held
             ? [
                   ["Free", formatBytes(free), swatch("free")],
                   ["Pending", formatBytes(pending), swatch("pending")],
-                  [this.gapName, gaps, swatch("unmapped")],
-                  ["Largest free run", formatBytes(largestFree)],
+                  [this.gapName, formatBytes(gaps), swatch("unmapped")],
+                  ["Largest free run", formatBytes(largest_free)],
               ]
             : [
                   [this.gapName, formatBytes(Math.max(0, map.length - live)), swatch("unmapped")],

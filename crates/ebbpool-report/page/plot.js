@@ -90,7 +90,7 @@ function drawPlot(pen, plot, density) {
     area("least", "live");
     pen.lineWidth = 1.75;
     pen.lineJoin = "round";
-    line("pool", []);
+    if (report.timeline.held.length) line("pool", []);
     if (report.timeline.recorded_held) line("recorded", [6, 3]);
     pen.setLineDash([]);
 

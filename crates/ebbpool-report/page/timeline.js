@@ -135,14 +135,14 @@ class Timeline {
         const { plot } = this;
         const x = (this.pointer = clamp(pointOn(this.canvas, event)[0], plot.left, plot.right - 1));
         const column = plot.column(Math.floor(x), 1);
-        const [least, most] = [formatBytes(column.least), formatBytes(column.most)];
+        const [least, most] = [formatSample(column.least), formatSample(column.most)];
         const seconds = secondsAt(column.last);
-        const recorded = report.timeline.recorded_held && formatBytes(column.recorded);
+        const recorded = report.timeline.recorded_held && formatSample(column.recorded);
         /** @type {Fact[]} */
         const facts = [
             ["Live", least === most ? most : `${least} to ${most}`, swatch("live")],
             [`Held by ${report.recorder}`, recorded, swatch("recorded", "dashes")],
-            ["Held by ebbpool", formatBytes(column.pool), swatch("pool", "line")],
+            ["Held by ebbpool", report.timeline.held.length ? formatSample(column.pool) : null, swatch("pool", "line")],
         ];
         for (const { marks, label, colour, shape } of MARK_KINDS) {
             const bytes = nearby(plot, x, marks).reduce((sum, mark) => sum + mark.bytes, 0);
@@ -182,6 +182,12 @@ class Timeline {
 const nearby = (plot, x, items) =>
     items.filter(({ at }) => plot.shows(at) && (Math.abs(plot.x(at) - x) <= REACH || at === plot.position(x)));
 
+/** The series are rounded up to their unit, which shows in a small figure. @param {number} bytes */
+function formatSample(bytes) {
+    const { unit } = report.timeline;
+    return (unit > 1 && bytes > 0 && bytes < 1000 * unit ? "≤ " : "") + formatBytes(bytes);
+}
+
 function showTimelineLegend() {
     const legend = byId("timeline-legend");
     /** @type {(label: string, colour: string, shape?: string) => void} */
@@ -190,7 +196,7 @@ function showTimelineLegend() {
     add("Live for part of the time", "live-range");
     add("Peak", "ink", "dot");
     if (report.timeline.recorded_held) add(`Held by ${report.recorder}`, "recorded", "dashes");
-    add("Held by ebbpool, with no limit", "pool", "line");
+    if (report.timeline.held.length) add("Held by ebbpool, under its smallest limit", "pool", "line");
     if (report.failures.length) add("Failure", "failure", "down");
     for (const { label, colour, shape } of MARK_KINDS) add(label, colour, shape);
     if (report.earlier) {

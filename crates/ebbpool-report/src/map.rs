@@ -69,12 +69,42 @@ impl Run {
     }
 }
 
+/// Of one picture, taken before its stretches are merged.
+#[derive(Clone, Copy, Default, Serialize)]
+struct Totals {
+    free: u64,
+    pending: u64,
+    largest_free: u64,
+}
+
+impl Totals {
+    fn of(picture: &Picture) -> Self {
+        let mut totals = Self::default();
+        for stretch in &picture.stretches {
+            let bytes = len(&stretch.range);
+            match stretch.what {
+                Use::Live(_) => {}
+                Use::Free => (totals.free, totals.largest_free) = (totals.free + bytes, totals.largest_free.max(bytes)),
+                Use::Pending => totals.pending += bytes,
+            }
+        }
+        totals
+    }
+}
+
+/// A position that was pictured.
+struct Moment {
+    at: usize,
+    /// Among the regular ones. A key moment has turn 0.
+    turn: usize,
+    totals: Totals,
+}
+
 /// Collects the pictures of one allocator.
 pub struct Mapper {
     /// Shorter stretches are merged with their neighbours.
     grain: u64,
-    /// Each position pictured, with its turn among the regular ones. A key moment has turn 0.
-    moments: Vec<(usize, usize)>,
+    moments: Vec<Moment>,
     /// Only turns that are multiples of this are kept.
     stride: usize,
     /// Each with the first position at which it was seen, and the last.
@@ -96,7 +126,7 @@ impl Mapper {
 
     pub fn add(&mut self, at: usize, turn: usize, picture: &Picture) {
         self.pinning.iter_mut().for_each(|pinning| pinning.consider(at, picture));
-        let last = self.moments.last().map_or(0, |&(at, _)| at);
+        let last = self.moments.last().map_or(0, |moment| moment.at);
         let mut before = std::mem::take(&mut self.open).into_iter().peekable();
         for run in self.runs_of(picture) {
             let mut since = at;
@@ -106,10 +136,10 @@ impl Mapper {
             self.open.push((run, since));
         }
         self.ended.extend(before.map(|(old, from)| (old, from, last)));
-        self.moments.push((at, turn));
-        while self.ended.len() > RUNS && self.moments.iter().any(|&(_, turn)| turn > 0) {
+        self.moments.push(Moment { at, turn, totals: Totals::of(picture) });
+        while self.ended.len() > RUNS && self.moments.iter().any(|moment| moment.turn > 0) {
             self.stride *= 2;
-            self.moments.retain(|&(_, turn)| turn.is_multiple_of(self.stride));
+            self.moments.retain(|moment| moment.turn.is_multiple_of(self.stride));
             self.ended.retain(|&(_, first, last)| !Self::indices(&self.moments, first, last).is_empty());
         }
     }
@@ -133,8 +163,8 @@ impl Mapper {
     }
 
     /// The moments from position `first` to `last`.
-    fn indices(moments: &[(usize, usize)], first: usize, last: usize) -> Range<usize> {
-        moments.partition_point(|&(at, _)| at < first)..moments.partition_point(|&(at, _)| at <= last)
+    fn indices(moments: &[Moment], first: usize, last: usize) -> Range<usize> {
+        moments.partition_point(|moment| moment.at < first)..moments.partition_point(|moment| moment.at <= last)
     }
 
     pub fn finish(mut self, name: String, is_replay: bool, sites: &mut Sites) -> Map {
@@ -158,7 +188,8 @@ impl Mapper {
             knows_held: pinning.is_some(),
             length,
             regions: stretches.iter().zip(offsets).map(region).collect(),
-            moments: self.moments.into_iter().map(|(at, _)| at).collect(),
+            moments: self.moments.iter().map(|moment| moment.at).collect(),
+            totals: self.moments.iter().map(|moment| moment.totals).collect(),
             runs,
             pinning,
         }
@@ -192,6 +223,8 @@ pub struct Map {
     length: u64,
     regions: Vec<Region>,
     moments: Vec<usize>,
+    /// One for each moment.
+    totals: Vec<Totals>,
     runs: Columns,
     pinning: Option<Pinning>,
 }

@@ -7,7 +7,23 @@ use crate::words::SHOWN_FAILURES;
 
 const TEMPLATE: &str = include_str!("../page/page.html");
 const STYLE: &str = include_str!("../page/style.css");
-const SCRIPT: &str = include_str!("../page/main.js");
+
+/// Each file uses only those above it.
+const SCRIPT: &str = concat!(
+    include_str!("../page/data.js"),
+    include_str!("../page/format.js"),
+    include_str!("../page/dom.js"),
+    include_str!("../page/theme.js"),
+    include_str!("../page/canvas.js"),
+    include_str!("../page/summary.js"),
+    include_str!("../page/moment.js"),
+    include_str!("../page/plot.js"),
+    include_str!("../page/timeline.js"),
+    include_str!("../page/heap.js"),
+    include_str!("../page/map.js"),
+    include_str!("../page/tables.js"),
+    include_str!("../page/main.js"),
+);
 
 pub fn render(verdict: &Verdict, survey: &Survey) -> String {
     // With no `<` in it, no string can end its element or open a comment.
