@@ -145,6 +145,22 @@ def test_many_failures_are_chosen_from_a_list(open_report):
     expect(page.locator("#jumps select")).to_have_value("17: 16.00 MiB, fragmentation")
 
 
+def test_a_maps_totals_are_exact_where_small_ranges_are_merged(open_report):
+    small = [("allocate", block, 1) for block in range(8)] + [("allocate", 8, 8192)]
+    page = open_report("merged.csv", rmm_log(small + [("free", block, 1) for block in (1, 3, 4)]))
+    page.get_by_role("button", name="End", exact=True).click()
+    totals = facts(page.locator(".map").last)
+    assert (totals["Free"], totals["Largest free run"]) == ("3.00 MiB", "2.00 MiB")
+
+
+def test_a_log_too_large_to_replay_still_has_its_timeline(open_report):
+    page = open_report("huge.csv", rmm_log([("allocate", 0, 1 << 30), ("free", 0, 1 << 30)]))
+    page.mouse.move(*point(page, 1, positions=3))
+    expect(page.locator("#tooltip")).to_be_visible()
+    assert facts(page.locator("#tooltip")) == {"Live": "1.00 PiB"}
+    expect(page.locator("#comparison b")).to_have_text(["1.00 PiB"])
+
+
 def test_hovering_over_a_map_describes_the_range(open_report):
     page = open_report("two.pickle", snapshot(["first", "second"]))
     canvas, tooltip = page.locator(".map canvas").first, page.locator("#tooltip")

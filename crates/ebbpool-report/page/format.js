@@ -11,11 +11,19 @@ const counted = (n, noun) => `${formatCount(n)} ${noun}${n === 1 ? "" : "s"}`;
 /** @type {(text: string) => string} */
 const capitalised = (text) => (text.startsWith("ebbpool") ? text : text.charAt(0).toUpperCase() + text.slice(1));
 
+/** Ties round as they do in the verdict. */
+const TWO_PLACES = new Intl.NumberFormat("en-US", {
+    minimumFractionDigits: 2,
+    maximumFractionDigits: 2,
+    roundingMode: "halfEven",
+    useGrouping: false,
+});
+
 /** @param {number} bytes */
 function formatBytes(bytes) {
     let power = 0;
     while (bytes >= 1024 ** (power + 1) && power + 1 < BYTE_UNITS.length) power++;
-    return `${(bytes / 1024 ** power).toFixed(power ? 2 : 0)} ${BYTE_UNITS[power]}`;
+    return `${power ? TWO_PLACES.format(bytes / 1024 ** power) : bytes} ${BYTE_UNITS[power]}`;
 }
 
 /** For an axis or a scale: no zeros after the point. @param {number} bytes */

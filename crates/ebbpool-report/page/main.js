@@ -23,10 +23,7 @@ function main() {
     byId("breakdowns").hidden = false;
     showBreakdown(byId("peak"), "Live at the peak", report.peak, "Nothing was live.");
     showBreakdown(byId("never-freed"), "Never freed", report.never_freed, "Every block was freed.");
-
-    const pinned = maps.filter((map) => map.pinning?.rows.length);
-    byId("pinning").hidden = !pinned.length;
-    byId("pinning-tables").append(...pinned.map((map) => pinningTable(map, moment)));
+    showPinning(maps, moment);
 }
 
 main();

@@ -4,7 +4,7 @@ const ROW_PITCH = 15;
 const ROW_HEIGHT = 12;
 const MOST_ROWS = 20;
 /** However little of a pixel is live, it is drawn as this much: a small block can pin a lot. */
-const LEAST_LIVE_SHARE = 0.6;
+const LEAST_LIVE_SHARE = 0.75;
 
 class MapView {
     /** @type {Stretch[]} */
@@ -130,14 +130,15 @@ class MapView {
         const count = width * this.rows;
         const [live, free, pending, gap] = Array.from({ length: 4 }, () => new Float32Array(count));
         const rests = [live, free, pending, this.map.knows_held ? free : gap, gap];
+        /** @type {(shares: Float32Array, from: number, to: number) => void} */
+        const cover = (shares, from, to) => {
+            const [start, end] = [from / perPixel, to / perPixel];
+            for (let i = Math.floor(start); i < end; i++) shares[i] += Math.min(end, i + 1) - Math.max(start, i);
+        };
+        // Where the live bytes of a mixed range lie is not known, so they are drawn at its start.
         for (const range of this.ranges) {
-            const [start, end] = [range.offset / perPixel, (range.offset + range.bytes) / perPixel];
-            const liveShare = range.live / range.bytes;
-            for (let i = Math.floor(start); i < end && i < count; i++) {
-                const covered = Math.min(end, i + 1) - Math.max(start, i);
-                live[i] += covered * liveShare;
-                rests[range.state][i] += covered * (1 - liveShare);
-            }
+            cover(live, range.offset, range.offset + range.live);
+            cover(rests[range.state], range.offset + range.live, range.offset + range.bytes);
         }
 
         const [ofLive, ofFree, ofPending, ofGap] = ["live", "free", "pending", "unmapped"].map((name) =>
@@ -164,6 +165,8 @@ function showMaps(maps, moment) {
     const power = 2 ** Math.floor(Math.log2(least));
     const rowBytes = power * [1, 1.5, 2].find((factor) => power * factor >= least);
     for (const map of maps) new MapView(map, rowBytes, moment);
-    byId("map-scale").textContent =
-        `Each row is ${formatRoundBytes(rowBytes)} of addresses. Long stretches that were never used are left out.`;
+    byId("map-scale").textContent = [
+        `Each row is ${formatRoundBytes(rowBytes)} of addresses. Long stretches that were never used are left out.`,
+        maps.some((map) => map.is_replay) ? "ebbpool can join free runs by moving their pages." : "",
+    ].join(" ");
 }

@@ -80,18 +80,19 @@ function drawPlot(pen, plot, density) {
         pen.fillStyle = colourOf(colour);
         pen.fill();
     };
-    const line = (series, dashes) => {
+    const line = (series, colour, dashes = []) => {
         trace(series);
-        pen.strokeStyle = colourOf(series);
+        pen.strokeStyle = colourOf(colour);
         pen.setLineDash(dashes);
         pen.stroke();
     };
     area("most", "live-range");
-    area("least", "live");
-    pen.lineWidth = 1.75;
+    area("least", "live-area");
     pen.lineJoin = "round";
-    if (report.timeline.held.length) line("pool", []);
-    if (report.timeline.recorded_held) line("recorded", [6, 3]);
+    line("most", "live");
+    pen.lineWidth = 1.75;
+    if (report.timeline.held.length) line("pool", "pool");
+    if (report.timeline.recorded_held) line("recorded", "recorded", [6, 3]);
     pen.setLineDash([]);
 
     drawMarks(pen, plot);

@@ -14,7 +14,7 @@ function showSummary() {
     const longest = Math.max(...compared.map(({ bytes }) => bytes));
 
     for (const { label, bytes, colour } of compared) {
-        const excess = live > 0 && bytes > live && element("small", {}, `${(bytes / live).toFixed(2)}× live`);
+        const excess = live > 0 && bytes > live && element("small", {}, `${formatShare(bytes - live, live)} more`);
         const line = element("p", {}, element("span", {}, label), element("b", {}, excess, formatBytes(bytes)));
         byId("comparison").append(element("div", { className: "compared" }, line, bar(bytes, longest, colour)));
     }

@@ -6,7 +6,7 @@ const FIRST_ROWS = 8;
  * @typedef {object} Row
  * @property {string} name
  * @property {?number} site If it has one, the row opens to show its call stack.
- * @property {number} weight The length of its bar.
+ * @property {HTMLElement} bar
  * @property {string[]} cells
  */
 
@@ -14,16 +14,14 @@ const FIRST_ROWS = 8;
  * The last column is dropped on a narrow screen.
  * @param {string[]} headings
  * @param {Row[]} rows
- * @param {string} colour
  * @param {number} shown How many rows show at first.
  */
-function table(headings, rows, colour, shown = FIRST_ROWS) {
+function table(headings, rows, shown = FIRST_ROWS) {
     /** @type {(tag: string, texts: string[]) => HTMLElement[]} */
     const cells = (tag, texts) =>
         texts.map((text, i) => element(tag, { className: i === texts.length - 1 ? "optional" : "" }, text));
-    const longest = Math.max(...rows.map(({ weight }) => weight));
     const lines = rows.map((row) => {
-        const first = element("td", {}, rowName(row, headings.length), bar(row.weight, longest, colour));
+        const first = element("td", {}, rowName(row, headings.length), row.bar);
         return element("tr", {}, first, ...cells("td", row.cells));
     });
     const body = element("tbody", {}, ...lines.slice(0, shown));
@@ -73,25 +71,34 @@ function showBreakdown(section, title, breakdown, ifEmpty) {
     );
     const views = Object.entries({ Site: by_site, Size: by_size, Stream: by_stream });
     for (const [label, groups] of views.filter(([, groups]) => groups.length)) {
+        const longest = Math.max(...groups.map((group) => group.bytes));
         const rows = groups.map((group) => ({
             name: group.name,
             site: group.site,
-            weight: group.bytes,
+            bar: bar(group.bytes, longest, "live"),
             cells: [formatBytes(group.bytes), formatCount(group.blocks), formatShare(group.bytes, bytes)],
         }));
         // Sizes are in order of size, so the first few would not be the ones that matter.
         const shown = groups === by_size ? rows.length : FIRST_ROWS;
         const tab = button(label, () => {
             for (const other of tabs.children) other.setAttribute("aria-pressed", String(other === tab));
-            holder.replaceChildren(table([label, "Live", "Blocks", "Share"], rows, "live", shown));
+            holder.replaceChildren(table([label, "Live", "Blocks", "Share"], rows, shown));
         });
         tabs.append(tab);
     }
     tabs.firstChild?.click();
 }
 
-/** @type {(map: AddressMap, moment: Moment) => HTMLElement} */
-function pinningTable({ name, pinning }, moment) {
+/** The tables' bars share one scale. @type {(maps: AddressMap[], moment: Moment) => void} */
+function showPinning(maps, moment) {
+    const pinned = maps.filter((map) => map.pinning?.rows.length);
+    const longest = Math.max(...pinned.map((map) => map.pinning.rows[0].pinned_bytes));
+    byId("pinning").hidden = !pinned.length;
+    byId("pinning-tables").append(...pinned.map((map) => pinningTable(map, longest, moment)));
+}
+
+/** @type {(map: AddressMap, longest: number, moment: Moment) => HTMLElement} */
+function pinningTable({ name, pinning }, longest, moment) {
     const { at, unit, total_bytes } = pinning;
     const see = () => {
         moment.choose(at);
@@ -108,9 +115,9 @@ function pinningTable({ name, pinning }, moment) {
     const rows = pinning.rows.map(({ size, pinned_bytes, born, site, stream }) => ({
         name: report.sites[site]?.name ?? `A block on stream ${report.streams[stream] ?? "unknown"}`,
         site,
-        weight: pinned_bytes,
+        bar: bar(pinned_bytes, longest, "free"),
         cells: [formatBytes(pinned_bytes), formatBytes(size), born <= report.earlier ? "earlier" : formatCount(born)],
     }));
     const headings = ["Allocation", "Pins", "Size", "Made at"];
-    return element("div", {}, element("h3", {}, capitalised(name)), lead, table(headings, rows, "free"));
+    return element("div", {}, element("h3", {}, capitalised(name)), lead, table(headings, rows));
 }

@@ -140,7 +140,7 @@ class Timeline {
         const recorded = report.timeline.recorded_held && formatSample(column.recorded);
         /** @type {Fact[]} */
         const facts = [
-            ["Live", least === most ? most : `${least} to ${most}`, swatch("live")],
+            ["Live", least === most ? most : `${least} to ${most}`, swatch("live-area")],
             [`Held by ${report.recorder}`, recorded, swatch("recorded", "dashes")],
             ["Held by ebbpool", report.timeline.held.length ? formatSample(column.pool) : null, swatch("pool", "line")],
         ];
@@ -192,7 +192,7 @@ function showTimelineLegend() {
     const legend = byId("timeline-legend");
     /** @type {(label: string, colour: string, shape?: string) => void} */
     const add = (label, colour, shape) => legend.append(element("li", {}, swatch(colour, shape), label));
-    add("Live", "live");
+    add("Live", "live-area");
     add("Live for part of the time", "live-range");
     add("Peak", "ink", "dot");
     if (report.timeline.recorded_held) add(`Held by ${report.recorder}`, "recorded", "dashes");
