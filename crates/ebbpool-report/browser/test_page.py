@@ -137,12 +137,23 @@ def test_choosing_a_moment_changes_the_maps(stairs):
     assert len(pictures) == 5
 
 
+def test_a_long_log_snaps_to_a_moment_that_both_maps_have(open_report):
+    page = open_report("gpt2-train.csv.xz")
+    page.mouse.click(*point(page, 50_000, positions=136_670))
+    expect(page.locator("#moment")).to_contain_text("the nearest kept to")
+    for _ in range(4):
+        recorded, replayed = (facts(shown)["Live"] for shown in page.locator(".map").all())
+        assert recorded == replayed
+        page.locator("#slider").press("ArrowRight")
+
+
 def test_many_failures_are_chosen_from_a_list(open_report):
     page = open_report("stairs.csv", staircase(failures=30))
     page.get_by_role("button", name="Peak", exact=True).click()
     page.locator("#jumps select").select_option(index=17)
     expect(page.locator("#moment")).to_contain_text("After operation 60 ")
     expect(page.locator("#jumps select")).to_have_value("17: 16.00 MiB, fragmentation")
+    expect(page.locator("#failure")).to_contain_text("At line 78, a request for 16.00 MiB")
 
 
 def test_a_maps_totals_are_exact_where_small_ranges_are_merged(open_report):

@@ -15,7 +15,7 @@ function element(tag, properties, ...children) {
     return made;
 }
 
-/** @type {(label: string, onclick: () => void, className?: string) => HTMLButtonElement} */
+/** @type {(label: Node | string, onclick: () => void, className?: string) => HTMLButtonElement} */
 const button = (label, onclick, className = "") => element("button", { type: "button", className, onclick }, label);
 
 /**

@@ -18,11 +18,10 @@ class MapView {
         this.rowBytes = rowBytes;
         this.rows = Math.ceil(map.length / rowBytes);
         this.gapName = map.knows_held ? "Unmapped" : "Free or unmapped";
-        this.note = element("span", {});
         this.totals = element("dl", { className: "figures" });
         this.canvas = element("canvas", { role: "img", ariaLabel: `Address map: ${map.name}` });
         this.canvas.style.height = `${this.rows * ROW_PITCH}px`;
-        const heading = element("h3", {}, capitalised(map.name), this.note);
+        const heading = element("h3", {}, capitalised(map.name));
         byId("maps").append(element("div", { className: "map" }, heading, this.totals, this.canvas));
 
         this.redraw = keepDrawn(this.canvas, (pen, _width, _height, density) => this.draw(pen, density));
@@ -35,8 +34,6 @@ class MapView {
     show(at) {
         const { map } = this;
         const index = nearest(map.moments, at);
-        const shown = map.moments[index];
-        this.note.textContent = shown === at ? "" : ` after operation ${formatCount(shown)}, its nearest`;
         this.ranges = rangesAt(map, index);
         const { live, gaps, largestGap } = totalsOf(this.ranges);
         const { free, pending, largest_free } = map.totals[index];

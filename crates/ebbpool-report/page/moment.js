@@ -1,21 +1,24 @@
 // The chosen moment, which the timeline marks and the maps show, and its controls.
-// It is always a position that some map has.
+// It is always a position that every map has, so maps side by side can be compared.
 
 class Moment extends EventTarget {
-    /** The positions that can be chosen, ascending. */
-    stops = [...new Set([report.ops, ...report.maps.flatMap((map) => map.moments)])]
-        .filter((at) => at >= report.earlier)
-        .sort((a, b) => a - b);
+    /** The positions that can be chosen, ascending. Every map has the end. */
+    stops = (report.maps[0]?.moments ?? [report.ops]).filter((at) =>
+        report.maps.every(({ moments }) => moments[nearest(moments, at)] === at),
+    );
     asked = 0;
     index = 0;
+    /** Retries fail at one position, so the position alone does not say which is meant. @type {Failure | undefined} */
+    failure;
 
     get at() {
         return this.stops[this.index];
     }
 
     /** @param {number} at */
-    choose(at) {
+    choose(at, failure = report.failures.find((failure) => failure.at === at)) {
         this.asked = at;
+        this.failure = failure;
         this.index = nearest(this.stops, at);
         this.dispatchEvent(new Event("change"));
     }
@@ -32,20 +35,21 @@ function showMomentControls(moment) {
     slider.oninput = () => moment.choose(moment.stops[slider.valueAsNumber]);
     slider.hidden = byId("jumps").hidden = moment.stops.length < 2;
 
-    /** @type {(label: string, at: number) => HTMLElement} */
-    const jump = (label, at) => {
-        const made = button(label, () => moment.choose(at));
-        moment.addEventListener("change", () => made.setAttribute("aria-pressed", String(moment.at === at)));
+    /** @type {(label: string, at: number, failure?: Failure) => HTMLElement} */
+    const jump = (label, at, failure) => {
+        const made = button(label, () => moment.choose(at, failure));
+        const isChosen = () => (failure ? moment.failure === failure : moment.at === at);
+        moment.addEventListener("change", () => made.setAttribute("aria-pressed", String(isChosen())));
         return made;
     };
     const toFailures =
         failures.length > MOST_FAILURE_BUTTONS
             ? [failureList(moment)]
-            : failures.map(({ at }, i) => jump(failures.length > 1 ? `Failure ${i + 1}` : "Failure", at));
+            : failures.map((one, i) => jump(failures.length > 1 ? `Failure ${i + 1}` : "Failure", one.at, one));
     byId("jumps").append(jump("Peak", report.peak_at), ...toFailures, jump("End", report.ops));
 
     moment.addEventListener("change", () => {
-        const { at, asked } = moment;
+        const { at, asked, failure } = moment;
         const seconds = secondsAt(at);
         const time = seconds === null ? "" : ` · ${formatSeconds(seconds)}`;
         const snapped = asked === at ? "" : `, the nearest kept to ${formatCount(asked)}`;
@@ -53,6 +57,9 @@ function showMomentControls(moment) {
         byId("moment").textContent = label;
         slider.value = moment.index;
         slider.setAttribute("aria-valuetext", label);
+        const site = report.sites[failure?.site];
+        byId("failure").hidden = !failure;
+        byId("failure").textContent = (failure?.sentence ?? "") + (site ? ` It came from ${site.name}.` : "");
     });
 }
 
@@ -62,11 +69,10 @@ function failureList(moment) {
     const prompt = element("option", { disabled: true }, "Failure…");
     const options = failures.map(({ size, cause }, i) => new Option(`${i + 1}: ${formatBytes(size)}, ${cause}`));
     const list = element("select", { ariaLabel: "Go to a failure" }, prompt, ...options);
-    list.onchange = () => moment.choose(failures[list.selectedIndex - 1].at);
-    moment.addEventListener("change", () => {
-        // Retries fail at one position, and the one that was picked stays picked.
-        if (failures[list.selectedIndex - 1]?.at === moment.at) return;
-        list.selectedIndex = failures.findIndex(({ at }) => at === moment.at) + 1;
-    });
+    list.onchange = () => {
+        const failure = failures[list.selectedIndex - 1];
+        moment.choose(failure.at, failure);
+    };
+    moment.addEventListener("change", () => (list.selectedIndex = failures.indexOf(moment.failure) + 1));
     return list;
 }

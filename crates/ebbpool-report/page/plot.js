@@ -149,7 +149,9 @@ function drawMarks(pen, plot) {
     });
     pen.fillStyle = colourOf("failure");
     for (const x of places(report.failures)) {
+        pen.globalAlpha = 0.55;
         pen.fillRect(x, plot.top - 4, 1, plot.bottom - plot.top + 4);
+        pen.globalAlpha = 1;
         polygon([x - 5, plot.top - 13], [x + 6, plot.top - 13], [x + 0.5, plot.top - 3]);
     }
 }

@@ -37,7 +37,9 @@ function table(headings, rows, shown = FIRST_ROWS) {
 /** @type {(row: Row, columns: number) => HTMLElement} */
 function rowName({ name, site }, columns) {
     const frames = report.sites[site]?.frames ?? [];
-    if (!frames.length) return element("span", { className: "name", title: name }, name);
+    const text = element("span", { title: name }, name);
+    // A label is its own one frame.
+    if (frames.every((frame) => report.frames[frame] === name)) return element("span", { className: "name" }, text);
     /** @type {?HTMLElement} */
     let stack = null;
     const toggle = () => {
@@ -54,7 +56,7 @@ function rowName({ name, site }, columns) {
         }
         made.setAttribute("aria-expanded", String(stack !== null));
     };
-    const made = Object.assign(button(name, toggle, "name"), { title: name });
+    const made = button(text, toggle, "name");
     made.setAttribute("aria-expanded", "false");
     return made;
 }
