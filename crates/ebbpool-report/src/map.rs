@@ -11,8 +11,10 @@ use crate::picture::{Picture, Stretch, Use, len};
 use crate::pinning::Pinning;
 use crate::sites::Sites;
 
-/// About how many runs the most memory is cut into.
+/// About how many runs the most memory is cut into. A long trace trades some for more moments.
 const RESOLUTION: u64 = 1024;
+const LONG_RESOLUTION: u64 = 256;
+const LONG_OPS: usize = 1_000_000;
 const RUNS_A_PICTURE: usize = 2500;
 const RUNS: usize = 40_000;
 const REGIONS: usize = 1024;
@@ -115,9 +117,10 @@ pub struct Mapper {
 }
 
 impl Mapper {
-    pub fn new(most_bytes: u64, pinning: Option<Pinning>) -> Self {
+    pub fn new(ops: usize, most_bytes: u64, pinning: Option<Pinning>) -> Self {
         let (moments, ended, open) = Default::default();
-        Self { grain: (most_bytes / RESOLUTION).max(1), moments, stride: 1, ended, open, pinning }
+        let resolution = if ops > LONG_OPS { LONG_RESOLUTION } else { RESOLUTION };
+        Self { grain: (most_bytes / resolution).max(1), moments, stride: 1, ended, open, pinning }
     }
 
     pub fn wants(&self, turn: usize) -> bool {

@@ -73,7 +73,7 @@ impl<'a> Survey<'a> {
             _ => recorded.page_bytes().map_or("segment", |_| "page"),
         };
         let pinning = (!details.heap.is_empty()).then(|| Pinning::new(unit, recorded.page_bytes()));
-        let mut recorded_map = (!details.addresses.is_empty()).then(|| Mapper::new(most, pinning));
+        let mut recorded_map = (!details.addresses.is_empty()).then(|| Mapper::new(ops.len(), most, pinning));
         let mut replay = limit.map(|limit| Replay::new(trace, limit, most)).transpose()?;
         let handles = limit.map_or(0, |limit| (limit / PAGE).min(4096) as usize);
         let mut moments = moments(trace, verdict, peak_at, trace.slots() + handles).into_iter().peekable();
@@ -165,8 +165,10 @@ struct Replay {
 
 impl Replay {
     fn new(trace: &Trace, limit: u64, most_bytes: u64) -> Result<Self> {
-        let (rehearsal, map) =
-            (Rehearsal::new(trace, Some(limit))?, Mapper::new(most_bytes, Some(Pinning::new("handle", None))));
+        let (rehearsal, map) = (
+            Rehearsal::new(trace, Some(limit))?,
+            Mapper::new(trace.ops().len(), most_bytes, Some(Pinning::new("handle", None))),
+        );
         Ok(Self { rehearsal, limit, map, seconds: 0.0, released_bytes: 0, pages_moved: 0 })
     }
 

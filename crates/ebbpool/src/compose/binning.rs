@@ -8,7 +8,7 @@ use super::FixedSize;
 use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
 use crate::size::Bytes;
 use crate::stream::Stream;
 
@@ -83,9 +83,7 @@ unsafe impl Resource for Binning {
         self.resource_for(size).allocate_aligned(size, align, stream)
     }
 
-    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        self.resource_for(block.size()).free(block, stream)
-    }
+    passes_frees_on!(|self, block, how| { how.on(self.resource_for(block.size()), block) });
 
     /// Each bin may keep what the smaller ones have left of `keep`.
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
@@ -119,9 +117,7 @@ unsafe impl Resource for Untrimmed {
         self.0.allocate_aligned(size, align, stream)
     }
 
-    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        self.0.free(block, stream)
-    }
+    passes_frees_on!(|self, block, how| { how.on(&*self.0, block) });
 
     fn trim_with(&self, _: u64, _: Wait) -> Result<Trimmed> {
         Ok(Trimmed::default())

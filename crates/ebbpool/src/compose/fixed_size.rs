@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::fit::GRAIN;
 use crate::pool::{Pool, Stats};
 use crate::release::Release;
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
 use crate::size::Bytes;
 use crate::stream::Stream;
 
@@ -82,20 +82,20 @@ unsafe impl Resource for FixedSize {
         whole.map(|whole| Block { size, issuer: self.issuer, ..whole }).map_err(|error| error.for_request(size))
     }
 
-    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+    passes_frees_on!(|self, block, how| {
         let size = block.size;
         match self.issuer.check(&block) {
             _ if size == 0 => Ok(()),
             Err(error) => Err(FreeError::new(error, block)),
             Ok(()) => {
                 let whole = Block { size: self.block_size, issuer: self.pool.issuer(), ..block };
-                self.pool.free(whole, stream).map_err(|failed| {
+                how.on(&self.pool, whole).map_err(|failed| {
                     let (error, whole) = failed.into_parts();
                     FreeError::new(error, Block { size, issuer: self.issuer, ..whole })
                 })
             }
         }
-    }
+    });
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
         self.pool.trim_with(keep, wait)

@@ -35,7 +35,7 @@ pub unsafe trait Resource: Send + Sync {
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed>;
 
     /// Frees `block` after the work now queued on `stream` and on `others`. Unless the resource has a better way, as
-    /// a pool does, `stream` is made to wait for them.
+    /// a pool does, `stream` is made to wait for them. A resource that wraps another should pass this call on.
     fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
         let waited = match others {
             _ if self.device().is_inherited() => return Ok(()),
@@ -71,7 +71,7 @@ pub unsafe trait Resource: Send + Sync {
 pub enum After<'a> {
     /// What is now queued on these streams.
     Streams(&'a [Stream]),
-    /// All that is now queued on the device. This ends a graph capture that is under way.
+    /// All that is now queued on the device. This ends a graph capture that was not announced.
     Device,
 }
 

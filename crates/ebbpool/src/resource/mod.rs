@@ -3,6 +3,8 @@
 
 pub mod adaptor;
 mod interface;
+mod passing;
 pub mod source;
 
 pub use interface::{After, Resource, Trimmed, Wait};
+pub(crate) use passing::{How, passes_frees_on};

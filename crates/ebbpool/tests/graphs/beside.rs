@@ -206,3 +206,24 @@ fn announcements_are_counted(rig: &Rig) {
     drop(second);
     assert_eq!(calls(), 0);
 }
+
+#[test]
+fn a_free_after_the_device_passes_through_every_layer_beside_a_capture() {
+    use ebbpool::adaptor::{Aligned, FailureCallback, Limit, Logging, Prefetch, Recovery, Statistics, Tracking};
+    use ebbpool::{After, Binning, Resource};
+
+    Rig::sim(|rig| {
+        let (pool, stream, capturing) = (rig.pool(), rig.stream(), rig.stream());
+        let bins = Binning::new(pool.clone()).fixed_bin(KIB).unwrap();
+        let lower = Limit::new(Aligned::new(bins, 256).unwrap(), u64::MAX).unwrap();
+        let upper = Statistics::new(Tracking::new(FailureCallback::new(lower, |_| Recovery::GiveUp)).unwrap());
+        let stack = Logging::new(upper, std::io::sink()).unwrap();
+        let blocks = [KIB, MIB].map(|size| rig.filled(&stack, size, &stream).block);
+        let managed = pool.allocate(MIB, &stream).unwrap();
+        rig.capture(&capturing, true, || {
+            blocks.into_iter().for_each(|block| stack.free_after(block, &stream, After::Device).unwrap());
+            Prefetch::new(&pool).free_after(managed, &stream, After::Device).unwrap();
+        });
+        assert_eq!((stack.upstream().tally().live_bytes, stack.trim(0).unwrap().held_bytes), (0, 0));
+    });
+}

@@ -3,7 +3,7 @@
 use crate::block::{Block, FreeError, check_align};
 use crate::device::Device;
 use crate::error::Result;
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 
 /// Aligns blocks more strictly than their callers ask, as direct storage and RDMA need.
@@ -40,9 +40,7 @@ unsafe impl<R: Resource> Resource for Aligned<R> {
         self.upstream.allocate_aligned(size, align, stream)
     }
 
-    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        self.upstream.free(block, stream)
-    }
+    passes_frees_on!(|self, block, how| { how.on(&self.upstream, block) });
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
         self.upstream.trim_with(keep, wait)

@@ -11,7 +11,7 @@ use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::lock::locked;
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 
 type Callback = dyn Fn(&Failure<'_>) -> Recovery + Send + Sync;
@@ -106,9 +106,7 @@ unsafe impl<R: Resource> Resource for FailureCallback<R> {
         }
     }
 
-    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        self.upstream.free(block, stream)
-    }
+    passes_frees_on!(|self, block, how| { how.on(&self.upstream, block) });
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
         self.upstream.trim_with(keep, wait)

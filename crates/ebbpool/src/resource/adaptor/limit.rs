@@ -11,7 +11,7 @@ use super::Finally;
 use crate::block::{Block, FreeError, check_align};
 use crate::device::Device;
 use crate::error::{Error, OutOfMemory, Result};
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
 use crate::size::Size;
 use crate::stream::Stream;
 
@@ -77,10 +77,10 @@ unsafe impl<R: Resource> Resource for Limit<R> {
         Ok(block)
     }
 
-    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+    passes_frees_on!(|self, block, how| {
         let size = block.size();
-        self.upstream.free(block, stream).inspect(|()| self.subtract(size))
-    }
+        how.on(&self.upstream, block).inspect(|()| self.subtract(size))
+    });
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
         self.upstream.trim_with(keep, wait)

@@ -4,7 +4,7 @@ use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::Result;
 use crate::range::Range;
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 
 /// Queues the move of each new block to the device, on the allocating stream, so that the first kernel to use it
@@ -40,9 +40,7 @@ unsafe impl<R: Resource> Resource for Prefetch<R> {
         Ok(block)
     }
 
-    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        self.upstream.free(block, stream)
-    }
+    passes_frees_on!(|self, block, how| { how.on(&self.upstream, block) });
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
         self.upstream.trim_with(keep, wait)

@@ -9,7 +9,7 @@ use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::Result;
 use crate::lock::locked;
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 
 /// Counts what passes through it, exactly, on any number of streams and threads.
@@ -152,16 +152,16 @@ unsafe impl<R: Resource> Resource for Statistics<R> {
         Ok(block)
     }
 
-    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+    passes_frees_on!(|self, block, how| {
         let size = block.size();
         if size == 0 {
-            return self.upstream.free(block, stream);
+            return how.on(&self.upstream, block);
         }
         let newest = locked(&self.tallies).change(u64::MAX, |tally| tally.lower(size));
-        self.upstream.free(block, stream).inspect_err(|_| {
+        how.on(&self.upstream, block).inspect_err(|_| {
             locked(&self.tallies).change(newest, |tally| tally.raise(size));
         })
-    }
+    });
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
         self.upstream.trim_with(keep, wait)

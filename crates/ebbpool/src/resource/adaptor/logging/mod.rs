@@ -9,7 +9,7 @@ use std::io::Write;
 use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::Result;
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 pub use log::Log;
 
@@ -59,9 +59,9 @@ unsafe impl<R: Resource> Resource for Logging<R> {
         result
     }
 
-    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        self.log.free(block, stream.as_raw(), |block| self.upstream.free(block, stream))
-    }
+    passes_frees_on!(|self, block, how| {
+        self.log.free(block, how.stream.as_raw(), |block| how.on(&self.upstream, block))
+    });
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
         self.upstream.trim_with(keep, wait)

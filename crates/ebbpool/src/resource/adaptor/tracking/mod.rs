@@ -14,7 +14,7 @@ use crate::block::{Block, FreeError, Issuer};
 use crate::device::Device;
 use crate::error::Result;
 use crate::lock::locked;
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
 use crate::size::Bytes;
 use crate::stream::Stream;
 pub use table::LiveBlock;
@@ -141,17 +141,17 @@ unsafe impl<R: Resource> Resource for Tracking<R> {
         Ok(table.insert(Entry { real, serial, stream: stream.as_raw(), label: None, backtrace }))
     }
 
-    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+    passes_frees_on!(|self, block, how| {
         let taken = locked(&self.table).take(&block);
         let entry = match taken {
             Ok(Some(entry)) => entry,
-            Ok(None) => return self.upstream.free(block, stream),
+            Ok(None) => return how.on(&self.upstream, block),
             Err(error) => return Err(FreeError::new(error, block)),
         };
-        let Err(failed) = self.upstream.free(entry.real, stream) else { return Ok(()) };
+        let Err(failed) = how.on(&self.upstream, entry.real) else { return Ok(()) };
         let (error, real) = failed.into_parts();
         Err(FreeError::new(error, locked(&self.table).insert(Entry { real, ..entry })))
-    }
+    });
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
         self.upstream.trim_with(keep, wait)
