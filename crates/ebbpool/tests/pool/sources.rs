@@ -538,3 +538,15 @@ fn a_callbacks_refusal_reaches_the_caller() {
     assert_eq!(out_of_memory(allocate(Err(OutOfMemory::new(256).into()))).requested_bytes, 8);
     assert!(matches!(allocate(Err(Error::Other(Arc::new(std::fmt::Error)))), Err(Error::Other(_))));
 }
+
+#[test]
+fn a_trim_returns_what_a_failed_allocation_could_not() {
+    Rig::sim(|rig| {
+        let (source, stream, sim) = (Async::new(&rig.device).unwrap(), rig.stream(), rig.simulator().unwrap());
+        sim.intercept(|call| if matches!(call, Call::Record | Call::Free) { Outcome::Fail } else { Outcome::Proceed });
+        source.allocate(MIB, &stream).unwrap_err();
+        sim.intercept(|_| Outcome::Proceed);
+        assert!(sim.usage().held_bytes > 0);
+        assert_eq!((source.trim(0).unwrap().held_bytes, sim.usage().held_bytes), (0, 0));
+    });
+}

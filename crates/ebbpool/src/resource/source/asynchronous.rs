@@ -75,6 +75,12 @@ impl Async {
         Ok(())
     }
 
+    /// As `give_back`, for memory whose work is known to be over.
+    fn give_back_idle(&self, receipt: &Receipt) -> Result<()> {
+        // SAFETY: the default stream always exists.
+        self.give_back(receipt, unsafe { RawStream::new(0) })
+    }
+
     /// Trims to at most `keep` bytes if it can, and returns what is held. The driver stops at *or above* the figure
     /// that it is given, in units that it does not tell, so the figure is lowered until that is enough.
     fn shrink(&self, keep: u64) -> Result<u64> {
@@ -113,6 +119,9 @@ unsafe impl Resource for Async {
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
         let before = self.held_bytes()?;
+        if wait == Wait::Yes {
+            self.ledger.retry_strays(|receipt| self.give_back_idle(receipt));
+        }
         let (mut pending, mut held) = (self.frees.settle(Wait::No)?, self.shrink(keep)?);
         if wait == Wait::Yes && held > keep {
             (pending, held) = (self.frees.settle(Wait::Yes)?, self.shrink(keep)?);
@@ -128,9 +137,7 @@ unsafe impl Resource for Async {
 impl Drop for Async {
     fn drop(&mut self) {
         let Ok(left) = self.ledger.close() else { return };
-        // SAFETY: the default stream always exists.
-        let stream = unsafe { RawStream::new(0) };
-        let failures = left.iter().filter(|receipt| self.give_back(receipt, stream).is_err()).count();
+        let failures = left.iter().filter(|receipt| self.give_back_idle(receipt).is_err()).count();
         // So that the memory is back when this returns. Failing that, the driver releases it after the frees.
         let _ = self.frees.settle(Wait::Yes);
         if failures == 0 {

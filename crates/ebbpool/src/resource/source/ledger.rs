@@ -117,9 +117,18 @@ impl<T> Ledger<T> {
         freed.map_err(|error| FreeError::new(error, block))
     }
 
-    /// Keeps memory that could not be given back, for `close` to try again.
+    /// Keeps memory that could not be given back, for a later try.
     pub fn keep_stray(&self, receipt: T) {
         locked(&self.book).strays.push(receipt);
+    }
+
+    /// Tries `give_back` on each stray, after a wait for the device. What still cannot go is kept.
+    pub fn retry_strays(&self, give_back: impl Fn(&T) -> Result<()>) {
+        let mut strays = std::mem::take(&mut locked(&self.book).strays);
+        if !strays.is_empty() && self.device.synchronize().is_ok() {
+            strays.retain(|receipt| give_back(receipt).is_err());
+        }
+        locked(&self.book).strays.extend(strays);
     }
 
     /// The error for a lack of `size` bytes.
