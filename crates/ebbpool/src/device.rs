@@ -191,7 +191,7 @@ impl Device {
         &self.0.clock
     }
 
-    pub(crate) fn driver(&self) -> &dyn Driver {
+    pub(crate) fn driver(&self) -> &(dyn Driver + 'static) {
         &*self.0.driver
     }
 }

@@ -85,7 +85,7 @@ impl Stream {
     }
 
     /// Uses an existing `CUstream` or `cudaStream_t` at full speed. Dropping the last clone detaches it.
-    /// The per-thread default stream cannot be attached.
+    /// The per-thread default stream cannot be attached, nor can one of a context that you have created.
     ///
     /// # Safety
     /// `raw` must be a stream of `device`. Pools record events on it at any time and from any thread, so
@@ -114,6 +114,7 @@ impl Stream {
         // An announced capture may have reached it already.
         if !device.captures().is_announced() {
             device.driver().identify(raw)?;
+            device.driver().check_stream(raw)?;
         }
         Self::known(device, raw, fencing, None, keeper)
     }

@@ -3,6 +3,8 @@
 //! The trait follows CUDA's virtual memory and stream calls, and is as strict as they are: a handle maps
 //! and unmaps only whole, and nothing here waits for queued work unless it says so.
 
+#[cfg(test)]
+mod conformance;
 pub(crate) mod cuda;
 pub(crate) mod host;
 pub mod sim;
@@ -62,6 +64,11 @@ impl RawStream {
     pub fn value(self) -> usize {
         self.0
     }
+
+    /// Whether it is the legacy or the per-thread default stream, whose values name no context.
+    fn is_default(self) -> bool {
+        self.0 <= Self::PER_THREAD
+    }
 }
 
 /// Names one stream for the life of the process, whatever value it goes by.
@@ -116,6 +123,10 @@ pub(crate) trait Driver: WholeDriver + Send + Sync {
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()>;
     /// Fails, and leaves the capture intact, if the stream is capturing a graph.
     fn identify(&self, stream: RawStream) -> Result<StreamId>;
+    /// Fails if this device's events cannot be recorded on `stream`, which must not be capturing.
+    fn check_stream(&self, _stream: RawStream) -> Result<()> {
+        Ok(())
+    }
     /// The capture that `stream` is in. Never ends one.
     fn capture_of(&self, _stream: RawStream) -> Result<Option<CaptureId>> {
         Ok(None)
@@ -124,7 +135,8 @@ pub(crate) trait Driver: WholeDriver + Send + Sync {
     fn give_to_graph(&self, _stream: RawStream, _holder: Arc<()>) -> Result<()> {
         Err(Error::Unavailable("this backend has no graphs".into()))
     }
-    /// Whether all its work so far is over. An event recorded on it now would take microseconds to say so.
+    /// Whether all that an event recorded on it now would wait for is known to be over. The event would take
+    /// microseconds to say so.
     fn is_idle(&self, stream: RawStream) -> Result<bool>;
 
     fn create_event(&self) -> Result<Event>;

@@ -47,13 +47,12 @@ fn what_ends_a_real_capture_ends_a_simulated_one() {
 }
 
 #[test]
-fn a_fence_that_was_captured_cannot_be_asked_about() {
+fn a_lazy_fence_ends_a_capture_that_was_not_announced() {
     let (sim, pool, stream, owner) = set_up();
     pool.free(pool.allocate(4 * MIB, &owner).unwrap(), &owner).unwrap();
     sim.begin_capture(&stream).unwrap();
     pool.try_trim(0).unwrap();
-    let whys = ["the host asks about a capturing stream", "the host asks about a captured event"];
-    assert_eq!(sim.violations()[..2], whys.map(|why| Violation::CaptureEnded { why }));
+    assert_eq!(sim.violations(), [Violation::CaptureEnded { why: "the host asks about a capturing stream" }]);
 }
 
 #[test]

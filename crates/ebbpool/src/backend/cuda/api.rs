@@ -16,6 +16,7 @@ const OUT_OF_MEMORY: Status = 2;
 const STUB_LIBRARY: Status = 34;
 const NO_DEVICE: Status = 100;
 pub(super) const INVALID_CONTEXT: Status = 201;
+pub(super) const INVALID_HANDLE: Status = 400;
 pub(super) const NOT_READY: Status = 600;
 pub(super) const PEER_ALREADY_ENABLED: Status = 704;
 
@@ -178,6 +179,7 @@ entry_points! {
     cuUserObjectRelease(Opaque, c_uint);
     cuGraphRetainUserObject(Opaque, Opaque, c_uint, c_uint);
     cuStreamGetId(Opaque, *mut u64);
+    cuStreamGetFlags(Opaque, *mut c_uint);
     cuStreamWaitEvent(Opaque, Opaque, c_uint);
     cuStreamSynchronize(Opaque);
     cuEventCreate(*mut Opaque, c_uint);

@@ -21,6 +21,7 @@ impl Drop for Relaxed {
 
 impl Cuda {
     /// In the default mode, a query, a wait or an allocation on any thread ends a capture, whatever it is about.
+    /// CUDA does not list those calls, so every call that takes or gives back memory is relaxed too.
     pub(super) fn relax(&self) -> Relaxed {
         let mut mode = api::CAPTURE_RELAXED;
         // SAFETY: the pointer is to a local.

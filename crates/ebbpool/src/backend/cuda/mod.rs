@@ -6,8 +6,8 @@
 mod api;
 
 use std::ffi::{CStr, c_int};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use api::{Access, Api, Missing, Opaque, Properties};
 
@@ -18,6 +18,9 @@ use crate::range::{Range, RangeSet};
 
 /// The page size of a GPU that has no virtual memory management, and so cannot be asked.
 const NOMINAL_PAGE: usize = 2 << 20;
+
+/// How long an event on an idle stream is given to pass. If it takes longer, the caller only records a fence.
+const IDLE_EVENT_TIME: Duration = Duration::from_micros(100);
 
 /// Calls the driver and checks its status. Expands to an unsafe call.
 macro_rules! call {
@@ -37,7 +40,7 @@ macro_rules! call_in_context {
 /// much as the call, so that is done only for a default stream, or if the driver insists.
 macro_rules! call_on_stream {
     ($cuda:expr, $stream:expr, $name:ident($($argument:expr),*)) => {
-        match ($stream.0 > RawStream::PER_THREAD).then(|| ($cuda.api.$name)($($argument),*)) {
+        match (!$stream.is_default()).then(|| ($cuda.api.$name)($($argument),*)) {
             None | Some(api::INVALID_CONTEXT) => call_in_context!($cuda, $name($($argument),*)),
             Some(status) => $cuda.api.check(stringify!($name), status),
         }
@@ -46,6 +49,7 @@ macro_rules! call_on_stream {
 
 // After the macros, which it uses.
 mod capture;
+mod sharing;
 mod whole;
 
 pub(crate) struct Cuda {
@@ -54,9 +58,8 @@ pub(crate) struct Cuda {
     /// Retained for the life of the process: at exit the driver may be gone before we are.
     context: Opaque,
     has_pages: bool,
-    /// What a shareable handle is created with, until the driver refuses it.
-    shared: Properties,
-    sharing_refused: AtomicBool,
+    /// What a shareable handle is created with, once that has been tried out.
+    shared: OnceLock<Properties>,
     /// The system memory that we have handed out, of which the driver knows nothing.
     pageable: Mutex<RangeSet>,
     pub name: String,
@@ -107,26 +110,14 @@ impl Cuda {
             call!(api, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
             call!(api, cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
-        let supports = |attribute| api.supports(device, attribute);
-        let (has_pages, plain) = (supports(api::ATTRIBUTE_VIRTUAL_MEMORY), Properties::on(device));
+        let (has_pages, plain) = (api.supports(device, api::ATTRIBUTE_VIRTUAL_MEMORY), Properties::on(device));
         if has_pages {
             // SAFETY: the pointers are to locals.
             unsafe { call!(api, cuMemGetAllocationGranularity(&mut page, &plain, api::GRANULARITY_MINIMUM)) }?;
         }
-        let shared =
-            plain.shared(supports(api::ATTRIBUTE_FILE_DESCRIPTORS), supports(api::ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY));
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self {
-            api,
-            device,
-            context,
-            has_pages,
-            shared,
-            sharing_refused: AtomicBool::new(false),
-            pageable: Mutex::default(),
-            name,
-            page: page as u64,
-        })
+        let (shared, pageable) = Default::default();
+        Ok(Self { api, device, context, has_pages, shared, pageable, name, page: page as u64 })
     }
 
     #[inline]
@@ -153,6 +144,21 @@ impl Cuda {
         locked(&self.pageable).overlaps(Range::new(address, 1))
     }
 
+    /// Whether an event recorded on `stream` now passes as quickly as on an idle one.
+    fn passes_soon(&self, stream: RawStream) -> Result<bool> {
+        let event = self.create_event()?;
+        let passed = self.record(&event, stream).and_then(|()| {
+            let deadline = Instant::now() + IDLE_EVENT_TIME;
+            loop {
+                let (is_last, passed) = (Instant::now() >= deadline, self.has_passed(&event)?);
+                if passed || is_last {
+                    return Ok(passed);
+                }
+            }
+        });
+        self.destroy_event(event).and(passed)
+    }
+
     fn create_with(&self, len: u64, properties: &Properties) -> Result<Handle> {
         let mut id = 0;
         // SAFETY: the pointers are to a local and to a whole descriptor.
@@ -163,6 +169,7 @@ impl Cuda {
 
 impl Driver for Cuda {
     fn memory(&self) -> Result<Memory> {
+        let _relaxed = self.relax();
         let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to locals.
         unsafe { call_in_context!(self, cuMemGetInfo_v2(&mut free, &mut total)) }?;
@@ -188,6 +195,7 @@ impl Driver for Cuda {
         if peer == self.as_peer() {
             return Ok(());
         }
+        let _relaxed = self.relax();
         let mut context = 0;
         // SAFETY: the pointer is to a local. The peer is open, so its context is retained for good already.
         unsafe { call!(self.api, cuDevicePrimaryCtxRetain(&mut context, peer.0)) }?;
@@ -215,14 +223,10 @@ impl Driver for Cuda {
 
     fn create(&self, len: u64, shareable: bool) -> Result<Handle> {
         let _relaxed = self.relax();
-        let plain = || self.create_with(len, &Properties::on(self.device));
-        if !shareable || self.sharing_refused.load(Relaxed) {
-            return plain();
-        }
-        match self.create_with(len, &self.shared) {
-            // A container may forbid what the device supports. Only a plain success shows that this was the cause.
-            Err(error) if !error.is_device_full() => plain().inspect(|_| self.sharing_refused.store(true, Relaxed)),
-            created => created,
+        if shareable {
+            self.create_with(len, self.shared()?)
+        } else {
+            self.create_with(len, &Properties::on(self.device))
         }
     }
 
@@ -233,6 +237,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn map(&self, at: u64, handle: &Handle) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuMemMap(at, handle.len as usize, 0, handle.id, 0)) }
     }
@@ -248,11 +253,13 @@ impl Driver for Cuda {
     }
 
     unsafe fn unmap(&self, range: Range) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuMemUnmap(range.at, range.len() as usize)) }
     }
 
     fn create_stream(&self) -> Result<RawStream> {
+        let _relaxed = self.relax();
         let mut stream = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call_in_context!(self, cuStreamCreate(&mut stream, api::STREAM_NON_BLOCKING)) }?;
@@ -260,6 +267,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        let _relaxed = self.relax();
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuStreamDestroy_v2(stream.0)) }
     }
@@ -279,6 +287,21 @@ impl Driver for Cuda {
         Ok(StreamId(id))
     }
 
+    /// A pool that cannot record a fence waits for the primary context instead, which would miss such a stream's work.
+    fn check_stream(&self, stream: RawStream) -> Result<()> {
+        if stream.is_default() {
+            return Ok(());
+        }
+        let event = self.create_event()?;
+        match self.record(&event, stream).and(self.destroy_event(event)) {
+            Err(Error::Driver(error)) if error.code == api::INVALID_HANDLE => Err(Error::InvalidArgument(format!(
+                "the stream is not in the primary context of GPU {}: create it with that context current",
+                self.device
+            ))),
+            recorded => recorded,
+        }
+    }
+
     fn capture_of(&self, stream: RawStream) -> Result<Option<CaptureId>> {
         Ok(self.capture(stream)?.map(|(id, _)| id))
     }
@@ -287,13 +310,22 @@ impl Driver for Cuda {
         self.retain_in_graph(stream, holder)
     }
 
+    /// The legacy stream and the blocking ones also wait for each other's work. CUDA promises that an event counts
+    /// that work, but not that a query does.
     fn is_idle(&self, stream: RawStream) -> Result<bool> {
         let _relaxed = self.check_legacy(stream).map(|()| self.relax())?;
-        // SAFETY: a `RawStream` is alive.
-        match unsafe { call_on_stream!(self, stream, cuStreamQuery(stream.0)) } {
-            Err(Error::Driver(error)) if error.code == api::NOT_READY => Ok(false),
-            answer => answer.map(|()| true),
+        let mut flags = 0;
+        // SAFETY: a `RawStream` is alive, and the pointer is to a local.
+        unsafe {
+            match call_on_stream!(self, stream, cuStreamQuery(stream.0)) {
+                Err(Error::Driver(error)) if error.code == api::NOT_READY => return Ok(false),
+                answer => answer?,
+            }
+            if !stream.is_default() {
+                call_on_stream!(self, stream, cuStreamGetFlags(stream.0, &mut flags))?;
+            }
         }
+        if flags & api::STREAM_NON_BLOCKING != 0 { Ok(true) } else { self.passes_soon(stream) }
     }
 
     fn create_event(&self) -> Result<Event> {
@@ -354,6 +386,7 @@ impl Driver for Cuda {
     }
 
     unsafe fn submit(&self, work: Work<'_>, stream: RawStream) -> Result<()> {
+        let _relaxed = self.check_legacy(stream).map(|()| self.relax())?;
         let (to, from, len, borrows) = match work {
             Work::Fill { to, byte } if self.is_pageable(to.at) => {
                 self.synchronize(Await::Stream(stream))?;

@@ -70,6 +70,7 @@ impl WholeDriver for Cuda {
     }
 
     fn prefetch(&self, range: Range, stream: RawStream) -> Result<()> {
+        let _relaxed = self.check_legacy(stream).map(|()| self.relax())?;
         // SAFETY: a `RawStream` is alive, and the driver checks the addresses.
         unsafe { call_in_context!(self, cuMemPrefetchAsync(range.at, range.len() as usize, self.device, stream.0)) }
     }
@@ -94,6 +95,7 @@ impl WholeDriver for Cuda {
     }
 
     fn allocate_from(&self, pool: &DriverPool, len: u64, stream: RawStream) -> Result<Range> {
+        let _relaxed = self.check_legacy(stream).map(|()| self.relax())?;
         let mut at = 0;
         // SAFETY: the pointer is to a local, and a `DriverPool` and a `RawStream` are alive.
         unsafe { call_in_context!(self, cuMemAllocFromPoolAsync(&mut at, len as usize, pool.0, stream.0)) }?;
@@ -101,6 +103,7 @@ impl WholeDriver for Cuda {
     }
 
     unsafe fn free_to(&self, _: &DriverPool, range: Range, stream: RawStream) -> Result<()> {
+        let _relaxed = self.check_legacy(stream).map(|()| self.relax())?;
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuMemFreeAsync(range.at, stream.0)) }
     }
@@ -112,6 +115,7 @@ impl WholeDriver for Cuda {
     }
 
     fn held_by(&self, pool: &DriverPool) -> Result<u64> {
+        let _relaxed = self.relax();
         let mut held = 0;
         // SAFETY: a `DriverPool` is alive, and the pointer is to a local of this attribute's type.
         unsafe { call_in_context!(self, cuMemPoolGetAttribute(pool.0, api::POOL_RESERVED_NOW, &mut held)) }?;

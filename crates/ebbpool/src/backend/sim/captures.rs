@@ -1,6 +1,6 @@
 //! Simulated graph captures: which streams are in one, what they have captured, and which calls end it.
 //!
-//! The rules are those of the driver's relaxed mode, for non-blocking streams.
+//! The rules are those of the driver's relaxed mode. Only the per-thread default streams are blocking ones.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,15 +8,20 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::Violation;
-use super::machine::{LEGACY_STREAM, Machine};
+use super::machine::{LEGACY_STREAM, Machine, PER_THREAD_STREAMS};
 use super::memory::Refusal;
 use super::queues::{Clock, Point, Record};
 use crate::backend::Work;
 use crate::error::{Error, Result};
 use crate::range::Range;
 
-/// The code of `CUDA_ERROR_STREAM_CAPTURE_INVALIDATED`.
+/// The codes of `CUDA_ERROR_STREAM_CAPTURE_INVALIDATED` and `CUDA_ERROR_STREAM_CAPTURE_IMPLICIT`.
 const INVALIDATED: i32 = 901;
+const IMPLICIT: i32 = 906;
+
+fn ended_earlier() -> Error {
+    Error::driver("a simulated call", INVALIDATED, "an earlier call ended the capture")
+}
 
 #[derive(Clone, Copy)]
 enum Node {
@@ -75,6 +80,14 @@ impl Captures {
         self.open.values_mut().find(|capture| capture.members.contains_key(&stream))
     }
 
+    /// The CUDA backend asks this before it uses the legacy stream, so the capture survives.
+    pub fn check_legacy(&self) -> Result<()> {
+        if self.open.values().any(|capture| capture.members.range(PER_THREAD_STREAMS).next().is_some()) {
+            return Err(Error::driver("a simulated call", IMPLICIT, "the legacy stream would wait for a capture"));
+        }
+        Ok(())
+    }
+
     /// Says whether `stream` is capturing.
     pub fn give(&mut self, stream: u64, holder: Arc<()>) -> bool {
         self.with(stream).map(|capture| capture.holders.extend((!capture.failed).then_some(holder))).is_some()
@@ -113,6 +126,12 @@ impl Machine {
         self.end_captures(self.captures.of(stream), why).map(|()| stream)
     }
 
+    /// As `stream`, for a call that adds to it. A capture that has failed takes nothing more.
+    pub fn open_stream(&mut self, value: usize) -> Result<u64> {
+        let stream = self.stream(value)?;
+        if self.captures.with(stream).is_some_and(|capture| capture.failed) { Err(ended_earlier()) } else { Ok(stream) }
+    }
+
     /// As `event`, for the host.
     pub fn running_event(&mut self, event: usize) -> Result<Option<Record>> {
         let capture = self.captures.events.get(&event).map(|event| event.capture);
@@ -139,7 +158,7 @@ impl Machine {
         let joined = &capture.members[&stream].after.0;
         let is_joined = |point: &Point| joined.iter().any(|own| own.stream == point.stream && own.tick >= point.tick);
         if capture.failed {
-            Err(Error::driver("a simulated call", INVALIDATED, "an earlier call ended the capture"))
+            Err(ended_earlier())
         } else if capture.members.values().flat_map(|member| &member.after.0).all(is_joined) {
             Ok(capture)
         } else {
@@ -155,6 +174,9 @@ impl Machine {
         };
         if own.is_some_and(|own| own != id) || stream == LEGACY_STREAM || !self.captures.open.contains_key(&id) {
             self.end_captures(own.into_iter().chain([id]), "a stream cannot join the capture of that event")?;
+        }
+        if self.captures.open[&id].failed {
+            return Err(ended_earlier());
         }
         let lane = self.next_serial();
         self.captures.open.entry(id).and_modify(|capture| {

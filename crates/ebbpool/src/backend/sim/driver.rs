@@ -3,7 +3,6 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::machine::Machine;
-use super::memory::whole_pages;
 use super::{Call, Outcome};
 use crate::backend::{Await, CaptureId, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
 use crate::error::{Error, Result};
@@ -79,7 +78,7 @@ impl Driver for SimDriver {
 
     fn reserve(&self, len: u64) -> Result<Range> {
         let mut machine = self.enter_paged(Call::Reserve)?;
-        whole_pages(len).map_err(|why| machine.refuse(why))?;
+        machine.memory.whole_pages(len).map_err(|why| machine.refuse(why))?;
         machine.memory.reserve(len).ok_or_else(full)
     }
 
@@ -90,7 +89,7 @@ impl Driver for SimDriver {
 
     fn create(&self, len: u64, shareable: bool) -> Result<Handle> {
         let mut machine = self.enter_paged(Call::Create)?;
-        whole_pages(len).map_err(|why| machine.refuse(why))?;
+        machine.memory.whole_pages(len).map_err(|why| machine.refuse(why))?;
         let room = self.capacity.saturating_sub(machine.memory.held);
         if len > room { Err(full()) } else { Ok(machine.memory.create(len, shareable)) }
     }
@@ -130,6 +129,9 @@ impl Driver for SimDriver {
 
     fn capture_of(&self, stream: RawStream) -> Result<Option<CaptureId>> {
         let mut machine = self.enter(Call::Identify)?;
+        if stream.0 < RawStream::PER_THREAD {
+            return Ok(None);
+        }
         let stream = machine.stream(stream.0)?;
         Ok(machine.captures.of(stream).map(CaptureId))
     }
@@ -163,7 +165,7 @@ impl Driver for SimDriver {
     fn record(&self, event: &Event, stream: RawStream) -> Result<()> {
         let mut machine = self.enter(Call::Record)?;
         machine.event(event.0)?;
-        let stream = machine.stream(stream.0)?;
+        let stream = machine.open_stream(stream.0)?;
         let record = (!machine.captures.record(event.0, stream)).then(|| machine.queues.record(stream));
         machine.events.insert(event.0, record);
         Ok(())
@@ -192,7 +194,7 @@ impl Driver for SimDriver {
 
     fn wait(&self, stream: RawStream, event: &Event) -> Result<()> {
         let mut machine = self.enter(Call::Wait)?;
-        let stream = machine.stream(stream.0)?;
+        let stream = machine.open_stream(stream.0)?;
         let record = machine.event(event.0)?;
         if !machine.capture_wait(stream, event.0)?
             && let Some(record) = record
@@ -222,7 +224,7 @@ impl Driver for SimDriver {
 
     unsafe fn submit(&self, work: Work<'_>, stream: RawStream) -> Result<()> {
         let mut machine = self.enter(Call::Submit)?;
-        let stream = machine.stream(stream.0)?;
+        let stream = machine.open_stream(stream.0)?;
         machine.submit_or_capture(work, stream)
     }
 }

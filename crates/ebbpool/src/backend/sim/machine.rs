@@ -3,6 +3,7 @@
 //! Order is checked when work is queued, so a missing fence is found however the work then happens to run.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeFrom;
 
 use rustc_hash::FxHashMap;
 
@@ -21,6 +22,8 @@ const ILLEGAL_ADDRESS: i32 = 700;
 const TIMEOUT: i32 = 909;
 
 pub(super) const LEGACY_STREAM: u64 = 0;
+/// The per-thread default streams count down from the top, and all others up from 0.
+pub(super) const PER_THREAD_STREAMS: RangeFrom<u64> = 1 << 63..;
 const FIRST_STREAM_VALUE: usize = 0x100;
 
 pub(super) struct Machine {
@@ -37,9 +40,9 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub fn new() -> Self {
+    pub fn new(page: u64) -> Self {
         Self {
-            memory: SimMemory::new(),
+            memory: SimMemory::new(page),
             queues: Queues::default(),
             streams: BTreeMap::new(),
             spare_values: BTreeSet::new(),
@@ -82,7 +85,7 @@ impl Machine {
 
     pub fn stream(&mut self, value: usize) -> Result<u64> {
         match value {
-            0 | 1 => Ok(LEGACY_STREAM),
+            0 | 1 => self.captures.check_legacy().map(|()| LEGACY_STREAM),
             RawStream::PER_THREAD => Ok(!thread_number()),
             _ => self
                 .streams

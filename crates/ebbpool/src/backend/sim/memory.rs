@@ -4,10 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::Violation;
 use super::allocations::{Allocation, Allocations, Owner};
 use super::contents::Contents;
 use super::queues::{Clock, Point};
-use super::{PAGE, Violation};
 use crate::backend::{Handle, Kind, Peer};
 use crate::range::{Range, RangeSet};
 
@@ -20,6 +20,7 @@ pub(super) struct Mapping {
 }
 
 pub(super) struct SimMemory {
+    page: u64,
     unreserved: RangeSet,
     pub reservations: BTreeMap<u64, u64>,
     pub mappings: BTreeMap<u64, Mapping>,
@@ -42,15 +43,12 @@ fn require(condition: bool, refusal: Refusal) -> Result<(), Refusal> {
     if condition { Ok(()) } else { Err(refusal) }
 }
 
-pub(super) fn whole_pages(len: u64) -> Result<(), Refusal> {
-    require(len > 0 && len.is_multiple_of(PAGE), "the length is not a whole number of pages")
-}
-
 impl SimMemory {
-    pub fn new() -> Self {
+    pub fn new(page: u64) -> Self {
         let mut unreserved = RangeSet::default();
         unreserved.insert(Range { at: 1 << 40, end: 1 << 47 });
         Self {
+            page,
             unreserved,
             reservations: BTreeMap::new(),
             mappings: BTreeMap::new(),
@@ -63,6 +61,16 @@ impl SimMemory {
             next_physical: 0,
             contents: Contents::default(),
         }
+    }
+
+    pub fn whole_pages(&self, len: u64) -> Result<(), Refusal> {
+        require(len > 0 && len.is_multiple_of(self.page), "the length is not a whole number of pages")
+    }
+
+    fn in_one_reservation(&self, range: Range) -> Result<(), Refusal> {
+        self.whole_pages(range.len())?;
+        let reserved = self.reservations.range(..=range.at).next_back().is_some_and(|(_, &end)| range.end <= end);
+        require(reserved && range.at.is_multiple_of(self.page), "the addresses are not whole pages of one reservation")
     }
 
     pub fn reserve(&mut self, len: u64) -> Option<Range> {
@@ -118,8 +126,7 @@ impl SimMemory {
 
     pub fn map(&mut self, at: u64, handle: &Handle) -> Result<(), Refusal> {
         let range = Range::new(at, handle.len);
-        let reserved = self.reservations.range(..=at).next_back().is_some_and(|(_, &end)| range.end <= end);
-        require(reserved && at.is_multiple_of(PAGE), "the addresses are not whole pages of one reservation")?;
+        self.in_one_reservation(range)?;
         require(self.is_unmapped(range), "the addresses are mapped already")?;
         *self.handles.get_mut(&handle.id).ok_or("the handle is unknown")? += 1;
         let physical = Range::new(handle.id, handle.len);
@@ -128,6 +135,7 @@ impl SimMemory {
     }
 
     pub fn grant(&mut self, range: Range, peers: &[Peer]) -> Result<(), Refusal> {
+        self.in_one_reservation(range)?;
         let mut next = range.at;
         for (&at, mapping) in self.mappings.range(range.at..range.end) {
             require(at == next, "the range has unmapped addresses")?;

@@ -63,28 +63,33 @@ pub struct Sim {
 impl Sim {
     /// A device with `capacity` bytes of memory, in pages of 2 MiB.
     pub fn new(capacity: u64) -> Self {
-        Self::open(capacity, true, Arc::default())
+        Self::open(capacity, PAGE, true, Arc::default())
+    }
+
+    #[cfg(test)]
+    pub(crate) fn with_page(capacity: u64, page: u64) -> Self {
+        Self::open(capacity, page, true, Arc::default())
     }
 
     /// A device that has no virtual memory management, as some virtual GPUs do not.
     pub fn without_pages(capacity: u64) -> Self {
-        Self::open(capacity, false, Arc::default())
+        Self::open(capacity, PAGE, false, Arc::default())
     }
 
     /// Another device like this one, which may be given access to its memory and to that of its other peers.
     /// Devices that were made apart may not.
     pub fn new_peer(&self, capacity: u64) -> Self {
-        Self::open(capacity, self.driver.has_pages, self.driver.family.clone())
+        Self::open(capacity, self.device.page_size(), self.driver.has_pages, self.driver.family.clone())
     }
 
-    fn open(capacity: u64, has_pages: bool, family: Arc<Mutex<Vec<Peer>>>) -> Self {
+    fn open(capacity: u64, page: u64, has_pages: bool, family: Arc<Mutex<Vec<Peer>>>) -> Self {
         static NEXT_ID: AtomicI32 = AtomicI32::new(0);
         let id = Peer(NEXT_ID.fetch_add(1, Relaxed));
         locked(&family).push(id);
-        let (machine, interceptor) = (Mutex::new(Machine::new()), Mutex::new(None));
+        let (machine, interceptor) = (Mutex::new(Machine::new(page)), Mutex::new(None));
         let driver = Arc::new(SimDriver { capacity, has_pages, id, family, machine, interceptor });
         let (name, clock) = ("simulated device".into(), Arc::new(ManualClock::default()));
-        let device = Device::new(driver.clone(), Backend::Sim, name, PAGE, capacity, Clock::Manual(clock.clone()));
+        let device = Device::new(driver.clone(), Backend::Sim, name, page, capacity, Clock::Manual(clock.clone()));
         Self { driver, device, clock }
     }
 

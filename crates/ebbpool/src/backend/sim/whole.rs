@@ -93,7 +93,7 @@ impl WholeDriver for SimDriver {
     fn prefetch(&self, range: Range, stream: RawStream) -> Result<()> {
         let managed = self.can_prefetch(range.at);
         let mut machine = self.enter(Call::Prefetch)?;
-        machine.stream(stream.0)?;
+        machine.open_stream(stream.0)?;
         if !managed || machine.memory.allocations.translate(range).is_err() {
             return Err(machine.refuse("a prefetch is not within one managed allocation"));
         }
