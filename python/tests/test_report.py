@@ -26,7 +26,7 @@ def test_with_no_history_it_shows_the_memory_as_it_stands(pool, tmp_path):
     assert (data["peak"]["bytes"], data["peak"]["blocks"]) == (6 * MIB, 2)
     runs = data["maps"][0]["runs"]
     assert sum(runs["bytes"]) == pool.stats().held_bytes
-    assert runs["state"][:3] == [0, 1, 0]
+    assert [size for size in runs["live"] if size] == [3 * MIB] * 2
 
 
 @pytest.mark.parametrize("setting", ["history", "log"])

@@ -79,6 +79,11 @@ pub(crate) struct StreamId(u64);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct CaptureId(u64);
 
+impl CaptureId {
+    /// Every capture that has been invalidated: the driver no longer tells them apart. None of their work ever runs.
+    pub const LOST: Self = Self(u64::MAX);
+}
+
 /// Names a device to the others of its backend.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Peer(i32);

@@ -1,11 +1,11 @@
 //! Driver calls that fail in and around a capture. Each case tries every call in turn.
 
-use ebbpool::sim::Call;
+use ebbpool::sim::{Call, Sim, Violation};
 use ebbpool::{After, Error, Pool, Result, Stream};
 
 use crate::rig::faults::{WAYS_TO_FAIL, exposed, for_each_call, with_failure};
-use crate::rig::{Filled, Rig};
-use crate::{KIB, MIB, WAYS, assert_all_returns, churn};
+use crate::rig::{AnyStream, Filled, Rig};
+use crate::{GIB, KIB, MIB, WAYS, assert_all_returns, churn};
 
 /// What `attempt` gives, unless the driver or the device was made to refuse it.
 fn unless_refused<T>(attempt: impl FnOnce() -> Result<T>) -> Option<T> {
@@ -69,5 +69,29 @@ fn a_capture_survives_the_failure_of_any_driver_call() {
             assert_all_returns(rig, &pool);
             call
         });
+    }
+}
+
+#[test]
+fn a_capture_that_the_program_has_ruined_loses_no_memory() {
+    for (kind, announced) in WAYS {
+        let sim = Sim::new(GIB);
+        let (device, mut results) = (sim.device(), Vec::new());
+        let (pool, stream) = (Pool::new(&device).unwrap(), AnyStream::new(&device, kind));
+        for _ in 0..2 {
+            let earlier = pool.allocate(MIB, &stream).unwrap();
+            let announcement = announced.then(|| device.announce_capture().unwrap());
+            sim.begin_capture(&stream).unwrap();
+            let inside = pool.allocate(MIB, &stream).unwrap();
+            stream.synchronize().unwrap_err();
+            [earlier, inside].into_iter().for_each(|block| pool.free(block, &stream).unwrap());
+            results.push(pool.allocate(MIB, &stream).unwrap());
+            sim.end_capture(&stream).unwrap_err();
+            drop(announcement);
+        }
+        assert_ne!(results[0].address(), results[1].address());
+        results.into_iter().for_each(|block| pool.free(block, &stream).unwrap());
+        assert_eq!(pool.trim(0).unwrap().held_bytes, 0, "{kind:?}");
+        assert!(sim.violations().iter().all(|violation| matches!(violation, Violation::CaptureEnded { .. })));
     }
 }

@@ -123,8 +123,8 @@ pub const ROWS: &[Row] = &[
     ("in a lost capture: record", EndsCapture, |b| b.record(&b.event, failed(b))),
     ("in a lost capture: fill", EndsCapture, |b| b.fill(b.usable(), failed(b))),
     ("in a lost capture: wait", EndsCapture, |b| b.wait(failed(b), &b.event)),
-    ("in a lost capture: identify, though it still is one", EndsCapture, |b| {
-        assert!(b.capture_of(failed(b)).unwrap().is_some());
+    ("in a lost capture: identify, though it still is one, with no id", EndsCapture, |b| {
+        assert_eq!(b.capture_of(failed(b)).unwrap(), Some(crate::backend::CaptureId::LOST));
         b.identify(b.first).map(drop)
     }),
     ("join a lost capture", EndsCapture, |b| {

@@ -97,13 +97,6 @@ pub const ROWS: &[Row] = &[
             recorded => recorded.and_then(|()| b.has_passed(&b.event)).map(|passed| assert!(!passed)),
         }
     }),
-    ("a lost capture keeps its id", Accepted, |b| {
-        let id = b.begin(b.first).and_then(|()| b.capture_of(b.first))?;
-        b.synchronize(Await::Stream(b.first)).unwrap_err();
-        assert_eq!(b.capture_of(b.first)?, id);
-        b.end_captures().unwrap_err();
-        Ok(())
-    }),
     ("work while another context is current, which it stays", Accepted, |b| {
         in_another(|| {
             let theirs = current();

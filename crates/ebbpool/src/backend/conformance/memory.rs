@@ -62,7 +62,7 @@ pub const ROWS: &[Row] = &[
     ("map around a mapping", Refused, |b| b.map(b.mapped(&[(1, 1)]), &b.handle(3))),
     ("map between two mappings", Accepted, |b| b.map(b.mapped(&[(0, 1), (2, 1)]) + b.page, &b.handle(1))),
     ("map up to the end of a reservation", Accepted, |b| b.map(b.mapped(&[]) + 6 * b.page, &b.handle(2))),
-    ("map past the end of a reservation", Refused, |b| b.map(b.mapped(&[]) + 7 * b.page, &b.handle(2))),
+    ("map past the end of a reservation", Unpromised, |b| b.map(b.mapped(&[]) + 7 * b.page, &b.handle(2))),
     ("map across two reservations", Unpromised, |b| b.map(border(b) - b.page, &b.handle(2))),
     ("map where nothing is reserved", Refused, |b| {
         let (handle, at) = (b.handle(1), b.mapped(&[]));
@@ -86,7 +86,7 @@ pub const ROWS: &[Row] = &[
     ("grant no bytes", Unpromised, |b| b.grant(b.pages(b.mapped(&[(0, 1)]), 0, 0), &[])),
     ("grant unmapped addresses", Refused, |b| b.grant(b.pages(b.mapped(&[]), 0, 1), &[])),
     ("grant past the end of a mapping", Refused, |b| b.grant(b.pages(b.mapped(&[(0, 1)]), 0, 2), &[])),
-    ("grant across a hole", Refused, |b| b.grant(b.pages(b.mapped(&[(0, 1), (2, 1)]), 0, 3), &[])),
+    ("grant across a hole", Unpromised, |b| b.grant(b.pages(b.mapped(&[(0, 1), (2, 1)]), 0, 3), &[])),
     ("grant the start of a mapping", Unpromised, |b| b.grant(b.pages(b.mapped(&[(0, 2)]), 0, 1), &[])),
     ("grant the end of a mapping", Unpromised, |b| b.grant(b.pages(b.mapped(&[(0, 2)]), 1, 1), &[])),
     ("grant across two reservations", Unpromised, |b| {

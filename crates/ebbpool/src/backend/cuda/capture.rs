@@ -51,7 +51,11 @@ impl Cuda {
                 )
             }?;
         }
-        Ok((status != 0).then_some((CaptureId(id), (status == api::CAPTURE_ACTIVE).then_some(graph))))
+        Ok(match status {
+            0 => None,
+            api::CAPTURE_ACTIVE => Some((CaptureId(id), Some(graph))),
+            _ => Some((CaptureId::LOST, None)),
+        })
     }
 
     /// A capture that has failed makes no graph, and so keeps nothing.

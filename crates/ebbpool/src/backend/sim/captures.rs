@@ -76,6 +76,10 @@ impl Captures {
         self.open.iter().find(|(_, capture)| capture.members.contains_key(&stream)).map(|(&id, _)| id)
     }
 
+    pub fn has_failed(&self, id: u64) -> bool {
+        self.open[&id].failed
+    }
+
     fn with(&mut self, stream: u64) -> Option<&mut Capture> {
         self.open.values_mut().find(|capture| capture.members.contains_key(&stream))
     }

@@ -133,7 +133,8 @@ impl Driver for SimDriver {
             return Ok(None);
         }
         let stream = machine.stream(stream.0)?;
-        Ok(machine.captures.of(stream).map(CaptureId))
+        let is_lost = |id| machine.captures.has_failed(id);
+        Ok(machine.captures.of(stream).map(|id| if is_lost(id) { CaptureId::LOST } else { CaptureId(id) }))
     }
 
     fn give_to_graph(&self, stream: RawStream, holder: Arc<()>) -> Result<()> {
