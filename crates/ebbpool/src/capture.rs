@@ -3,13 +3,13 @@
 //! Any stream may join a capture at any moment, and the driver tells nobody. So an announcement is for the whole device.
 
 use std::fmt;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Mutex, PoisonError, RwLock, Weak};
+use std::sync::{PoisonError, Weak};
 
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::lock::locked;
+use crate::lock::sync::{AtomicBool, Mutex, RwLock};
 
 /// Something that touches streams outside the calls that pass them.
 pub(crate) trait Listener: Send + Sync {

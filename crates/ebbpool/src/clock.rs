@@ -2,12 +2,13 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, LazyLock, Mutex, Weak};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::lock::locked;
+use crate::lock::sync::thread::{self, JoinHandle};
+use crate::lock::sync::{self, Mutex, thread_local};
 
 /// Something to do from time to time.
 pub(crate) trait Task: Send + Sync {
@@ -23,9 +24,8 @@ pub(crate) enum Clock {
 impl Clock {
     /// The time since some fixed moment.
     pub fn now(&self) -> Duration {
-        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
         match self {
-            Self::Real => START.elapsed(),
+            Self::Real => sync::uptime(),
             Self::Manual(clock) => locked(&clock.0).0,
         }
     }
@@ -34,11 +34,12 @@ impl Clock {
     pub fn start(&self, task: Weak<dyn Task>) -> Result<Alarm> {
         let bell = Arc::new(Bell::default());
         let thread = match self {
-            Self::Real => Some(spawn(task, bell.clone())?),
-            Self::Manual(clock) => {
+            // Under shuttle the thread is what is tested, so a simulated device has one too.
+            Self::Manual(clock) if !cfg!(shuttle) => {
                 locked(&clock.0).1.push(Entry { task, bell: bell.clone(), due: None });
                 None
             }
+            _ => Some(spawn(task, bell.clone())?),
         };
         Ok(Alarm { bell, waker: thread.as_ref().map(|thread| thread.thread().clone()), thread: Mutex::new(thread) })
     }
@@ -46,8 +47,8 @@ impl Clock {
 
 #[derive(Default)]
 struct Bell {
-    rung: AtomicBool,
-    stopped: AtomicBool,
+    rung: sync::AtomicBool,
+    stopped: sync::AtomicBool,
 }
 
 /// Controls a started task.
@@ -61,7 +62,7 @@ impl Alarm {
     /// Makes the task due now.
     pub fn ring(&self) {
         self.bell.rung.store(true, SeqCst);
-        self.waker.iter().for_each(thread::Thread::unpark);
+        self.waker.iter().for_each(sync::unpark);
     }
 
     /// Ends the task, and waits for a run in progress on another thread.
@@ -98,7 +99,7 @@ fn spawn(task: Weak<dyn Task>, bell: Arc<Bell>) -> Result<JoinHandle<()>> {
     let body = move || {
         let mut sleep = None;
         loop {
-            sleep.map_or_else(thread::park, thread::park_timeout);
+            sleep.map_or_else(sync::park, sync::park_timeout);
             if bell.stopped.load(SeqCst) {
                 return;
             }
@@ -128,7 +129,7 @@ extern "C" fn stop_at_exit() {
     EXITING.store(true, SeqCst);
     let deadline = Instant::now() + Duration::from_secs(1);
     while THREADS_OF.load(SeqCst) == std::process::id() && RUNNING.load(SeqCst) > 0 && Instant::now() < deadline {
-        thread::sleep(Duration::from_millis(1));
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 

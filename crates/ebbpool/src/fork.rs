@@ -5,11 +5,11 @@
 
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use crate::error::{Error, Result};
 use crate::lock::locked;
+use crate::lock::sync::{Mutex, MutexGuard, StaticPtr};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
@@ -44,11 +44,11 @@ impl Process {
 }
 
 /// A lock for a `static`. A child starts with a new one and a default value, as the parent's may be shut for ever.
-pub(crate) struct PerProcess<T>(AtomicPtr<(Process, Mutex<T>)>, PhantomData<Mutex<T>>);
+pub(crate) struct PerProcess<T>(StaticPtr<(Process, Mutex<T>)>, PhantomData<Mutex<T>>);
 
 impl<T: Default> PerProcess<T> {
     pub const fn new() -> Self {
-        Self(AtomicPtr::new(std::ptr::null_mut()), PhantomData)
+        Self(StaticPtr::new(std::ptr::null_mut()), PhantomData)
     }
 
     pub fn lock(&self) -> MutexGuard<'_, T> {

@@ -4,13 +4,14 @@ use std::any::Any;
 use std::fmt;
 use std::iter::successors;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use crate::backend::{Await, RawStream, Work};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::fork::Process;
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::order::{Slot, Tenant};
 use crate::range::Range;
 

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::error::{Error, Result};
+use crate::lock::sync::thread_local;
 use crate::range::Range;
 
 pub(crate) use whole::{DriverPool, Kind, WholeDriver};

@@ -2,10 +2,11 @@
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, PoisonError};
 
 use super::uses::Uses;
 use super::{Buffer, SharedBuffer};
+use crate::lock::sync::Mutex;
 use crate::pool::Pool;
 use crate::resource::Resource;
 use crate::stream::Stream;

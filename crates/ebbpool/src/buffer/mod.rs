@@ -14,7 +14,7 @@ mod slice;
 mod uses;
 
 use std::marker::PhantomData;
-use std::sync::{Mutex, PoisonError};
+use std::sync::PoisonError;
 
 use bytemuck::Pod;
 
@@ -28,6 +28,7 @@ use uses::Uses;
 
 use crate::block::Block;
 use crate::error::{OutOfMemory, Result};
+use crate::lock::sync::Mutex;
 use crate::pool::Pool;
 use crate::resource::Resource;
 use crate::stream::Stream;

@@ -5,7 +5,6 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::Mutex;
 
 use bytemuck::Pod;
 
@@ -13,6 +12,7 @@ use super::uses::{Access, Uses};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::stream::Stream;
 
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::{Mutex, PoisonError};
+use std::sync::PoisonError;
 
 use bytemuck::Pod;
 
@@ -14,6 +14,7 @@ use crate::block::{Block, FreeError, Issuer};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::pool::Pool;
 use crate::resource::{After, Resource, Trimmed, Wait};
 use crate::stream::Stream;

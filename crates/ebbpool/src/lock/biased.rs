@@ -6,18 +6,18 @@
 //! waits for the flag to fall. After the barrier, either it sees the flag or the favoured thread sees that it no
 //! longer is.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicPtr, AtomicUsize, compiler_fence};
-use std::time::Duration;
 
+use super::sync::{AtomicPtr, AtomicUsize, Cell, back_off, compiler_fence};
 use super::threads::{self, Flag};
 
 /// The barrier costs microseconds. After one, a thread must lock this many times running to be favoured.
-const STREAK: u32 = 4096;
+/// The programs that a model checker can explore are far shorter than that.
+const STREAK: u32 = if cfg!(shuttle) { 1 } else { 4096 };
 
 /// For the C interface's table of pointers, and not part of this crate's interface.
 #[doc(hidden)]
@@ -68,7 +68,8 @@ impl<T> BiasedLock<T> {
     #[inline(always)]
     fn enter_by_bias(&self) -> Option<&AtomicUsize> {
         let me = threads::flag().filter(|me| me.0.load(Relaxed) == 0)?;
-        me.0.store(ptr::from_ref(self).addr(), Relaxed);
+        // A visitor to the lock that this thread has just left may see this store and never the 0 before it.
+        me.0.store(ptr::from_ref(self).addr(), Release);
         compiler_fence(SeqCst);
         if ptr::eq(self.favoured.load(Relaxed), me) && self.held.load(Acquire) == 0 {
             return Some(&me.0);
@@ -109,17 +110,12 @@ impl<T> BiasedLock<T> {
     }
 }
 
-/// Polls, and backs off to naps in case the holder is in the driver or preempted. Nobody is woken, which is
-/// what lets unlocking be a plain store.
+/// Polls. Nobody is woken, which is what lets unlocking be a plain store.
 #[inline(always)]
 fn wait_until(mut done: impl FnMut() -> bool) {
     let mut round = 0;
     while !done() {
-        match round {
-            0..8 => (0..1 << round).for_each(|_| std::hint::spin_loop()),
-            8..16 => std::thread::yield_now(),
-            _ => std::thread::sleep(Duration::from_micros(20)),
-        }
+        back_off(round);
         round = (round + 1).min(16);
     }
 }
@@ -156,10 +152,11 @@ impl<T> Drop for BiasedGuard<'_, T> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(shuttle)))]
 mod tests {
     use std::hint::black_box;
     use std::thread;
+    use std::time::Duration;
 
     use super::*;
 

@@ -1,12 +1,15 @@
 //! Locks.
 
 mod biased;
+#[cfg_attr(shuttle, path = "model.rs")]
+pub(crate) mod sync;
 mod threads;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::PoisonError;
 
 pub(crate) use biased::BiasedGuard;
 pub use biased::BiasedLock;
+use sync::{Mutex, MutexGuard};
 pub(crate) use threads::enable_bias;
 
 /// Locks `mutex`. Foreign code never runs under our locks, so poison tells us nothing that we can act on.

@@ -1,9 +1,10 @@
 //! What a biased lock needs of threads: a flag for each, and a barrier that reaches them all.
 
 use std::cell::Cell;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicU8, AtomicUsize};
 
+use super::sync::{AtomicUsize, membarrier, thread_local};
 use crate::fork::PerProcess;
 
 /// The address of the lock that a thread holds by its bias, or 0. Only that thread writes it.
@@ -61,9 +62,4 @@ pub(super) fn barrier_on_all_threads() {
     while !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
         std::thread::yield_now();
     }
-}
-
-fn membarrier(command: libc::c_int) -> bool {
-    // SAFETY: the call takes no pointer.
-    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
 }

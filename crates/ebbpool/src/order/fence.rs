@@ -3,15 +3,15 @@
 //! While a capture is announced, no event may be recorded. Fences are then *promised*: they share one event, which is
 //! recorded behind the whole device at the end.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use super::Tenant;
 use crate::backend::{Await, Event, RawStream};
 use crate::device::Meter;
 use crate::error::Result;
 use crate::lock::locked;
+use crate::lock::sync::{AtomicBool, Mutex};
 
 /// Unused events beyond this many are destroyed.
 const SPARE_EVENTS: usize = 256;

@@ -1,13 +1,14 @@
 //! A pool's settings, checked before anything is taken from the device.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use crate::block::Issuer;
 use crate::capture::Listener;
 use crate::device::{Device, Meter};
 use crate::error::{Error, Result};
 use crate::lock::enable_bias;
+use crate::lock::sync::Mutex;
 use crate::release::Release;
 use crate::resource::Resource;
 use crate::size::{Bytes, Size};

@@ -34,7 +34,7 @@ mod upstream;
 mod views;
 
 use std::fmt;
-use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 pub use builder::PoolBuilder;
 use central::Central;
@@ -55,6 +55,7 @@ use crate::error::{Error, Result};
 use crate::fit::GRAIN;
 use crate::fork::Process;
 use crate::lock::locked;
+use crate::lock::sync::{Condvar, Mutex};
 use crate::order::Tenant;
 use crate::resource::{After, Resource, Trimmed, Wait};
 use crate::stream::Stream;

@@ -1,12 +1,13 @@
 //! Streams moving into arenas and out of them.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, PoisonError, RwLock, Weak};
+use std::sync::{Arc, PoisonError, Weak};
 
 use rustc_hash::FxHashMap;
 
 use crate::backend::{CaptureId, RawStream, StreamId, thread_number};
 use crate::error::{Error, Result};
+use crate::lock::sync::RwLock;
 use crate::lock::{BiasedGuard, locked};
 use crate::order::{Slot, Tenant, Timeline};
 use crate::range::Range;

@@ -4,10 +4,11 @@
 //! limit all the while, so a request that finds no room waits for it and looks again.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{MutexGuard, PoisonError};
+use std::sync::PoisonError;
 
 use crate::backend::thread_number;
 use crate::lock::locked;
+use crate::lock::sync::MutexGuard;
 
 use super::Shared;
 use super::central::Central;

@@ -6,14 +6,15 @@
 mod api;
 
 use std::ffi::{CStr, c_int};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 
 use api::{Access, Api, Missing, Opaque, Properties};
 
 use super::{Await, CaptureId, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
 use crate::error::{Error, Result};
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::range::{Range, RangeSet};
 
 /// The page size of a GPU that has no virtual memory management, and so cannot be asked.

@@ -7,13 +7,13 @@ mod whole;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::system::{self, last_error};
 use super::{Await, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work, thread_number};
 use crate::error::{Error, Result};
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::range::Range;
 
 pub(crate) const PAGE: u64 = 2 << 20;

@@ -1,6 +1,6 @@
 //! The simulated device behind the backend trait. Each call first goes past the test's interceptor.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use super::machine::Machine;
 use super::memory::whole_pages;
@@ -8,6 +8,7 @@ use super::{Call, Outcome};
 use crate::backend::{Await, CaptureId, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
 use crate::error::{Error, Result};
 use crate::lock::locked;
+use crate::lock::sync::{Mutex, MutexGuard};
 use crate::range::Range;
 
 /// The codes of `CUDA_ERROR_OUT_OF_MEMORY` and `CUDA_ERROR_UNKNOWN`.

@@ -1,12 +1,12 @@
 //! The public face of simulated captures and graphs.
 
 use std::fmt;
-use std::sync::Mutex;
 
 use super::Sim;
 use super::captures::Capture;
 use crate::error::Result;
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::stream::Stream;
 
 /// A captured graph, ready to launch. Once it is dropped and its launches have run, it lets go of its memory.

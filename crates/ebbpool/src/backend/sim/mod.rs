@@ -34,8 +34,8 @@ mod queues;
 mod whole;
 
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use driver::SimDriver;
@@ -48,6 +48,7 @@ use crate::clock::{Clock, ManualClock};
 use crate::device::{Backend, Device};
 use crate::error::Result;
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::stream::Stream;
 
 const PAGE: u64 = 2 << 20;

@@ -3,7 +3,6 @@
 //! A thread is in the callback at most once, so a callback that allocates cannot recurse without end.
 
 use std::fmt;
-use std::sync::Mutex;
 
 use super::Finally;
 use crate::backend::thread_number;
@@ -11,6 +10,7 @@ use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::resource::{Resource, Trimmed, Wait};
 use crate::stream::Stream;
 

@@ -7,8 +7,6 @@
 //! It keeps the upstream's larger block, and hands out the middle. An event follows each of our writes, which
 //! the caller does not know of, and so need not order before a free on another stream.
 
-use std::sync::Mutex;
-
 use rustc_hash::FxHashMap;
 
 use crate::backend::Event;
@@ -17,6 +15,7 @@ use crate::device::Device;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::fit::GRAIN;
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::range::Range;
 use crate::resource::{Resource, Trimmed, Wait};
 use crate::stream::Stream;

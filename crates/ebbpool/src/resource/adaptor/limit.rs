@@ -4,13 +4,13 @@
 //! live, and never above the limit.
 
 use std::mem;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::Finally;
 use crate::block::{Block, FreeError, check_align};
 use crate::device::Device;
 use crate::error::{Error, OutOfMemory, Result};
+use crate::lock::sync::AtomicU64;
 use crate::resource::{Resource, Trimmed, Wait};
 use crate::size::Size;
 use crate::stream::Stream;

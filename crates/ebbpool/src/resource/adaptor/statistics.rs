@@ -3,12 +3,11 @@
 //! A block is counted from after its allocation until before its free, so memory that passes from one thread to
 //! another is never counted twice in a peak.
 
-use std::sync::Mutex;
-
 use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::Result;
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::resource::{Resource, Trimmed, Wait};
 use crate::stream::Stream;
 

@@ -2,7 +2,7 @@
 //!
 //! Each stream has one fence here, behind all its frees so far. The lock is never held during a wait.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
@@ -10,6 +10,7 @@ use crate::backend::{Await, Event, RawStream, StreamId};
 use crate::device::Device;
 use crate::error::Result;
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::resource::Wait;
 
 /// With fewer streams than this, only a trim looks for fences that have passed.

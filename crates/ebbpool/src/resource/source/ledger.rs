@@ -4,7 +4,6 @@
 //! never held while a supplier runs.
 
 use std::fmt;
-use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 
@@ -13,6 +12,7 @@ use crate::device::Device;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::fit::GRAIN;
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::range::Range;
 use crate::stream::Stream;
 

@@ -10,12 +10,13 @@ use std::fmt::Write as _;
 use std::io::{self, Write};
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError};
 
 use super::row::{HEADER, Row};
 use crate::backend::thread_number;
 use crate::error::{Error, Result};
 use crate::lock::locked;
+use crate::lock::sync::{Condvar, Mutex, MutexGuard};
 
 /// With this many rows queued behind a slow writer, threads wait for it.
 const BACKLOG: usize = 1 << 14;

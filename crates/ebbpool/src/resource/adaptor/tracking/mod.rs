@@ -8,12 +8,13 @@ mod table;
 use std::backtrace::Backtrace;
 use std::fmt::Write;
 use std::mem;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use crate::block::{Block, FreeError, Issuer};
 use crate::device::Device;
 use crate::error::Result;
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::resource::{Resource, Trimmed, Wait};
 use crate::size::Bytes;
 use crate::stream::Stream;

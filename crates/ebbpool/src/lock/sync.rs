@@ -1,0 +1,39 @@
+//! All that the crate uses to order its threads. Under `--cfg shuttle`, `model.rs` takes the place of this file.
+//!
+//! Take locks and thread-locals from here, and any atomic that another thread acts on. A mere counter can be std's.
+
+pub(crate) use std::cell::Cell;
+use std::sync::LazyLock;
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, compiler_fence};
+pub(crate) use std::sync::{Condvar, Mutex, MutexGuard, RwLock};
+pub(crate) use std::thread::{self, park, park_timeout};
+pub(crate) use std::thread_local;
+use std::time::{Duration, Instant};
+
+/// An atomic pointer in a `static`.
+pub(crate) type StaticPtr<T> = AtomicPtr<T>;
+
+pub(crate) fn unpark(thread: &thread::Thread) {
+    thread.unpark();
+}
+
+/// The time since some fixed moment.
+pub(crate) fn uptime() -> Duration {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed()
+}
+
+/// Waits between two polls. It comes to naps, in case the other thread is in the driver or preempted.
+#[inline(always)]
+pub(super) fn back_off(round: i32) {
+    match round {
+        0..8 => (0..1 << round).for_each(|_| std::hint::spin_loop()),
+        8..16 => thread::yield_now(),
+        _ => thread::sleep(Duration::from_micros(20)),
+    }
+}
+
+pub(super) fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
