@@ -9,7 +9,7 @@ use std::sync::{PoisonError, Weak};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::lock::locked;
-use crate::lock::sync::{AtomicBool, Mutex, RwLock};
+use crate::lock::sync::{AtomicBool, AtomicU64, Mutex, RwLock};
 
 /// Something that touches streams outside the calls that pass them.
 pub(crate) trait Listener: Send + Sync {
@@ -22,6 +22,8 @@ pub(crate) trait Listener: Send + Sync {
 pub(crate) struct Captures {
     state: Mutex<State>,
     announced: AtomicBool,
+    /// How often that has fallen. It goes up just before.
+    ends: AtomicU64,
     /// Shared by each wait for the whole device.
     whole_device: RwLock<()>,
 }
@@ -30,13 +32,29 @@ pub(crate) struct Captures {
 struct State {
     announcements: usize,
     listeners: Vec<Weak<dyn Listener>>,
-    put_off: Vec<Box<dyn FnOnce() + Send>>,
+    put_off: Vec<Work>,
 }
+
+/// Says whether it succeeded.
+type Work = Box<dyn FnMut() -> bool + Send>;
+
+/// A moment, for [`Captures::was_announced_since`].
+#[derive(Clone, Copy)]
+pub(crate) struct Moment(u64);
 
 impl Captures {
     #[inline]
     pub fn is_announced(&self) -> bool {
         self.announced.load(Acquire)
+    }
+
+    pub fn now(&self) -> Moment {
+        Moment(self.ends.load(Acquire))
+    }
+
+    /// Whether a capture may be why a call since `moment` was refused. It can be over by the time that anyone asks.
+    pub fn was_announced_since(&self, moment: Moment) -> bool {
+        self.is_announced() || self.now().0 != moment.0
     }
 
     pub fn listen(&self, listener: Weak<dyn Listener>) {
@@ -53,20 +71,27 @@ impl Captures {
         if self.is_announced() { Err(Error::Unavailable(why.into())) } else { call() }
     }
 
-    /// Does `work` now, or else when the last announcement ends.
-    pub fn when_over(&self, work: impl FnOnce() + Send + 'static) {
-        let mut state = locked(&self.state);
-        if state.announcements > 0 {
-            return state.put_off.push(Box::new(work));
+    /// Does `work` now, or else when the last announcement ends. It runs foreign code, so the next cannot be held back
+    /// for it. If one begins meanwhile and `work` fails, it is done again after that one.
+    pub fn when_over(&self, mut work: Work) {
+        loop {
+            let mut state = locked(&self.state);
+            if state.announcements > 0 {
+                return state.put_off.push(work);
+            }
+            let start = self.now();
+            drop(state);
+            if work() || !self.was_announced_since(start) {
+                return;
+            }
         }
-        drop(state);
-        work();
     }
 
     fn count(&self, begins: bool) {
         let mut state = locked(&self.state);
         state.announcements = if begins { state.announcements + 1 } else { state.announcements - 1 };
         if state.announcements == usize::from(begins) {
+            self.ends.fetch_add((!begins).into(), Release);
             self.announced.store(begins, Release);
             drop(self.whole_device.write());
             let listeners: Vec<_> = state.listeners.iter().filter_map(Weak::upgrade).collect();
@@ -74,7 +99,7 @@ impl Captures {
             let put_off = std::mem::take(&mut state.put_off);
             // Closing or dropping a pool calls its upstream, which is foreign code.
             drop(state);
-            put_off.into_iter().for_each(|work| work());
+            put_off.into_iter().for_each(|work| self.when_over(work));
         }
     }
 }

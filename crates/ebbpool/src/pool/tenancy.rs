@@ -189,7 +189,7 @@ impl Drop for Owner {
     fn drop(&mut self) {
         if self.0.process.is_current() {
             let shared = self.0.clone();
-            self.0.meter.device.captures().when_over(move || shared.close());
+            self.0.meter.device.captures().when_over(Box::new(move || shared.close()));
         } else {
             std::mem::forget(self.0.clone());
         }
@@ -197,8 +197,8 @@ impl Drop for Owner {
 }
 
 impl Shared {
-    /// Waits for the work that may still use the pool's memory, and gives it all back.
-    fn close(&self) {
+    /// Waits for the work that may still use the pool's memory, and says whether it could then give it all back.
+    fn close(&self) -> bool {
         self.alarm.get().inspect(|alarm| alarm.stop());
         let mut central = self.turn();
         while let Some(&slot) = central.occupied.first() {
@@ -210,10 +210,10 @@ impl Shared {
             central.synchronize().is_ok()
         };
         // If even this fails, memory that may be in use is left to the end of the process.
-        if idle || self.meter.synchronize_device().is_ok() {
+        (idle || self.meter.synchronize_device().is_ok()) && {
             // SAFETY: the work is over, and no block may be used once its pool is gone.
             unsafe { central.pages.clear() };
-            central.return_all_chunks();
+            central.return_all_chunks()
         }
     }
 }

@@ -129,14 +129,16 @@ impl<'a> Turn<'a> {
     pub fn return_chunks(&mut self, chunks: &[Range], stream: &Stream) -> Result<u64> {
         let fences = self.unowned.fences_over(chunks, Tenant::NONE);
         self.unowned.remove(chunks, drop);
-        let mut outcome = Ok(0);
+        let (mut outcome, start) = (Ok(0), self.meter.device.captures().now());
         for (class, len, freed) in self.free_upstream(chunks, stream) {
             match freed {
                 Ok(Err(refused)) => {
                     let (error, block) = refused.into_parts();
                     self.take_back(block, class, fences.clone());
                     // A capture may have been announced since the chunks were chosen.
-                    if !(matches!(error, Error::Unavailable(_)) && self.meter.device.captures().is_announced()) {
+                    if !(matches!(error, Error::Unavailable(_))
+                        && self.meter.device.captures().was_announced_since(start))
+                    {
                         outcome = Err(error);
                     }
                 }
@@ -156,12 +158,17 @@ impl<'a> Turn<'a> {
         self.transfers.completed += 1;
     }
 
-    /// For a pool that is closing, and whose work is over. There is nobody left to tell of a failure.
-    pub fn return_all_chunks(&mut self) {
+    /// For a pool that is closing, and whose work is over. Says whether all went, and keeps the rest.
+    pub fn return_all_chunks(&mut self) -> bool {
         if let Some(upstream) = &self.shared.upstream {
             let chunks: Vec<_> = self.chunks.over(Range::ALL).collect();
-            self.free_upstream(&chunks, &upstream.stream);
+            for (class, _, freed) in self.free_upstream(&chunks, &upstream.stream) {
+                if let Ok(Err(refused)) = freed {
+                    self.chunks.add(refused.into_parts().1, class);
+                }
+            }
         }
+        self.chunks.bytes() == 0
     }
 
     fn free_upstream(&mut self, chunks: &[Range], stream: &Stream) -> Vec<(Class, u64, Freed)> {

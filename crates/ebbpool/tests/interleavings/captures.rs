@@ -1,6 +1,6 @@
 //! A capture that is announced just as another thread is about to record a fence, or to wait for the device.
 
-use ebbpool::{After, Pool, Stream};
+use ebbpool::{After, Pool, Resource, Stream, source};
 use shuttle::thread;
 
 use crate::world::{PAGE, World, below, explore, together};
@@ -63,5 +63,43 @@ fn another_pool_is_made_and_dropped_as_a_capture_begins() {
             drop(other);
         });
         world.drain(&pool);
+    });
+}
+
+/// An announcement that may begin and end inside one call of another thread.
+fn brief_capture(world: &World) {
+    let (stream, _announcement) = (Stream::new(&world.device).unwrap(), world.device.announce_capture().unwrap());
+    world.sim.begin_capture(&stream).unwrap();
+    world.sim.end_capture(&stream).unwrap();
+}
+
+#[test]
+fn a_trim_succeeds_when_a_capture_comes_and_goes_as_it_returns_a_chunk() {
+    explore(|world| {
+        let (pool, stream) = (world.within(1).legacy_ipc(true).build().unwrap(), world.stream());
+        let trim = || {
+            world.free(&pool, world.take(&pool, PAGE, &stream), &stream);
+            pool.trim(0).unwrap();
+        };
+        together([&trim, &|| (0..3).for_each(|_| brief_capture(world))]);
+        world.audit(&pool);
+    });
+}
+
+#[test]
+fn what_is_dropped_with_a_live_block_as_captures_come_and_go_gives_it_back() {
+    explore(|world| {
+        let resource: Box<dyn Resource> = match below(4) {
+            0 => Box::new(source::Cuda::new(&world.device).unwrap()),
+            1 => Box::new(world.within(1).legacy_ipc(true).build().unwrap()),
+            2 => Box::new(world.within(1).upstream(world.within(1).build().unwrap()).build().unwrap()),
+            _ => Box::new(world.within(1).build().unwrap()),
+        };
+        let stream = world.stream();
+        let _live = world.fill(resource.allocate(PAGE, &stream).unwrap(), &stream);
+        thread::scope(|scope| {
+            scope.spawn(move || drop(resource));
+            (0..2).for_each(|_| brief_capture(world));
+        });
     });
 }

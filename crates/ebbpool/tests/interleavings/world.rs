@@ -37,9 +37,9 @@ pub fn below(end: u64) -> u64 {
     thread_rng().gen_range(0..end)
 }
 
-/// Runs each on a thread of its own, to its very end: a scope does not wait for the destructors of thread-locals.
+/// Runs each on a thread of its own.
 pub fn together<const N: usize>(works: [&(dyn Fn() + Sync); N]) {
-    thread::scope(|scope| works.map(|work| scope.spawn(work)).into_iter().for_each(|thread| thread.join().unwrap()));
+    thread::scope(|scope| _ = works.map(|work| scope.spawn(work)));
 }
 
 pub struct World {
@@ -82,8 +82,8 @@ impl World {
         let kind = below(4);
         let fencing = if kind == 0 { Fencing::EveryFree } else { Fencing::Lazy };
         let stream = Stream::with_fencing(&self.device, fencing).unwrap();
-        // SAFETY: the stream is kept beside it.
         if kind == 1 {
+            // SAFETY: the stream is kept beside it.
             AnyStream(unsafe { Stream::raw(&self.device, stream.as_raw()) }, Some(stream))
         } else {
             AnyStream(stream, None)

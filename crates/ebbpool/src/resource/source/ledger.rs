@@ -133,13 +133,19 @@ impl<T> Ledger<T> {
     /// All that is still taken, once no work can be using it. If the wait for the device fails, none of it is safe
     /// to give back.
     pub fn close(&mut self) -> Result<Vec<T>> {
+        let left = self.drain()?;
+        if !left.is_empty() {
+            self.device.synchronize()?;
+        }
+        Ok(left)
+    }
+
+    /// As `close`, for a caller who will wait for the device.
+    pub fn drain(&mut self) -> Result<Vec<T>> {
         self.device.process().check()?;
         let mut book = locked(&self.book);
         let mut left = std::mem::take(&mut book.strays);
         left.extend(book.live.drain().map(|(_, taken)| taken.receipt));
-        if !left.is_empty() {
-            self.device.synchronize()?;
-        }
         Ok(left)
     }
 

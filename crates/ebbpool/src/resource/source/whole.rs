@@ -2,7 +2,7 @@
 //!
 //! Memory goes back only once the freeing stream has finished, so a new block never has an earlier user.
 
-use crate::backend::Kind;
+use crate::backend::{Await, Kind};
 use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::Result;
@@ -52,10 +52,14 @@ impl Whole {
 
 impl Drop for Whole {
     fn drop(&mut self) {
-        for range in self.ledger.close().unwrap_or_default() {
+        let Some(left) = self.ledger.drain().ok().filter(|left| !left.is_empty()) else { return };
+        let (device, kind) = (self.ledger.device.clone(), self.kind);
+        self.ledger.device.captures().when_over(Box::new(move || {
             // SAFETY: the range is ours, and the device has finished. There is nobody left to tell of a failure.
-            let _ = unsafe { self.ledger.device.driver().free(self.kind, range) };
-        }
+            let free = |&range| drop(unsafe { device.driver().free(kind, range) });
+            let free_all = || device.driver().synchronize(Await::Device).map(|()| left.iter().for_each(free));
+            device.captures().outside(free_all).is_ok()
+        }));
     }
 }
 
