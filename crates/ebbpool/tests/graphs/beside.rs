@@ -1,12 +1,12 @@
 //! What other streams, threads and pools do during a capture leaves it valid.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Mutex, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use ebbpool::sim::{Call, Outcome};
-use ebbpool::{After, Resource, source};
+use ebbpool::{After, Block, Device, FreeError, Resource, Stream, Trimmed, Wait, source};
 
 use crate::rig::{Kind, Rig, out_of_memory, overlap, span};
 use crate::{ANNOUNCED, KIB, MIB, UNANNOUNCED, WAYS, assert_all_returns, assert_unavailable, churn, held};
@@ -23,6 +23,8 @@ cases!(on [sim]:
     an_announcement_waits_for_a_fence_that_is_about_to_be_recorded,
     the_release_thread_leaves_a_capture_alone,
     a_pool_dropped_during_a_capture_closes_after_it,
+    a_source_dropped_during_a_capture_closes_after_it,
+    a_capture_that_comes_and_goes_as_a_chunk_is_returned_fails_no_trim_and_leaks_nothing,
     a_dead_graph_is_not_fenced_during_an_unannounced_capture,
     memory_that_has_no_fence_is_passed_over,
     announcements_are_counted,
@@ -164,6 +166,48 @@ fn a_pool_dropped_during_a_capture_closes_after_it(rig: &Rig) {
         rig.capture(&stream, true, || drop(pool));
         assert_eq!(rig.simulator().unwrap().usage().held_bytes, 0);
     }
+}
+
+fn a_source_dropped_during_a_capture_closes_after_it(rig: &Rig) {
+    let (source, stream) = (source::Cuda::new(&rig.device).unwrap(), rig.stream());
+    let _live = source.allocate(MIB, &stream).unwrap();
+    rig.capture(&stream, true, || drop(source));
+    assert_eq!(rig.simulator().unwrap().usage().held_bytes, 0);
+}
+
+/// A source where, while the flag is up, a capture is announced for just the length of one free.
+struct Interrupted(Arc<source::Cuda>, Arc<AtomicBool>);
+
+// SAFETY: it passes every call on.
+unsafe impl Resource for Interrupted {
+    fn device(&self) -> &Device {
+        self.0.device()
+    }
+
+    fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> ebbpool::Result<Block> {
+        self.0.allocate_aligned(size, align, stream)
+    }
+
+    fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+        let _announcement = self.1.swap(false, SeqCst).then(|| self.device().announce_capture().unwrap());
+        self.0.free(block, stream)
+    }
+
+    fn trim_with(&self, keep: u64, wait: Wait) -> ebbpool::Result<Trimmed> {
+        self.0.trim_with(keep, wait)
+    }
+}
+
+fn a_capture_that_comes_and_goes_as_a_chunk_is_returned_fails_no_trim_and_leaks_nothing(rig: &Rig) {
+    let (source, interrupts) = (Arc::new(source::Cuda::new(&rig.device).unwrap()), Arc::new(AtomicBool::new(true)));
+    let pool = rig.builder().upstream(Interrupted(source.clone(), interrupts.clone())).build().unwrap();
+    let stream = rig.stream();
+    pool.free(pool.allocate(MIB, &stream).unwrap(), &stream).unwrap();
+    pool.trim(0).unwrap();
+    let _live = pool.allocate(MIB, &stream).unwrap();
+    assert!(!interrupts.swap(true, SeqCst));
+    drop(pool);
+    assert_eq!((interrupts.load(SeqCst), rig.simulator().unwrap().usage().held_bytes), (false, 0));
 }
 
 fn a_dead_graph_is_not_fenced_during_an_unannounced_capture(rig: &Rig) {

@@ -40,7 +40,8 @@ fn the_release_thread_runs_beside_allocations_and_a_view() {
     explore(|world| {
         let pool = world.releasing_within(4).build().unwrap();
         MOVED.fetch_add(stitch(world, &pool, &|| pool.check()), Relaxed);
-        world.await_release(&pool);
+        world.await_release();
+        world.audit(&pool);
     });
     assert!(MOVED.load(Relaxed) > 0);
 }
@@ -59,13 +60,11 @@ fn two_trims_each_return_only_when_the_memory_is_back() {
 #[test]
 fn the_release_thread_wakes_for_memory_taken_just_as_it_goes_to_sleep() {
     explore(|world| {
-        let (pool, stream) = (world.releasing_within(2).build().unwrap(), world.stream());
-        for _ in 0..2 {
+        // In the other modes a free may do the release itself.
+        let (pool, stream) = (world.within(2).release(Release::Auto).build().unwrap(), world.stream());
+        for _ in 0..6 {
             world.free(&pool, world.take(&pool, PAGE, &stream), &stream);
-            while world.sim.usage().held_bytes > 0 {
-                world.sim.run();
-                thread::yield_now();
-            }
+            world.await_release();
         }
         world.audit(&pool);
     });
@@ -77,7 +76,8 @@ fn streams_end_while_the_release_thread_takes_their_memory() {
         let pool = world.releasing_within(2).build().unwrap();
         let work = || (0..2).for_each(|_| world.churn(&pool, 1, &world.stream()));
         together([&work, &work]);
-        world.await_release(&pool);
+        world.await_release();
+        world.audit(&pool);
     });
 }
 

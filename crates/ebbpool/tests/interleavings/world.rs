@@ -141,12 +141,11 @@ impl World {
     }
 
     /// Waits for the release thread to give everything back. If it has missed its wake-up, the steps run out.
-    pub fn await_release(&self, pool: &Pool) {
+    pub fn await_release(&self) {
         while self.sim.usage().held_bytes > 0 {
             self.sim.run();
             thread::yield_now();
         }
-        self.audit(pool);
     }
 
     /// For a pool that has had all of the blocks, once they are freed.
