@@ -26,8 +26,8 @@ pub fn explore(program: impl Fn(&World) + Copy + Send + Sync + 'static) {
     };
     // The random one switches all the time. PCT switches at a few points, and so lets one thread get far ahead.
     let mut runs = Runner::new(RandomScheduler::new_from_seed(seed as u64, each), config.clone()).run(run);
-    for depth in [2, 3, 6] {
-        let scheduler = PctScheduler::new_from_seed((seed * 8 + depth) as u64, depth, each);
+    for depth in [3, 8, 40] {
+        let scheduler = PctScheduler::new_from_seed((seed * 64 + depth) as u64, depth, each);
         runs += Runner::new(scheduler, config.clone()).run(run);
     }
     println!("explored {runs} schedules");
