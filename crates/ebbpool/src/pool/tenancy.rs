@@ -1,12 +1,13 @@
 //! Streams moving into arenas and out of them.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, PoisonError, RwLock, Weak};
+use std::sync::{Arc, PoisonError, Weak};
 
 use rustc_hash::FxHashMap;
 
 use crate::backend::{CaptureId, RawStream, StreamId, thread_number};
 use crate::error::{Error, Result};
+use crate::lock::sync::RwLock;
 use crate::lock::{BiasedGuard, locked};
 use crate::order::{Slot, Tenant, Timeline};
 use crate::range::Range;
@@ -188,7 +189,7 @@ impl Drop for Owner {
     fn drop(&mut self) {
         if self.0.process.is_current() {
             let shared = self.0.clone();
-            self.0.meter.device.captures().when_over(move || shared.close());
+            self.0.meter.device.captures().when_over(Box::new(move || shared.close()));
         } else {
             std::mem::forget(self.0.clone());
         }
@@ -196,8 +197,8 @@ impl Drop for Owner {
 }
 
 impl Shared {
-    /// Waits for the work that may still use the pool's memory, and gives it all back.
-    fn close(&self) {
+    /// Waits for the work that may still use the pool's memory, and says whether it could then give it all back.
+    fn close(&self) -> bool {
         self.alarm.get().inspect(|alarm| alarm.stop());
         let mut central = self.turn();
         while let Some(&slot) = central.occupied.first() {
@@ -209,10 +210,10 @@ impl Shared {
             central.synchronize().is_ok()
         };
         // If even this fails, memory that may be in use is left to the end of the process.
-        if idle || self.meter.synchronize_device().is_ok() {
+        (idle || self.meter.synchronize_device().is_ok()) && {
             // SAFETY: the work is over, and no block may be used once its pool is gone.
             unsafe { central.pages.clear() };
-            central.return_all_chunks();
+            central.return_all_chunks()
         }
     }
 }

@@ -4,7 +4,6 @@
 //! never held while a supplier runs.
 
 use std::fmt;
-use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 
@@ -13,6 +12,7 @@ use crate::device::Device;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::fit::GRAIN;
 use crate::lock::locked;
+use crate::lock::sync::Mutex;
 use crate::range::Range;
 use crate::stream::Stream;
 
@@ -142,13 +142,19 @@ impl<T> Ledger<T> {
     /// All that is still taken, once no work can be using it. If the wait for the device fails, none of it is safe
     /// to give back.
     pub fn close(&mut self) -> Result<Vec<T>> {
+        let left = self.drain()?;
+        if !left.is_empty() {
+            self.device.synchronize()?;
+        }
+        Ok(left)
+    }
+
+    /// As `close`, for a caller who will wait for the device.
+    pub fn drain(&mut self) -> Result<Vec<T>> {
         self.device.process().check()?;
         let mut book = locked(&self.book);
         let mut left = std::mem::take(&mut book.strays);
         left.extend(book.live.drain().map(|(_, taken)| taken.receipt));
-        if !left.is_empty() {
-            self.device.synchronize()?;
-        }
         Ok(left)
     }
 
