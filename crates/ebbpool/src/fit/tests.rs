@@ -111,3 +111,71 @@ fn the_top_is_used_last_even_when_it_fits_best() {
     assert_eq!(fit.take(GRAIN).unwrap().1, 2 * BASE);
     assert_eq!(fit.take(GRAIN), None);
 }
+
+/// A fit that owns one range of `grains`, cut into live blocks of `blocks` grains from its start.
+fn cut<const N: usize>(grains: u64, blocks: [u64; N]) -> (Fit, [NodeId; N]) {
+    let mut fit = Fit::new();
+    fit.insert(Range::new(BASE, grains * GRAIN));
+    let ids = blocks.map(|grains| fit.take(grains * GRAIN).unwrap().0);
+    (fit, ids)
+}
+
+#[test]
+fn the_top_is_the_free_range_that_ends_at_the_frontier() {
+    let (mut fit, [_]) = cut(10, [4]);
+    assert_eq!(fit.top(), None);
+    fit.set_frontier(BASE + 10 * GRAIN);
+    assert_eq!(fit.top(), Some(Range::new(BASE + 4 * GRAIN, 6 * GRAIN)));
+    fit.set_frontier(2 * BASE);
+    assert_eq!(fit.top(), None);
+}
+
+#[test]
+fn a_live_block_at_the_frontier_stays_live() {
+    let (mut fit, [_]) = cut(10, [10]);
+    fit.set_frontier(BASE + 10 * GRAIN);
+    assert_eq!((fit.check(), fit.take(GRAIN)), (vec![Range::new(BASE, 10 * GRAIN)], None));
+}
+
+#[test]
+fn a_free_would_open_as_much_as_it_merges_with_or_anything_at_an_edge() {
+    let (mut fit, [first, left, middle, right, last]) = cut(15, [1, 2, 3, 4, 5]);
+    assert!(fit.would_open(middle, 3 * GRAIN) && !fit.would_open(middle, 4 * GRAIN));
+    assert!(fit.would_open(first, BASE) && fit.would_open(last, BASE));
+    [left, right].into_iter().for_each(|id| fit.free(id));
+    assert!(fit.would_open(middle, 9 * GRAIN) && !fit.would_open(middle, 10 * GRAIN));
+    fit.free(last);
+    assert!(fit.would_open(middle, BASE));
+}
+
+#[test]
+fn an_aligned_block_needs_no_more_room_than_its_worst_padding() {
+    let (mut fit, [_]) = cut(6, [1]);
+    assert_eq!(fit.take_aligned(2 * GRAIN, 4 * GRAIN).unwrap().1, BASE + 4 * GRAIN);
+}
+
+#[test]
+fn nodes_are_used_again_however_often_addresses_come_and_go() {
+    let mut fit = Fit::new();
+    let sizes: Vec<_> = (0..100)
+        .map(|_| {
+            fit.insert(Range::new(BASE, 3 * GRAIN));
+            let ids = [(); 3].map(|()| fit.take(GRAIN).unwrap().0);
+            [0, 2, 1].into_iter().for_each(|i| fit.free(ids[i]));
+            assert_eq!(fit.surrender_within(&[Range::ALL], 0), [Range::new(BASE, 3 * GRAIN)]);
+            fit.nodes.len()
+        })
+        .collect();
+    assert_eq!(sizes, [sizes[0]; 100]);
+}
+
+#[test]
+fn nodes_grow_by_about_an_eighth_each_time() {
+    let (mut fit, []) = cut(5000, []);
+    let mut before = fit.nodes.capacity();
+    while fit.take(GRAIN).is_some() {
+        let now = fit.nodes.capacity();
+        assert!(now == before || (before + before / 8..=before + before / 8 + 32).contains(&now), "{before} to {now}");
+        before = now;
+    }
+}

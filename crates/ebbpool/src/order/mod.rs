@@ -5,6 +5,8 @@
 
 mod fence;
 mod slot;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

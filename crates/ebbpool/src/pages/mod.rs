@@ -9,6 +9,8 @@ mod chores;
 mod leave;
 mod split;
 pub(crate) mod stitch;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;

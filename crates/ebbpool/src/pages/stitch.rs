@@ -3,6 +3,9 @@
 //! Handles map only whole, so the pieces must meet at handle boundaries. The first piece may start, and the
 //! last may end, in the middle of a handle that also holds live blocks: those just show in the view too.
 
+#[cfg(test)]
+mod tests;
+
 use crate::range::Range;
 
 /// A free range with at least one handle boundary in it.
@@ -103,46 +106,4 @@ pub(crate) fn pieces(segments: &[Range], offsets: Range) -> impl Iterator<Item =
         end = shown.end;
         shown.overlap(offsets).map(|part| Range::new(segment.at + (part.at - shown.at), part.len()))
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn range((at, end): (u64, u64)) -> Range {
-        Range { at, end }
-    }
-
-    /// Runs over handles of 10 bytes.
-    fn runs(ranges: &[(u64, u64)]) -> Vec<Run> {
-        let run = |&(at, end): &(u64, u64)| Run {
-            range: range((at, end)),
-            whole: range((at.div_ceil(10) * 10, end / 10 * 10)),
-        };
-        ranges.iter().map(run).collect()
-    }
-
-    #[test]
-    fn a_plan_uses_the_partial_handles_at_both_ends() {
-        let free = runs(&[(3, 30), (45, 61), (78, 89)]);
-        assert_eq!(plan(free.clone(), 46, false), Ok([(3, 30), (50, 60), (80, 89)].map(range).to_vec()));
-        assert_eq!(plan(free.clone(), 50, false), Err(4));
-        assert_eq!(plan(free, 46, true), Err(7));
-    }
-
-    #[test]
-    fn a_plan_ends_with_the_best_fit() {
-        let free = runs(&[(0, 50), (100, 140), (200, 220), (300, 310)]);
-        assert_eq!(plan(free, 65, false), Ok([(0, 50), (200, 215)].map(range).to_vec()));
-    }
-
-    #[test]
-    fn a_window_crosses_segments_but_no_live_byte() {
-        let segments = [(100, 120), (0, 10), (50, 70)].map(range);
-        let free = [(0, 15), (45, 55), (57, 70), (108, 130)].map(range);
-        assert_eq!(window(&segments, &free, 14), Some(range((8, 35))));
-        assert_eq!(window(&segments, &free, 13), Some(range((37, 50))));
-        assert_eq!(window(&segments, &free, 28), None);
-        assert!(pieces(&segments, range((8, 35))).eq([(108, 120), (0, 10), (50, 55)].map(range)));
-    }
 }

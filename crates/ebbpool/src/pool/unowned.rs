@@ -2,6 +2,9 @@
 //!
 //! Ranges merge only when they wait for the same fences, so none ever loses a fence or gains a false one.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::VecDeque;
 
 use crate::order::{Fence, Fences, Tenant};
