@@ -94,8 +94,9 @@ fn a_view_whose_handles_were_released_is_never_used_again(rig: &Rig) {
     let (regrown, mut kept): (Vec<_>, Vec<_>) = all.partition(|filled| homes.contains(&filled.block.address()));
     assert_eq!(regrown.len(), 3);
     rig.free_all(&pool, regrown, &stream);
-    kept.push(rig.filled(&pool, 24 * MIB, &stream));
-    assert!(pool.stats().pages_moved == 16 + 12 && rig.all_intact(&kept, &stream));
+    // Two of the three were side by side in the old view, whichever of its four is missing.
+    kept.push(rig.filled(&pool, 16 * MIB, &stream));
+    assert!(pool.stats().pages_moved == 16 + 8 && rig.all_intact(&kept, &stream));
 }
 
 fn a_trim_leaves_a_block_in_a_view_alone(rig: &Rig) {
