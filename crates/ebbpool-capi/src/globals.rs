@@ -1,8 +1,8 @@
 //! What the whole process shares. The child of a fork starts afresh, as its parent's threads may have held any lock.
 
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError, Weak};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use ebbpool::Device;
 
@@ -37,9 +37,12 @@ fn make() -> &'static Globals {
     extern "C" fn in_child() {
         GLOBALS.store(std::ptr::null_mut(), Release);
     }
-    static WATCH: Once = Once::new();
-    // SAFETY: the handler only stores.
-    WATCH.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    // Not a `Once`, which a fork could leave running for ever. To run the handler twice does no harm.
+    static WATCHING: AtomicBool = AtomicBool::new(false);
+    if !WATCHING.load(Acquire) {
+        // SAFETY: the handler only stores.
+        WATCHING.store(unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0, Release);
+    }
     // The loser of a race leaks a few empty tables.
     let _ = GLOBALS.compare_exchange(std::ptr::null_mut(), Box::into_raw(Box::default()), AcqRel, Acquire);
     globals()

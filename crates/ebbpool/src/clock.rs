@@ -2,11 +2,12 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
+use crate::fork::PerProcess;
 use crate::lock::locked;
 
 /// Something to do from time to time.
@@ -23,9 +24,10 @@ pub(crate) enum Clock {
 impl Clock {
     /// The time since some fixed moment.
     pub fn now(&self) -> Duration {
-        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        // Not a `LazyLock`, which a fork could leave running for ever.
+        static START: PerProcess<Option<Instant>> = PerProcess::new();
         match self {
-            Self::Real => START.elapsed(),
+            Self::Real => START.lock().get_or_insert_with(Instant::now).elapsed(),
             Self::Manual(clock) => locked(&clock.0).0,
         }
     }
@@ -91,8 +93,7 @@ fn run(task: &Weak<dyn Task>, now: Duration) -> Option<Duration> {
 fn spawn(task: Weak<dyn Task>, bell: Arc<Bell>) -> Result<JoinHandle<()>> {
     static AT_EXIT: AtomicBool = AtomicBool::new(false);
     if !AT_EXIT.swap(true, SeqCst) {
-        // SAFETY: the function does not unwind. The driver is loaded by now, so this runs before its own handlers.
-        unsafe { libc::atexit(stop_at_exit) };
+        stop_tasks_at_exit();
     }
     THREADS_OF.store(std::process::id(), SeqCst);
     let body = move || {
@@ -122,10 +123,18 @@ fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
     result
 }
 
+/// Stops them ahead of the exit handlers that there are so far. So it follows each start of a driver.
+pub(crate) fn stop_tasks_at_exit() {
+    // SAFETY: the function does not unwind.
+    unsafe { libc::atexit(stop_at_exit) };
+}
+
 /// Keeps our threads out of a driver that is shutting down. The wait is bounded, as one may be in a call that
 /// waits for a kernel that never ends.
 extern "C" fn stop_at_exit() {
-    EXITING.store(true, SeqCst);
+    if EXITING.swap(true, SeqCst) {
+        return;
+    }
     let deadline = Instant::now() + Duration::from_secs(1);
     while THREADS_OF.load(SeqCst) == std::process::id() && RUNNING.load(SeqCst) > 0 && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(1));

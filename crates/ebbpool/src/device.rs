@@ -1,10 +1,9 @@
 //! Devices: choosing a backend, and counting the calls made to it.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
 use crate::backend::cuda::{self, Cuda};
 use crate::backend::host::{self, Host};
@@ -55,12 +54,13 @@ struct Opened {
 
 impl Device {
     /// The GPU that the driver numbers `ordinal`, through its primary context.
+    ///
+    /// A reset of that context, as by `cudaDeviceReset`, ends the device's pools and streams: calls that need the driver
+    /// fail, and they can still be dropped. This then gives a new device, which is not equal to the old.
     pub fn cuda(ordinal: u32) -> Result<Self> {
-        static FIRST_USER: OnceLock<Process> = OnceLock::new();
-        FIRST_USER.get().map_or(Ok(()), |process| process.check())?;
         open_once(Backend::Cuda, ordinal, || {
             let cuda = Cuda::open(ordinal)?;
-            FIRST_USER.get_or_init(Process::current);
+            clock::stop_tasks_at_exit();
             let (name, page, total) = (cuda.name.clone(), cuda.page, cuda.memory()?.total_bytes);
             Ok(Self::new(Arc::new(cuda), Backend::Cuda, name, page, total, Clock::Real))
         })
@@ -164,6 +164,7 @@ impl Device {
 
     /// What this device's driver calls `peer`, which must be able to use this device's memory.
     pub(crate) fn peer_id(&self, peer: &Self) -> Result<Peer> {
+        self.process().check().and(peer.process().check())?;
         let (id, theirs, mine) = (peer.driver().as_peer(), peer.name(), self.name());
         if peer.backend() != self.backend() {
             let (theirs, mine) = (peer.backend(), self.backend());
@@ -198,9 +199,10 @@ impl Device {
 
 fn open_once(backend: Backend, ordinal: u32, open: impl FnOnce() -> Result<Device>) -> Result<Device> {
     static OPENED: PerProcess<BTreeMap<(Backend, u32), Device>> = PerProcess::new();
-    match OPENED.lock().entry((backend, ordinal)) {
-        Entry::Occupied(entry) => Ok(entry.get().clone()),
-        Entry::Vacant(entry) => Ok(entry.insert(open()?).clone()),
+    let mut opened = OPENED.lock();
+    match opened.get(&(backend, ordinal)) {
+        Some(device) if !device.driver().was_reset() => Ok(device.clone()),
+        _ => open().inspect(|device| drop(opened.insert((backend, ordinal), device.clone()))),
     }
 }
 

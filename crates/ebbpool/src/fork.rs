@@ -31,6 +31,15 @@ impl Process {
         Self(FORKS.load(Relaxed))
     }
 
+    /// The first process to ask this of `cell`, which starts at 0.
+    #[inline]
+    pub fn first_at(cell: &AtomicU32) -> Self {
+        if cell.load(Acquire) == 0 {
+            let _ = cell.compare_exchange(0, Self::current().0 + 1, AcqRel, Acquire);
+        }
+        Self(cell.load(Acquire) - 1)
+    }
+
     #[inline(always)]
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Relaxed)

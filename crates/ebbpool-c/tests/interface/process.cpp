@@ -1,4 +1,6 @@
 // Fork, exit, and several copies of the library.
+#include <pthread.h>
+
 #include <filesystem>
 
 #include "rig.hpp"
@@ -34,6 +36,28 @@ TEST(a_forked_child_ignores_frees_refuses_the_rest_and_harms_nobody) {
   busy.join();
   CHECK(rig.read(buffer, 0, MiB) == std::string(MiB, 'p') && returns(buffer));
   OK(ebbpool_free(rig.pool, pointer));
+}
+
+// A fork keeps others from adding fork handlers, as the first call does. So it may well catch that call half-way.
+TEST(a_fork_during_the_first_call_of_another_thread_leaves_the_child_able_to_start) {
+  static std::atomic<bool> ready{false}, forking{false};
+  ebbpool_version();
+  for (int i = 0; i < 10; ++i) {
+    CHECK(succeeds_in_a_child([] {
+      pthread_atfork([] { forking = true; }, nullptr, nullptr);
+      std::thread first([] {
+        for (ready = true; !forking;) std::this_thread::yield();
+        ebbpool_buffer_describe(1, nullptr, 0);
+      });
+      while (!ready) std::this_thread::yield();
+      CHECK(succeeds_in_a_child([] {
+        alarm(20);
+        const Rig own({"backend=host"});
+        OK(ebbpool_free(own.pool, own.allocate(1)));
+      }));
+      first.join();
+    }));
+  }
 }
 
 TEST(exit_with_live_buffers_and_busy_threads_is_silent) {

@@ -78,6 +78,10 @@ pub(crate) struct Peer(i32);
 
 pub(crate) trait Driver: WholeDriver + Send + Sync {
     fn memory(&self) -> Result<Memory>;
+    /// Whether all that was made through it is gone, so that the device has to be opened again.
+    fn was_reset(&self) -> bool {
+        false
+    }
     /// Whether addresses can be reserved, and handles created and mapped.
     fn has_pages(&self) -> bool;
 

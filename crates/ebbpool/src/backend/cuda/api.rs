@@ -1,11 +1,14 @@
 //! The CUDA driver's entry points, loaded at run time so that the build needs no CUDA.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
 
 use libloading::Library;
 
 use crate::error::{Error, Result};
+use crate::fork::Process;
 
 pub(super) type Status = c_int;
 /// A context, stream, event or pool: a pointer that only the driver looks behind.
@@ -13,11 +16,16 @@ pub(super) type Opaque = usize;
 
 pub(super) const SUCCESS: Status = 0;
 const OUT_OF_MEMORY: Status = 2;
+const NOT_INITIALIZED: Status = 3;
 const STUB_LIBRARY: Status = 34;
 const NO_DEVICE: Status = 100;
 pub(super) const INVALID_CONTEXT: Status = 201;
 pub(super) const NOT_READY: Status = 600;
 pub(super) const PEER_ALREADY_ENABLED: Status = 704;
+pub(super) const CONTEXT_IS_DESTROYED: Status = 709;
+
+/// CUDA 12.0, as `cuDriverGetVersion` writes it.
+const OLDEST_VERSION: c_int = 12_000;
 
 pub(super) const ATTRIBUTE_MANAGED_MEMORY: c_int = 83;
 pub(super) const ATTRIBUTE_PAGEABLE_ACCESS: c_int = 88;
@@ -114,17 +122,15 @@ macro_rules! entry_points {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
             /// From CUDA 12.5 on.
             pub cuCtxRecordEvent: Option<unsafe extern "C" fn(Opaque, Opaque) -> Status>,
-            _library: Library,
         }
 
         impl Api {
-            fn bind(library: Library) -> Result<Self, &'static str> {
+            fn bind(library: &Library) -> Result<Self, &'static str> {
                 Ok(Self {
-                    // SAFETY: each signature is the one in cuda.h, and `Api` keeps the library loaded.
+                    // SAFETY: each signature is the one in cuda.h, and the library is never unloaded.
                     $($name: *unsafe { library.get(stringify!($name).as_bytes()) }.map_err(|_| stringify!($name))?,)*
                     // SAFETY: as above.
                     cuCtxRecordEvent: unsafe { library.get(b"cuCtxRecordEvent") }.ok().map(|symbol| *symbol),
-                    _library: library,
                 })
             }
         }
@@ -141,6 +147,7 @@ entry_points! {
     cuDeviceCanAccessPeer(*mut c_int, c_int, c_int);
     cuDevicePrimaryCtxRetain(*mut Opaque, c_int);
     cuCtxGetDevice(*mut c_int);
+    cuCtxGetId(Opaque, *mut u64);
     cuCtxGetCurrent(*mut Opaque);
     cuCtxPushCurrent_v2(Opaque);
     cuCtxPopCurrent_v2(*mut Opaque);
@@ -200,9 +207,16 @@ pub(super) enum Missing {
 }
 
 impl Api {
-    /// The initialized driver.
+    /// The initialized driver. It serves only the process that began to load it.
     pub fn get() -> Result<&'static Self, Missing> {
         static API: OnceLock<Result<Api, Missing>> = OnceLock::new();
+        static LOADER: AtomicU32 = AtomicU32::new(0);
+        // A child would wait for ever for a load that its parent had begun. One that failed has failed for it too.
+        if !Process::first_at(&LOADER).is_current() && !matches!(API.get(), Some(Err(_))) {
+            let why = "the parent had begun to load the NVIDIA driver before the fork, so this child cannot use it: \
+                       start the child with spawn or exec, or ask for the host backend";
+            return Err(Missing::Broken(Error::Unavailable(why.into())));
+        }
         API.get_or_init(Self::load).as_ref().map_err(Missing::clone)
     }
 
@@ -210,14 +224,25 @@ impl Api {
         // SAFETY: the driver's initializers are made to run in any process.
         let library = unsafe { Library::new("libcuda.so.1") }
             .map_err(|error| Missing::NoGpu(format!("the NVIDIA driver could not be loaded ({error})")))?;
-        let api = Self::bind(library).map_err(|name| {
-            Missing::Broken(Error::Unavailable(format!(
-                "the NVIDIA driver is too old: it lacks {name}. Install one for CUDA 12.0 or later"
-            )))
-        })?;
+        // Even a driver that fails to start may leave threads and handlers behind.
+        let library = ManuallyDrop::new(library);
+        let unusable = |why: String| Missing::Broken(Error::Unavailable(why));
+        let too_old =
+            |how| unusable(format!("the NVIDIA driver is too old: {how}. Install one for CUDA 12.0 or later"));
+        if let Some(version) = version_of(&library).filter(|&version| version < OLDEST_VERSION) {
+            return Err(too_old(format!("it is for CUDA {}.{}", version / 1000, version % 1000 / 10)));
+        }
+        let api = Self::bind(&library).map_err(|name| too_old(format!("it lacks {name}")))?;
+        let (no_device, mut count) = (|| Missing::NoGpu("the NVIDIA driver finds no device".into()), 0);
         // SAFETY: takes no pointer.
         match unsafe { (api.cuInit)(0) } {
-            NO_DEVICE | STUB_LIBRARY => Err(Missing::NoGpu("the NVIDIA driver finds no device".into())),
+            NO_DEVICE | STUB_LIBRARY => Err(no_device()),
+            NOT_INITIALIZED => Err(unusable(format!(
+                "{}. If this is the child of a fork, and its parent had used CUDA, start it with spawn or exec",
+                api.error("cuInit", NOT_INITIALIZED)
+            ))),
+            // SAFETY: the pointer is to a local.
+            SUCCESS if unsafe { (api.cuDeviceGetCount)(&mut count) } == SUCCESS && count == 0 => Err(no_device()),
             status => api.check("cuInit", status).map(|()| api).map_err(Missing::Broken),
         }
     }
@@ -244,4 +269,13 @@ impl Api {
         let known = unsafe { ((self.cuGetErrorString)(status, &mut text) == SUCCESS).then(|| CStr::from_ptr(text)) };
         Error::driver(call, status, known.unwrap_or(c"unknown error").to_string_lossy())
     }
+}
+
+/// Asked before the other calls are bound, as an old driver lacks some of them.
+fn version_of(library: &Library) -> Option<c_int> {
+    let mut version = 0;
+    // SAFETY: the signature is the one in cuda.h, and the pointer is to a local. The call needs no `cuInit`.
+    let status =
+        unsafe { library.get::<unsafe extern "C" fn(*mut c_int) -> Status>(b"cuDriverGetVersion").ok()?(&mut version) };
+    (status == SUCCESS && version > 0).then_some(version)
 }

@@ -37,7 +37,7 @@ macro_rules! call_in_context {
 /// much as the call, so that is done only for a default stream, or if the driver insists.
 macro_rules! call_on_stream {
     ($cuda:expr, $stream:expr, $name:ident($($argument:expr),*)) => {
-        match ($stream.0 > RawStream::PER_THREAD).then(|| ($cuda.api.$name)($($argument),*)) {
+        match ($stream.0 > RawStream::PER_THREAD && !$cuda.context_is_gone()).then(|| ($cuda.api.$name)($($argument),*)) {
             None | Some(api::INVALID_CONTEXT) => call_in_context!($cuda, $name($($argument),*)),
             Some(status) => $cuda.api.check(stringify!($name), status),
         }
@@ -46,6 +46,7 @@ macro_rules! call_on_stream {
 
 // After the macros, which it uses.
 mod capture;
+mod reset;
 mod whole;
 
 pub(crate) struct Cuda {
@@ -53,6 +54,7 @@ pub(crate) struct Cuda {
     device: c_int,
     /// Retained for the life of the process: at exit the driver may be gone before we are.
     context: Opaque,
+    context_id: u64,
     has_pages: bool,
     /// What a shareable handle is created with, until the driver refuses it.
     shared: Properties,
@@ -94,7 +96,7 @@ impl Cuda {
             Missing::Broken(error) => error,
         })?;
         let (mut count, mut device, mut context, mut page) = (0, 0, 0, NOMINAL_PAGE);
-        let mut name = [0u8; 256];
+        let (mut name, mut context_id) = ([0u8; 256], 0);
         // SAFETY: every pointer is to a local of the type that the driver writes, and `name` keeps its last 0.
         unsafe {
             call!(api, cuDeviceGetCount(&mut count))?;
@@ -106,6 +108,7 @@ impl Cuda {
             call!(api, cuDeviceGet(&mut device, ordinal as c_int))?;
             call!(api, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
             call!(api, cuDevicePrimaryCtxRetain(&mut context, device))?;
+            call!(api, cuCtxGetId(context, &mut context_id))?;
         }
         let supports = |attribute| api.supports(device, attribute);
         let (has_pages, plain) = (supports(api::ATTRIBUTE_VIRTUAL_MEMORY), Properties::on(device));
@@ -120,6 +123,7 @@ impl Cuda {
             api,
             device,
             context,
+            context_id,
             has_pages,
             shared,
             sharing_refused: AtomicBool::new(false),
@@ -131,6 +135,7 @@ impl Cuda {
 
     #[inline]
     fn enter(&self) -> Result<Entered> {
+        self.check_context()?;
         self.enter_context(self.context)
     }
 
@@ -167,6 +172,10 @@ impl Driver for Cuda {
         // SAFETY: the pointers are to locals.
         unsafe { call_in_context!(self, cuMemGetInfo_v2(&mut free, &mut total)) }?;
         Ok(Memory { free_bytes: free as u64, total_bytes: total as u64 })
+    }
+
+    fn was_reset(&self) -> bool {
+        self.context_is_gone()
     }
 
     fn has_pages(&self) -> bool {
@@ -323,6 +332,7 @@ impl Driver for Cuda {
 
     fn has_passed(&self, event: &Event) -> Result<bool> {
         let _relaxed = self.relax();
+        self.check_context()?;
         // SAFETY: an `Event` is alive.
         let query = || unsafe { (self.api.cuEventQuery)(event.0) };
         let status = match query() {

@@ -95,6 +95,7 @@ unsafe impl<R: Resource> Resource for FailureCallback<R> {
     }
 
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        self.device().process().check()?;
         let mut attempt = 1;
         loop {
             match self.upstream.allocate_aligned(size, align, stream) {

@@ -139,7 +139,7 @@ unsafe impl<R: Resource> Resource for Guarded<R> {
     }
 
     fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        if block.size() == 0 {
+        if block.size() == 0 || self.device().is_inherited() {
             return Ok(());
         }
         if let Err(error) = self.issuer.check(&block).and_then(|()| stream.check_device(self.device())) {
@@ -166,6 +166,9 @@ unsafe impl<R: Resource> Resource for Guarded<R> {
 
 impl<R: Resource> Drop for Guarded<R> {
     fn drop(&mut self) {
+        if self.device().is_inherited() {
+            return;
+        }
         for (_, entry) in locked(&self.live).drain() {
             let _ = self.upstream.device().driver().destroy_event(entry.last_write);
         }

@@ -68,6 +68,7 @@ unsafe impl<R: Resource> Resource for Limit<R> {
     }
 
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        self.device().process().check()?;
         check_align(align)?;
         let add = |live: u64| live.checked_add(size).filter(|&sum| sum <= self.limit);
         self.live.fetch_update(AcqRel, Acquire, add).map_err(|live| self.refusal(size, live))?;

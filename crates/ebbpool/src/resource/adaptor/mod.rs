@@ -3,6 +3,9 @@
 //! Each passes a trim down, takes nothing for size 0, and is as it was after a failed free. None runs your code,
 //! or its upstream's, under a lock. Free a block through the same adaptors that allocated it.
 //!
+//! In the child of a fork, an [inherited](crate::Device::is_inherited) one takes none of its locks. It ignores frees,
+//! refuses the rest, writes nothing and reports no blocks.
+//!
 //! ```
 //! use ebbpool::adaptor::{Limit, Statistics};
 //! use ebbpool::{Device, Pool, Resource, Stream};

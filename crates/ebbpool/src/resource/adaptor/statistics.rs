@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::Result;
+use crate::fork::Process;
 use crate::lock::locked;
 use crate::resource::{Resource, Trimmed, Wait};
 use crate::stream::Stream;
@@ -101,16 +102,20 @@ impl<R: Resource> Statistics<R> {
 
     /// The figures since it was made.
     pub fn tally(&self) -> Tally {
-        locked(&self.tallies).whole
+        if self.device().is_inherited() { Tally::default() } else { locked(&self.tallies).whole }
     }
 
     /// Starts another count from zero, which lasts until the result is dropped.
     pub fn scope(&self) -> StatisticsScope<'_> {
+        let process = self.device().process();
+        if !process.is_current() {
+            return StatisticsScope { tallies: &self.tallies, number: 0, process };
+        }
         let mut tallies = locked(&self.tallies);
         tallies.newest += 1;
         let number = tallies.newest;
         tallies.scopes.push((number, Tally::default()));
-        StatisticsScope { tallies: &self.tallies, number }
+        StatisticsScope { tallies: &self.tallies, number, process }
     }
 }
 
@@ -120,11 +125,15 @@ impl<R: Resource> Statistics<R> {
 pub struct StatisticsScope<'a> {
     tallies: &'a Mutex<Tallies>,
     number: u64,
+    process: Process,
 }
 
 impl StatisticsScope<'_> {
     /// The figures since it began.
     pub fn tally(&self) -> Tally {
+        if !self.process.is_current() {
+            return Tally::default();
+        }
         let tallies = locked(self.tallies);
         tallies.scopes[tallies.position(self.number)].1
     }
@@ -132,6 +141,9 @@ impl StatisticsScope<'_> {
 
 impl Drop for StatisticsScope<'_> {
     fn drop(&mut self) {
+        if !self.process.is_current() {
+            return;
+        }
         let mut tallies = locked(self.tallies);
         let position = tallies.position(self.number);
         tallies.scopes.remove(position);
@@ -145,6 +157,7 @@ unsafe impl<R: Resource> Resource for Statistics<R> {
     }
 
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        self.device().process().check()?;
         let block = self.upstream.allocate_aligned(size, align, stream)?;
         if size > 0 {
             locked(&self.tallies).change(u64::MAX, |tally| tally.allocated(size));
@@ -154,7 +167,7 @@ unsafe impl<R: Resource> Resource for Statistics<R> {
 
     fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
         let size = block.size();
-        if size == 0 {
+        if size == 0 || self.device().is_inherited() {
             return self.upstream.free(block, stream);
         }
         let newest = locked(&self.tallies).change(u64::MAX, |tally| tally.lower(size));

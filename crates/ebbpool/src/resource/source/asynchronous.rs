@@ -40,6 +40,7 @@ impl Async {
 
     /// The memory that the driver says its pool holds, live and free.
     pub fn held_bytes(&self) -> Result<u64> {
+        self.device().process().check()?;
         self.driver().held_by(&self.pool)
     }
 

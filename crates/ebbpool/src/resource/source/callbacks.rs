@@ -82,7 +82,7 @@ unsafe impl Resource for Callbacks {
     }
 
     fn trim_with(&self, _: u64, _: Wait) -> Result<Trimmed> {
-        Ok(Trimmed::default())
+        self.device().process().check().map(|()| Trimmed::default())
     }
 }
 

@@ -33,8 +33,9 @@ impl Fence {
 
 impl Drop for Fence {
     fn drop(&mut self) {
+        let event = self.event.take().filter(|_| !self.device.is_inherited());
         // If the driver will not take it back, there is nobody left to tell.
-        let _ = self.event.take().map(|event| self.device.driver().destroy_event(event));
+        let _ = event.map(|event| self.device.driver().destroy_event(event));
     }
 }
 

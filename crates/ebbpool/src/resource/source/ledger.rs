@@ -70,12 +70,13 @@ impl Request {
 
 impl<T> Ledger<T> {
     pub fn new(device: &Device, on_device: bool) -> Result<Self> {
+        device.process().check()?;
         let book = Mutex::new(Book { live: FxHashMap::default(), strays: Vec::new(), totals: Totals::default() });
         Ok(Self { device: device.clone(), issuer: Issuer::new()?, on_device, book })
     }
 
     pub fn totals(&self) -> Totals {
-        locked(&self.book).totals
+        if self.device.is_inherited() { Totals::default() } else { locked(&self.book).totals }
     }
 
     /// Checks a request, and if it needs memory, makes a block of what `take` gets.
@@ -106,7 +107,7 @@ impl<T> Ledger<T> {
         stream: &Stream,
         give_back: impl FnOnce(&T) -> Result<()>,
     ) -> Result<(), FreeError> {
-        if block.size() == 0 {
+        if block.size() == 0 || self.device.is_inherited() {
             return Ok(());
         }
         // Unlisted first, as another thread may get this address the moment that it is given back.

@@ -78,7 +78,7 @@ macro_rules! whole_source {
             }
 
             fn trim_with(&self, _: u64, _: $crate::Wait) -> Result<$crate::Trimmed> {
-                Ok($crate::Trimmed::default())
+                self.0.ledger.device.process().check().map(|()| $crate::Trimmed::default())
             }
         }
 

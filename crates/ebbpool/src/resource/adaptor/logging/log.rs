@@ -5,20 +5,22 @@
 
 use std::cell::Cell;
 use std::io::Write;
+use std::mem::ManuallyDrop;
 
 use super::journal::Journal;
 use super::row::{Action, Row};
 use crate::block::{Block, FreeError};
 use crate::error::Result;
+use crate::fork::Process;
 use crate::resource::adaptor::Finally;
 
 /// For the C interface, which has more ways to allocate and free than a resource, and not part of this crate's.
 #[doc(hidden)]
-pub struct Log(Journal);
+pub struct Log(ManuallyDrop<Journal>, Process);
 
 impl Log {
     pub fn new(writer: impl Write + Send + 'static) -> Result<Self> {
-        Journal::new(Box::new(writer)).map(Self)
+        Journal::new(Box::new(writer)).map(|journal| Self(ManuallyDrop::new(journal), Process::current()))
     }
 
     /// Call it before anyone can free the block.
@@ -44,5 +46,15 @@ impl Log {
 
     pub fn flush(&self) -> Result<()> {
         self.0.flush()
+    }
+}
+
+impl Drop for Log {
+    /// In the child of a fork, even dropping the writer could write the parent's buffered rows a second time.
+    fn drop(&mut self) {
+        if self.1.is_current() {
+            // SAFETY: this is its last use.
+            unsafe { ManuallyDrop::drop(&mut self.0) };
+        }
     }
 }

@@ -43,6 +43,7 @@ impl<R: Resource> Logging<R> {
     /// Writes all rows so far and flushes the writer. It waits for frees that other threads have begun.
     /// Once the writer has failed, every call returns that error.
     pub fn flush(&self) -> Result<()> {
+        self.device().process().check()?;
         self.log.flush()
     }
 }
@@ -54,12 +55,16 @@ unsafe impl<R: Resource> Resource for Logging<R> {
     }
 
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        self.device().process().check()?;
         let result = self.upstream.allocate_aligned(size, align, stream);
         self.log.allocated(&result, size, stream.as_raw());
         result
     }
 
     fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+        if self.device().is_inherited() {
+            return Ok(());
+        }
         self.log.free(block, stream.as_raw(), |block| self.upstream.free(block, stream))
     }
 

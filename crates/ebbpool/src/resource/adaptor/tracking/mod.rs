@@ -60,6 +60,7 @@ impl<R: Resource> Tracking<R> {
 
     /// Names a live block in lists, reports and errors, in place of any earlier label.
     pub fn label(&self, block: &Block, label: impl Into<Arc<str>>) -> Result<()> {
+        self.device().process().check()?;
         let label = label.into();
         if let Some(entry) = locked(&self.table).find(block)? {
             entry.label = Some(label);
@@ -69,6 +70,9 @@ impl<R: Resource> Tracking<R> {
 
     /// The live blocks, oldest first. Empty ones are not tracked.
     pub fn live_blocks(&self) -> Vec<LiveBlock> {
+        if self.device().is_inherited() {
+            return Vec::new();
+        }
         let mut live: Vec<_> = locked(&self.table).entries().map(|entry| (entry.serial, entry.describe())).collect();
         live.sort_unstable_by_key(|&(serial, _)| serial);
         live.into_iter().map(|(_, block)| block).collect()
@@ -96,6 +100,7 @@ impl<R: Resource> Tracking<R> {
         blocks: impl IntoIterator<Item = &'a mut Block>,
         relocate: impl FnOnce(&mut [Block]) -> Result<T>,
     ) -> Result<T> {
+        self.device().process().check()?;
         let mut loan = Loan { table: &self.table, lenders: Vec::new(), real: Vec::new() };
         for block in blocks {
             let mut entry = locked(&self.table).take(block)?;
@@ -134,6 +139,7 @@ unsafe impl<R: Resource> Resource for Tracking<R> {
     }
 
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        self.device().process().check()?;
         let real = self.upstream.allocate_aligned(size, align, stream)?;
         let backtrace = self.backtraces.then(|| Arc::new(Backtrace::force_capture()));
         let mut table = locked(&self.table);
@@ -142,6 +148,9 @@ unsafe impl<R: Resource> Resource for Tracking<R> {
     }
 
     fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
+        if self.device().is_inherited() {
+            return Ok(());
+        }
         let taken = locked(&self.table).take(&block);
         let entry = match taken {
             Ok(Some(entry)) => entry,
