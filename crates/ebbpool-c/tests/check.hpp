@@ -12,6 +12,10 @@
 #include <string>
 #include <vector>
 
+#if __has_include(<valgrind/valgrind.h>)
+#include <valgrind/valgrind.h>
+#endif
+
 constexpr std::size_t MiB = std::size_t{1} << 20;
 
 inline void require(bool holds, const char* what, const char* file, int line) {
@@ -46,6 +50,15 @@ bool throws(Work work) {
   return false;
 }
 
+// A test's own child abandons what it inherits of the library, on purpose. Valgrind would take that for leaks.
+inline void note_fork() {
+  static int depth = 0;
+  if (++depth == 1) return;
+#ifdef VALGRIND_CLO_CHANGE
+  VALGRIND_CLO_CHANGE("--leak-check=no");
+#endif
+}
+
 // Whether `work`, in a forked child that then exits normally, ends with status 0. The alarm ends a deadlock.
 template <class Work>
 bool succeeds_in_a_child(Work work) {
@@ -53,6 +66,7 @@ bool succeeds_in_a_child(Work work) {
   const pid_t child = fork();
   if (child == 0) {
     alarm(200);
+    note_fork();
     work();
     std::exit(EXIT_SUCCESS);
   }

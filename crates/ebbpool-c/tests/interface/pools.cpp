@@ -62,8 +62,10 @@ TEST(threads_get_one_default_pool_until_another_is_set) {
   OK(ebbpool_set_default_pool(rig.pool));
   CHECK(!is_default(found[0]) && is_default(rig.pool));
   CHECK(succeeds_in_a_child([&] { CHECK(!is_default(rig.pool)); }));
+  OK(ebbpool_pool_release(found[0]));
   OK(ebbpool_default_pool(0, found));
   CHECK(found[0] == rig.pool);
+  OK(ebbpool_pool_release(found[0]));
   INVALID(ebbpool_default_pool(-2, found), "-2");
 }
 
