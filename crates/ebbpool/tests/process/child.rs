@@ -37,7 +37,8 @@ pub fn cuda(case: fn()) {
     let required = env::var_os("EBBPOOL_TEST_GPU").is_some_and(|value| value == "required");
     assert!(!required, "EBBPOOL_TEST_GPU=required, but: {}", Device::cuda(0).unwrap_err());
     // The test runner hides what `eprintln!` prints, but not this.
-    writeln!(std::io::stderr(), "no GPU: {} is skipped, and shows as ok", thread::current().name().unwrap()).unwrap();
+    let note = format!("no GPU: {} is skipped, and shows as ok\n", thread::current().name().unwrap());
+    std::io::stderr().write_all(note.as_bytes()).unwrap();
 }
 
 /// What the process finds as `libcuda.so.1`.

@@ -35,10 +35,10 @@ fn after_a_reset_the_release_thread_touches_nothing_that_is_gone() {
     let (device, stream) = gpu();
     let pool = Pool::builder(&device).release(Release::Immediate).build().unwrap();
     let block = pool.allocate(4 << 20, &stream).unwrap();
-    // A reset must not overlap a call on a stream or an event, so the thread is kept at its first call.
-    driver::hold(c"release thread");
     driver::stall();
     pool.free(block, &stream).unwrap();
+    // A reset must not overlap a call on a stream or an event, so the thread is kept between two of its polls.
+    driver::hold(c"cuThreadExchangeStreamCaptureMode");
     crate::wait_until(driver::is_holding);
     driver::reset();
     driver::start_again();

@@ -44,7 +44,7 @@ static void begin(const char* call) {
   if (owner && owner != getpid()) crash(call, "in a forked child");
   if (failure == DEINITIALIZED && on_release_thread()) crash(call, "on the release thread, after the shutdown");
   const char* held = hold;
-  if (held && strcmp(held, on_release_thread() ? "release thread" : call) == 0) {
+  if (held && (strcmp(held, call) == 0 || (strcmp(held, "release thread") == 0 && on_release_thread()))) {
     for (holding = 1; hold;) usleep(1000);
     holding = 0;
   }
