@@ -3,12 +3,11 @@
 //! Take locks and thread-locals from here, and any atomic that another thread acts on. A mere counter can be std's.
 
 pub(crate) use std::cell::Cell;
-use std::sync::LazyLock;
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, compiler_fence};
 pub(crate) use std::sync::{Condvar, Mutex, MutexGuard, RwLock};
 pub(crate) use std::thread::{self, park, park_timeout};
 pub(crate) use std::thread_local;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// An atomic pointer in a `static`.
 pub(crate) type StaticPtr<T> = AtomicPtr<T>;
@@ -19,8 +18,11 @@ pub(crate) fn unpark(thread: &thread::Thread) {
 
 /// The time since some fixed moment.
 pub(crate) fn uptime() -> Duration {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    START.elapsed()
+    // An `Instant` would need a start in a `LazyLock`, which a fork could leave running for ever.
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a local, and every kernel has this clock.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 
 /// Waits between two polls. It comes to naps, in case the other thread is in the driver or preempted.

@@ -41,7 +41,7 @@ macro_rules! call_in_context {
 /// much as the call, so that is done only for a default stream, or if the driver insists.
 macro_rules! call_on_stream {
     ($cuda:expr, $stream:expr, $name:ident($($argument:expr),*)) => {
-        match (!$stream.is_default()).then(|| ($cuda.api.$name)($($argument),*)) {
+        match (!$stream.is_default() && !$cuda.context_is_gone()).then(|| ($cuda.api.$name)($($argument),*)) {
             None | Some(api::INVALID_CONTEXT) => call_in_context!($cuda, $name($($argument),*)),
             Some(status) => $cuda.api.check(stringify!($name), status),
         }
@@ -50,6 +50,7 @@ macro_rules! call_on_stream {
 
 // After the macros, which it uses.
 mod capture;
+mod reset;
 mod sharing;
 mod whole;
 
@@ -58,6 +59,7 @@ pub(crate) struct Cuda {
     device: c_int,
     /// Retained for the life of the process: at exit the driver may be gone before we are.
     context: Opaque,
+    context_id: u64,
     has_pages: bool,
     /// What a shareable handle is created with, once that has been tried out.
     shared: OnceLock<Properties>,
@@ -98,7 +100,7 @@ impl Cuda {
             Missing::Broken(error) => error,
         })?;
         let (mut count, mut device, mut context, mut page) = (0, 0, 0, NOMINAL_PAGE);
-        let mut name = [0u8; 256];
+        let (mut name, mut context_id) = ([0u8; 256], 0);
         // SAFETY: every pointer is to a local of the type that the driver writes, and `name` keeps its last 0.
         unsafe {
             call!(api, cuDeviceGetCount(&mut count))?;
@@ -110,6 +112,7 @@ impl Cuda {
             call!(api, cuDeviceGet(&mut device, ordinal as c_int))?;
             call!(api, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
             call!(api, cuDevicePrimaryCtxRetain(&mut context, device))?;
+            call!(api, cuCtxGetId(context, &mut context_id))?;
         }
         let (has_pages, plain) = (api.supports(device, api::ATTRIBUTE_VIRTUAL_MEMORY), Properties::on(device));
         if has_pages {
@@ -118,11 +121,12 @@ impl Cuda {
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
         let (shared, pageable) = Default::default();
-        Ok(Self { api, device, context, has_pages, shared, pageable, name, page: page as u64 })
+        Ok(Self { api, device, context, context_id, has_pages, shared, pageable, name, page: page as u64 })
     }
 
     #[inline]
     fn enter(&self) -> Result<Entered> {
+        self.check_context()?;
         self.enter_context(self.context)
     }
 
@@ -175,6 +179,10 @@ impl Driver for Cuda {
         // SAFETY: the pointers are to locals.
         unsafe { call_in_context!(self, cuMemGetInfo_v2(&mut free, &mut total)) }?;
         Ok(Memory { free_bytes: free as u64, total_bytes: total as u64 })
+    }
+
+    fn was_reset(&self) -> bool {
+        self.context_is_gone()
     }
 
     fn has_pages(&self) -> bool {
@@ -356,6 +364,7 @@ impl Driver for Cuda {
 
     fn has_passed(&self, event: &Event) -> Result<bool> {
         let _relaxed = self.relax();
+        self.check_context()?;
         // SAFETY: an `Event` is alive.
         let query = || unsafe { (self.api.cuEventQuery)(event.0) };
         let status = match query() {

@@ -6,6 +6,7 @@
 use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::Result;
+use crate::fork::Process;
 use crate::lock::locked;
 use crate::lock::sync::Mutex;
 use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
@@ -100,16 +101,20 @@ impl<R: Resource> Statistics<R> {
 
     /// The figures since it was made.
     pub fn tally(&self) -> Tally {
-        locked(&self.tallies).whole
+        if self.device().is_inherited() { Tally::default() } else { locked(&self.tallies).whole }
     }
 
     /// Starts another count from zero, which lasts until the result is dropped.
     pub fn scope(&self) -> StatisticsScope<'_> {
+        let process = self.device().process();
+        if !process.is_current() {
+            return StatisticsScope { tallies: &self.tallies, number: 0, process };
+        }
         let mut tallies = locked(&self.tallies);
         tallies.newest += 1;
         let number = tallies.newest;
         tallies.scopes.push((number, Tally::default()));
-        StatisticsScope { tallies: &self.tallies, number }
+        StatisticsScope { tallies: &self.tallies, number, process }
     }
 }
 
@@ -119,11 +124,15 @@ impl<R: Resource> Statistics<R> {
 pub struct StatisticsScope<'a> {
     tallies: &'a Mutex<Tallies>,
     number: u64,
+    process: Process,
 }
 
 impl StatisticsScope<'_> {
     /// The figures since it began.
     pub fn tally(&self) -> Tally {
+        if !self.process.is_current() {
+            return Tally::default();
+        }
         let tallies = locked(self.tallies);
         tallies.scopes[tallies.position(self.number)].1
     }
@@ -131,6 +140,9 @@ impl StatisticsScope<'_> {
 
 impl Drop for StatisticsScope<'_> {
     fn drop(&mut self) {
+        if !self.process.is_current() {
+            return;
+        }
         let mut tallies = locked(self.tallies);
         let position = tallies.position(self.number);
         tallies.scopes.remove(position);
@@ -144,6 +156,7 @@ unsafe impl<R: Resource> Resource for Statistics<R> {
     }
 
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        self.device().process().check()?;
         let block = self.upstream.allocate_aligned(size, align, stream)?;
         if size > 0 {
             locked(&self.tallies).change(u64::MAX, |tally| tally.allocated(size));
@@ -153,7 +166,7 @@ unsafe impl<R: Resource> Resource for Statistics<R> {
 
     passes_frees_on!(|self, block, how| {
         let size = block.size();
-        if size == 0 {
+        if size == 0 || self.device().is_inherited() {
             return how.on(&self.upstream, block);
         }
         let newest = locked(&self.tallies).change(u64::MAX, |tally| tally.lower(size));
