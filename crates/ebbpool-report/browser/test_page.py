@@ -274,6 +274,8 @@ def test_a_snapshot_with_no_trace_has_maps_and_no_timeline(open_report):
     assert facts(page.locator(".map").first)["Live"] == "8.00 MiB"
     expect(page.locator("#over-time")).to_be_hidden()
     expect(page.locator("#slider")).to_be_hidden()
+    expect(page.locator("#breakdowns h2")).to_have_text(["Live"])
+    expect(page.locator("#pinning")).not_to_contain_text("after operation")
 
 
 def test_an_empty_log_has_only_a_verdict(open_report):

@@ -7,6 +7,8 @@
  * @property {string} title
  * @property {number} ops
  * @property {number} earlier The first operations, which stand for blocks that were live before the recording.
+ * @property {boolean} is_still Whether there is one moment only.
+ * @property {?Object<string, number>} pool The figures of a running pool with no log.
  * @property {number} peak_at
  * @property {string} recorder
  * @property {Figures} figures

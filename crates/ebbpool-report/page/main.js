@@ -7,7 +7,7 @@ function main() {
     if (!report.ops) return;
 
     const moment = new Moment();
-    if (report.ops > report.earlier) {
+    if (!report.is_still) {
         byId("over-time").hidden = false;
         new Timeline(moment);
     }
@@ -21,8 +21,9 @@ function main() {
     moment.choose(report.failures[0]?.at ?? report.peak_at);
 
     byId("breakdowns").hidden = false;
-    showBreakdown(byId("peak"), "Live at the peak", report.peak, "Nothing was live.");
-    showBreakdown(byId("never-freed"), "Never freed", report.never_freed, "Every block was freed.");
+    showBreakdown(byId("peak"), report.is_still ? "Live" : "Live at the peak", report.peak, "Nothing was live.");
+    if (report.is_still) byId("never-freed").remove();
+    else showBreakdown(byId("never-freed"), "Never freed", report.never_freed, "Every block was freed.");
     showPinning(maps, moment);
 }
 

@@ -33,7 +33,7 @@ function showMomentControls(moment) {
     const slider = byId("slider");
     slider.max = moment.stops.length - 1;
     slider.oninput = () => moment.choose(moment.stops[slider.valueAsNumber]);
-    slider.hidden = byId("jumps").hidden = moment.stops.length < 2;
+    slider.hidden = byId("jumps").hidden = report.is_still || moment.stops.length < 2;
 
     /** @type {(label: string, at: number, failure?: Failure) => HTMLElement} */
     const jump = (label, at, failure) => {
@@ -53,7 +53,7 @@ function showMomentControls(moment) {
         const seconds = secondsAt(at);
         const time = seconds === null ? "" : ` · ${formatSeconds(seconds)}`;
         const snapped = asked === at ? "" : `, the nearest kept to ${formatCount(asked)}`;
-        const label = report.earlier === report.ops ? "" : `After operation ${formatCount(at)}${snapped}${time}`;
+        const label = report.is_still ? "" : `After operation ${formatCount(at)}${snapped}${time}`;
         byId("moment").textContent = label;
         slider.value = moment.index;
         slider.setAttribute("aria-valuetext", label);

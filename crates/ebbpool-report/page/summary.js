@@ -1,28 +1,49 @@
 // The figures beside the verdict.
 
 function showSummary() {
-    const { figures, recorder } = report;
-    const live = figures.peak_live_bytes;
-    const limit = figures.smallest_limit_bytes;
-    const compared = [
-        { label: "Peak live", bytes: live, colour: "live" },
-        { label: `Most held by ${recorder}`, bytes: figures.recorded_peak_held_bytes, colour: "recorded" },
-        limit === null
-            ? { label: "Most held by ebbpool", bytes: figures.peak_held_bytes, colour: "pool" }
-            : { label: "Smallest limit for ebbpool", bytes: limit, colour: "pool" },
-    ].filter(({ bytes }) => bytes !== null);
+    const [compared, counts] = report.pool ? poolFigures(report.pool) : traceFigures(report);
     const longest = Math.max(...compared.map(({ bytes }) => bytes));
-
-    for (const { label, bytes, colour } of compared) {
+    for (const { label, bytes, colour, live } of compared) {
         const excess = live > 0 && bytes > live && element("small", {}, `${formatShare(bytes - live, live)} more`);
         const line = element("p", {}, element("span", {}, label), element("b", {}, excess, formatBytes(bytes)));
         byId("comparison").append(element("div", { className: "compared" }, line, bar(bytes, longest, colour)));
     }
-    showFigures(byId("figures"), [
+    showFigures(byId("figures"), counts);
+    byId("key").hidden = false;
+}
+
+/** The bars, each with the live bytes that it is compared with, and the counts. @param {PageData} data */
+function traceFigures({ figures, recorder, is_still }) {
+    const live = figures.peak_live_bytes;
+    const limit = figures.smallest_limit_bytes;
+    const compared = [
+        { label: is_still ? "Live" : "Peak live", bytes: live, colour: "live" },
+        { label: `Most held by ${recorder}`, bytes: figures.recorded_peak_held_bytes, colour: "recorded", live },
+        limit === null
+            ? { label: "Most held by ebbpool", bytes: figures.peak_held_bytes, colour: "pool", live }
+            : { label: "Smallest limit for ebbpool", bytes: limit, colour: "pool", live },
+    ];
+    const counts = [
         ["Allocations", formatCount(figures.allocations)],
         ["Frees", formatCount(figures.frees)],
         ["Failures", formatCount(figures.recorded_failures)],
         ["Live at the end", formatBytes(figures.end_live_bytes)],
-    ]);
-    byId("key").hidden = false;
+    ];
+    return [compared.filter(({ bytes }) => bytes !== null), counts];
+}
+
+/** @param {Object<string, number>} pool */
+function poolFigures(pool) {
+    const compared = [
+        { label: "Live", bytes: pool.live_bytes, colour: "live" },
+        { label: "Held", bytes: pool.held_bytes, colour: "pool", live: pool.live_bytes },
+        { label: "Peak live", bytes: pool.peak_live_bytes, colour: "live" },
+        { label: "Peak held", bytes: pool.peak_held_bytes, colour: "pool", live: pool.peak_live_bytes },
+    ];
+    const counts = [
+        ["Allocations", formatCount(pool.allocations)],
+        ["Frees", formatCount(pool.frees)],
+        ["Failures", formatCount(pool.failures)],
+    ];
+    return [compared, counts];
 }

@@ -110,8 +110,8 @@ function pinningTable({ name, pinning }, longest, moment) {
         "p",
         { className: "lead" },
         `A ${unit} cannot go back while any block in it is live. `,
-        `That keeps ${formatBytes(total_bytes)} of free memory held `,
-        button(`after operation ${formatCount(at)}`, see, "link"),
+        `That keeps ${formatBytes(total_bytes)} of free memory held`,
+        ...(report.is_still ? [] : [" ", button(`after operation ${formatCount(at)}`, see, "link")]),
         ".",
     );
     const rows = pinning.rows.map(({ size, pinned_bytes, born, site, stream }) => ({

@@ -10,6 +10,7 @@ use crate::census::{Census, Live};
 use crate::sites::Sites;
 
 const GROUPS: usize = 40;
+const EARLIER: &str = "(allocated before the recording)";
 
 /// Each class of size ends at this many times its start.
 const CLASS_BITS: u32 = 2;
@@ -41,12 +42,14 @@ impl Group {
 
 impl Breakdown {
     pub fn new(census: &Census, streams: &[String], sites: &mut Sites) -> Self {
-        let mut stacks: Vec<_> = sum_by(census, |block| block.site).into_iter().collect();
+        let mut stacks: Vec<_> =
+            sum_by(census, |block| Some((block.site?, sites.is_earlier(block)))).into_iter().collect();
         stacks.sort_by_key(|(_, group)| Reverse(group.bytes));
         let mut by_name = BTreeMap::<String, Group>::new();
-        for (site, stack) in stacks.into_iter().filter_map(|(site, stack)| Some((site?, stack))) {
+        for ((site, is_earlier), stack) in stacks.into_iter().filter_map(|(site, stack)| Some((site?, stack))) {
             let first = Group { site: Some(site), ..Group::default() };
-            by_name.entry(sites.name(site)).or_insert(first).add(stack.bytes, stack.blocks);
+            let name = if is_earlier { EARLIER.into() } else { sites.name(site) };
+            by_name.entry(name).or_insert(first).add(stack.bytes, stack.blocks);
         }
         let mut by_site = largest(by_name.into_iter().map(|(name, group)| Group { name, ..group }));
         by_site.iter_mut().for_each(|group| group.site = sites.number(group.site));

@@ -3,7 +3,6 @@
 use crate::diagnosis::Cause;
 use crate::survey::Survey;
 use crate::verdict::Verdict;
-use crate::words::SHOWN_FAILURES;
 
 const TEMPLATE: &str = include_str!("../page/page.html");
 const STYLE: &str = include_str!("../page/style.css");
@@ -37,7 +36,7 @@ fn words(verdict: &Verdict) -> String {
     let wrap = |open: &str, text: &str, close: &str| format!("<{open}>{}</{close}>\n", escape(text));
     let list =
         |class, items: String| if items.is_empty() { items } else { format!("<ul class=\"{class}\">\n{items}</ul>\n") };
-    let failures = verdict.failures.iter().take(SHOWN_FAILURES).map(|failure| {
+    let failures = verdict.shown_failures().map(|failure| {
         let class = if failure.cause == Cause::Fragmentation { "fragmentation" } else { "exhaustion" };
         wrap(&format!("li class=\"{class}\""), &verdict.explain(failure), "li")
     });

@@ -9,6 +9,8 @@ use ebbpool_trace::{Details, Frame};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use crate::census::Live;
+
 /// In JSON.
 const BUDGET_BYTES: usize = 1_500_000;
 const DEPTH: usize = 64;
@@ -73,18 +75,28 @@ impl<'a> Sites<'a> {
         Some(*self.numbers.entry(site).or_insert(self.sites.len() as u32 - 1))
     }
 
-    /// The innermost Python frame outside PyTorch itself, or else the most telling native one, or the label.
+    /// Whether `block` has no stack because it is from before the recording.
+    pub fn is_earlier(&self, block: Live) -> bool {
+        block.born <= self.details.earlier
+            && block.site.is_some_and(|site| self.details.sites[site as usize].is_empty())
+    }
+
+    /// The innermost Python frame outside PyTorch itself, or else the step of a backward pass, the most telling native
+    /// frame, or the label.
     pub fn name(&self, site: u32) -> String {
         let stack = || self.details.sites[site as usize].iter().map(|&frame| &self.details.frames[frame as usize]);
         let in_torch = |frame: &Frame| frame.file.contains("/torch/") || frame.file.contains("\\torch\\");
         let is_layer = |frame: &Frame| frame.file.contains("nn/functional") || frame.file.contains("nn/modules");
         let telling = (stack().filter(|frame| is_python(frame)).find(|frame| !in_torch(frame) || is_step(frame)))
             .or_else(|| stack().find(|frame| is_python(frame) && !is_layer(frame)))
-            .or_else(|| stack().find(|frame| is_python(frame)))
-            .or_else(|| stack().find(|frame| frame.name.contains("Backward")))
+            .or_else(|| stack().find(|frame| is_python(frame)));
+        if let Some(step) = telling.is_none().then(|| stack().find_map(backward_step)).flatten() {
+            return step;
+        }
+        let telling = telling
             .or_else(|| stack().find(|frame| !PLUMBING.iter().any(|part| frame.name.contains(part))))
             .or_else(|| stack().next());
-        telling.map_or("unknown".into(), |frame| {
+        telling.map_or("(no call stack)".into(), |frame| {
             let file = Path::new(&frame.file).file_name().and_then(|name| name.to_str()).unwrap_or(&frame.file);
             describe(frame, file)
         })
@@ -108,6 +120,15 @@ fn is_python(frame: &Frame) -> bool {
 /// An optimizer's state is its own, although the line that steps it is the program's.
 fn is_step(frame: &Frame) -> bool {
     frame.file.contains("/optim/")
+}
+
+/// Autograd has a thread of its own with no Python frames, where each step is a class with a method `apply`.
+fn backward_step(frame: &Frame) -> Option<String> {
+    let (class, _) = frame.name.strip_prefix("torch::autograd::")?.split_once("::apply(")?;
+    Some(match class.trim_start_matches("generated::") {
+        "AccumulateGrad" => "gradients (AccumulateGrad)".into(),
+        step => format!("backward pass ({})", shorten(step)),
+    })
 }
 
 fn describe(frame: &Frame, file: &str) -> String {

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use ebbpool::Bytes;
+use ebbpool::{Bytes, Stats};
 use ebbpool_trace::{Format, Op, Trace};
 use serde::Serialize;
 
 use crate::Result;
 use crate::breakdown::Breakdown;
 use crate::census::{Census, live_bytes};
-use crate::diagnosis::Cause;
+use crate::diagnosis::{Cause, judged};
 use crate::map::{KEY_MOMENTS, Map, Mapper};
 use crate::picture::Picture;
 use crate::pinning::Pinning;
@@ -31,6 +31,8 @@ pub struct Survey<'a> {
     title: &'a str,
     ops: usize,
     earlier: usize,
+    is_still: bool,
+    pool: Option<Totals>,
     peak_at: usize,
     recorder: &'static str,
     figures: &'a Verdict,
@@ -43,6 +45,26 @@ pub struct Survey<'a> {
     sites: Vec<Site>,
     frames: Vec<String>,
     streams: Vec<String>,
+}
+
+/// The figures of a running pool with no log, which its blocks do not tell.
+#[derive(Serialize)]
+struct Totals {
+    live_bytes: u64,
+    held_bytes: u64,
+    peak_live_bytes: u64,
+    peak_held_bytes: u64,
+    allocations: u64,
+    frees: u64,
+    failures: u64,
+}
+
+impl Totals {
+    fn of(stats: Stats) -> Self {
+        let Stats { live_bytes, held_bytes, peak_live_bytes, peak_held_bytes, allocations, frees, .. } = stats;
+        let failures = stats.failed_allocations;
+        Self { live_bytes, held_bytes, peak_live_bytes, peak_held_bytes, allocations, frees, failures }
+    }
 }
 
 #[derive(Serialize)]
@@ -62,12 +84,15 @@ impl<'a> Survey<'a> {
         let stream_name = |stream: usize| details.streams.get(stream).map_or(stream.to_string(), |name| shorten(name));
         let streams: Vec<_> = (0..verdict.streams).map(stream_name).collect();
         let peak_at = live_bytes(trace).position(|bytes| bytes == verdict.peak_live_bytes).unwrap_or(0);
-        let limit = verdict.smallest_limit_bytes;
+        let pool = verdict.running.filter(|_| verdict.is_still()).map(|pool| pool.stats);
+        // A replay of only the blocks that a pool has now says nothing of the limit that it needs.
+        let limit = verdict.smallest_limit_bytes.filter(|_| pool.is_none());
         let most =
             [limit, verdict.recorded_peak_held_bytes].into_iter().flatten().fold(verdict.peak_live_bytes, u64::max);
         let (mut timeline, mut marks, mut sites) = (Timeline::new(trace, most), Marks::new(trace), Sites::new(details));
 
-        let (mut census, mut recorded, mut peak) = (Census::new(trace), Recorded::new(trace), Breakdown::default());
+        let mut recorded = Recorded::new(trace, pool.is_some_and(|pool| !pool.chunked));
+        let (mut census, mut peak) = (Census::new(trace), Breakdown::default());
         let unit = match trace.format() {
             Format::Heap => "handle",
             _ => recorded.page_bytes().map_or("segment", |_| "page"),
@@ -105,7 +130,7 @@ impl<'a> Survey<'a> {
         }
 
         let never_freed = Breakdown::new(&census, &streams, &mut sites);
-        let failures = verdict.failures.iter().zip(&details.failures).map(|(diagnosis, failure)| Failure {
+        let failures = verdict.failures.iter().zip(judged(trace)).map(|(diagnosis, failure)| Failure {
             at: failure.at,
             size: failure.size,
             live_bytes: diagnosis.live_bytes,
@@ -123,6 +148,8 @@ impl<'a> Survey<'a> {
             title: &verdict.input,
             ops: ops.len(),
             earlier: details.earlier,
+            is_still: verdict.is_still(),
+            pool: pool.map(Totals::of),
             peak_at,
             recorder: verdict.recorder(),
             figures: verdict,

@@ -42,7 +42,7 @@ pub struct Verdict {
     /// The limit under which ebbpool was given the failed requests: the smallest one, or more if the program is known to
     /// have had more.
     pub trial_limit_bytes: Option<u64>,
-    /// The first 1,000 recorded failures.
+    /// The recorded failures. Of more than 1,000, the first 999 and the last.
     pub failures: Vec<Diagnosis>,
     #[serde(skip)]
     pub(crate) format: Format,
@@ -90,8 +90,8 @@ impl Verdict {
         })
     }
 
-    /// Whether the input is only a heap as it stood, with no history.
+    /// Whether the input is only a heap as it stood, with no history. PyTorch may keep one event when told to keep none.
     pub(crate) fn is_still(&self) -> bool {
-        self.format == Format::Heap || self.earlier > 0 && self.earlier == self.allocations + self.frees
+        self.format == Format::Heap || self.earlier > 0 && self.allocations + self.frees <= self.earlier + 1
     }
 }

@@ -5,12 +5,15 @@ use std::fmt;
 use ebbpool::Bytes;
 use ebbpool_trace::Format;
 
-use crate::diagnosis::{Cause, Diagnosis};
-use crate::rehearsal::MOST_BYTES;
+use crate::diagnosis::{Cause, Diagnosis, first_and_last};
+use crate::rehearsal::{MOST_BYTES, PAGE};
 use crate::verdict::Verdict;
 
 /// How many failures get a sentence of their own at the top.
-pub const SHOWN_FAILURES: usize = 5;
+const SHOWN_FAILURES: usize = 5;
+
+/// More than an allocator adds to a request when it asks the device.
+const ROUNDING_BYTES: u64 = 64 << 20;
 
 impl Verdict {
     /// What to call the allocator that the trace was recorded on, in the middle of a sentence.
@@ -24,17 +27,22 @@ impl Verdict {
 
     pub(crate) fn headline(&self) -> String {
         let avoidable: Vec<_> = self.failures.iter().filter(|one| one.cause == Cause::Fragmentation).collect();
-        let rescue = match avoidable.iter().all(|failure| failure.served) && self.running.is_none() {
-            true => " ebbpool would have fitted it.",
-            false => "",
+        let served = avoidable.iter().all(|failure| failure.served) && self.running.is_none();
+        let had = avoidable.iter().map(|failure| failure.available_bytes).chain(self.recorded_peak_held_bytes);
+        let had = had.fold(self.peak_live_bytes, u64::max);
+        let rescue = match self.trial_limit_bytes.filter(|_| served) {
+            Some(limit) if limit.div_ceil(PAGE) <= had.div_ceil(PAGE) => " ebbpool would have fitted it.".into(),
+            Some(limit) => format!(" ebbpool would have needed {}.", Bytes(limit)),
+            None => String::new(),
         };
+        let of_those = if self.failures.len() as u64 == self.recorded_failures { "" } else { " judged" };
         let peak = Bytes(self.peak_live_bytes);
         match (self.failures.len(), avoidable.len(), self.running) {
             (1.., 0, _) => "It ran out of memory by exhaustion: it asked for more than it had.".into(),
             (all, some @ 1.., _) if all == some => format!("It ran out of memory by fragmentation.{rescue}"),
             (all, some @ 1.., _) => {
                 format!(
-                    "Of {} failures, fragmentation caused {} and exhaustion {}.",
+                    "Of {} failures{of_those}, fragmentation caused {} and exhaustion {}.",
                     count(all),
                     count(some),
                     count(all - some)
@@ -83,8 +91,13 @@ impl Verdict {
         sentences
     }
 
+    pub(crate) fn shown_failures(&self) -> impl Iterator<Item = &Diagnosis> {
+        first_and_last(&self.failures, SHOWN_FAILURES)
+    }
+
     pub(crate) fn explain(&self, failure: &Diagnosis) -> String {
-        let place = failure.line.map_or_else(
+        // A running pool's log may be a file that nobody can open.
+        let place = failure.line.filter(|_| self.running.is_none()).map_or_else(
             || format!("After operation {}", count(failure.position)),
             |line| format!("At line {}", count(line)),
         );
@@ -93,21 +106,30 @@ impl Verdict {
         let needed = Bytes(failure.requested_bytes.saturating_add(failure.live_bytes));
         let why = match failure.cause {
             Cause::Fragmentation => format!("That is fragmentation: it needed {needed}, and it had {had}"),
+            Cause::Exhaustion if had.0 == 0 => "That is exhaustion, as far as is known: nothing came before it".into(),
+            Cause::Exhaustion if needed.to_string() == had.to_string() => {
+                format!("That is exhaustion: it needed a little more than the {had} that it is known to have had")
+            }
             Cause::Exhaustion => format!("That is exhaustion: it needed {needed}, and is known to have had only {had}"),
         };
-        let trial = match self.trial_limit_bytes.map(Bytes) {
+        let spare = failure.device_free_bytes.filter(|free| free.saturating_sub(asked.0) > ROUNDING_BYTES);
+        let cap = spare.map_or(String::new(), |free| {
+            format!(" The device had {} free, so look for a cap, such as a memory fraction.", Bytes(free))
+        });
+        let trial = match self.trial_limit_bytes.filter(|_| failure.served || self.running.is_none()).map(Bytes) {
             Some(limit) if failure.served => format!(" ebbpool serves it under a limit of {limit}."),
             Some(limit) if failure.cause == Cause::Fragmentation => format!(" It fails on ebbpool too, under {limit}."),
             _ => String::new(),
         };
-        format!("{place}, a request for {asked} failed with {live} live. {why}.{trial}")
+        format!("{place}, a request for {asked} failed with {live} live. {why}.{cap}{trial}")
     }
 
     /// What was skipped or assumed.
     pub(crate) fn notes(&self) -> Vec<String> {
-        let unlisted = self.recorded_failures - self.failures.len().min(SHOWN_FAILURES) as u64;
+        let unlisted = self.recorded_failures - self.shown_failures().count() as u64;
         let counted = [
             (unlisted, "more failure", "not listed here"),
+            (self.recorded_failures - self.failures.len() as u64, "failure", "only counted, and not judged"),
             (self.unmatched_frees, "free", "of a pointer that was not live, skipped. The log may start mid-run"),
             (self.missing_frees, "allocation", "at a pointer that was still live, taken to end the earlier block"),
             (self.figures.never_live, "buffer", "with no lifetime, skipped"),
@@ -126,7 +148,7 @@ impl Verdict {
                 .map(|line| format!("Line {} has no end, so its last number may be short.", count(line))),
             self.is_still().then(|| match self.running {
                 Some(_) => "This is the present moment only. A pool with a log gives its whole history.".into(),
-                None => "The file has no trace, so this is one moment only.".into(),
+                None => "The file has no history, so this is one moment only.".into(),
             }),
             self.smallest_limit_bytes.is_none().then(|| format!("More than {} is not replayed.", Bytes(MOST_BYTES))),
         ];
@@ -138,7 +160,7 @@ impl Verdict {
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.headline())?;
-        let failures = self.failures.iter().take(SHOWN_FAILURES).map(|failure| self.explain(failure)).collect();
+        let failures = self.shown_failures().map(|failure| self.explain(failure)).collect();
         for part in [self.sentences(), failures, self.notes()].iter().filter(|part| !part.is_empty()) {
             writeln!(f, "\n{}", part.join("\n"))?;
         }

@@ -8,16 +8,7 @@ use ebbpool_report::Report;
 use ebbpool_trace::{Action, Trace};
 use serde_json::{Value, json};
 
-use logs::{Log, MIB, recorded};
-
-fn data_in(page: &str) -> Value {
-    let (_, rest) = page.split_once("id=\"data\">").unwrap();
-    serde_json::from_str(rest.split_once("</script>").unwrap().0).unwrap()
-}
-
-fn data(report: &Report) -> Value {
-    data_in(&report.page().unwrap())
-}
+use logs::{GIB, Log, MIB, data, data_in, recorded};
 
 fn numbers(list: &Value) -> Vec<u64> {
     list.as_array().unwrap().iter().map(|number| number.as_u64().unwrap()).collect()
@@ -120,6 +111,20 @@ fn a_small_block_in_a_large_handle_pins_the_rest_of_it() {
     let found: Vec<_> = rows.map(|row| ["size", "pinned_bytes"].map(|key| row[key].as_u64().unwrap() / MIB)).collect();
     assert_eq!(found, [[1, 31], [2, 10], [10, 10]]);
     assert_eq!(pinning["total_bytes"], pool.trim(0).unwrap().pinned_bytes);
+}
+
+#[test]
+fn a_pool_with_no_log_gives_its_own_figures_and_free_runs_that_span_handles() {
+    let device = Sim::new(80 << 30).device();
+    let (pool, stream) = (Pool::builder(&device).limit(GIB).build().unwrap(), Stream::new(&device).unwrap());
+    let [first, second, _last] = [100, 100, 2].map(|size| pool.allocate(size * MIB, &stream).unwrap());
+    assert!(pool.allocate(2 * GIB, &stream).is_err());
+    [first, second].into_iter().for_each(|block| pool.free(block, &stream).unwrap());
+    let data = data(&Report::of_pool("", &pool, None).unwrap());
+    let figures = ["live_bytes", "peak_live_bytes", "frees", "failures"].map(|key| data["pool"][key].as_u64().unwrap());
+    assert_eq!(figures, [2 * MIB, 202 * MIB, 2, 1]);
+    let [map] = &data["maps"].as_array().unwrap()[..] else { panic!("a replay would give too small a limit") };
+    assert_eq!(map["totals"][0]["largest_free"], 200 * MIB);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use ebbpool::{Pool, Stream};
 use ebbpool_report::{Cause, Report};
 use ebbpool_trace::{Action, Trace};
 
-use logs::{Log, MIB, recorded};
+use logs::{GIB, Log, MIB, recorded};
 
 #[test]
 fn the_log_of_a_crash_gives_its_peak_its_cause_and_what_was_skipped() {
@@ -62,6 +62,54 @@ fn it_does_not_claim_to_fit_what_ebbpool_fails_on_too() {
     let words = report.verdict().to_string();
     assert_eq!(report.verdict().failures[0].cause, Cause::Fragmentation);
     assert!(!words.contains("would have") && words.contains("fails on ebbpool too"), "{words}");
+}
+
+#[test]
+fn it_does_not_claim_to_fit_in_more_than_the_program_had() {
+    let mut log = Log::default();
+    let blocks: Vec<_> = (0..10_000).map(|_| log.allocate(8)).collect();
+    blocks.into_iter().for_each(|block| log.free(block));
+    log.fail(1000);
+    let words = log.report().verdict().to_string();
+    assert!(words.starts_with("It ran out of memory by fragmentation. ebbpool would have needed 4.00 MiB."), "{words}");
+}
+
+#[test]
+fn the_last_failure_is_judged_and_shown_however_many_came_before() {
+    let mut log = Log::default();
+    let block = log.allocate(100 * MIB);
+    log.free(block);
+    (0..1500).for_each(|_| log.fail(MIB));
+    log.fail(GIB);
+    let report = log.report();
+    let words = report.verdict().to_string();
+    for part in [
+        "Of 1,000 failures judged, fragmentation caused 999",
+        "At line 1,504, a request for 1.00 GiB",
+        "501 failures only",
+    ] {
+        assert!(words.contains(part), "no {part:?} in {words}");
+    }
+    assert_eq!(logs::data(&report)["failures"][999]["size"], GIB);
+}
+
+#[test]
+fn exhaustion_is_not_explained_by_two_equal_figures_or_by_zero() {
+    let mut log = Log::default();
+    log.fail(MIB);
+    log.allocate(GIB);
+    log.fail(MIB);
+    let words = log.report().verdict().to_string();
+    assert!(words.contains("nothing came before it") && words.contains("a little more than the 1.00 GiB"), "{words}");
+}
+
+#[test]
+fn a_running_pool_is_not_compared_with_itself_and_names_no_line() {
+    let pool = Pool::builder(&Sim::new(80 << 30).device()).limit(4 * MIB).build().unwrap();
+    let rows = (1..=4).map(|block| format!("allocate,{block},{MIB}\n")).collect::<String>();
+    let log = format!("Action,Pointer,Size\n{rows}free,1,0\nfree,3,0\nallocate failure,0,{}\n", 2 * MIB);
+    let words = Report::of_pool("", &pool, Some(&mut log.as_bytes())).unwrap().verdict().to_string();
+    assert!(words.contains("After operation 6, a request") && words.ends_with("and it had 4.00 MiB.\n"), "{words}");
 }
 
 #[test]

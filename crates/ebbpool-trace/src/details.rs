@@ -74,6 +74,8 @@ pub struct Failure {
     pub line: Option<u64>,
     /// What the device had free then.
     pub device_free_bytes: Option<u64>,
+    /// What the allocator held then. Its position does not tell, as segments come and go between two operations.
+    pub held_bytes: Option<u64>,
 }
 
 /// A change in the recorded allocator's memory, other than an allocation or a free.

@@ -9,8 +9,10 @@ use std::io::Read;
 
 use ebbpool_report::Report;
 use ebbpool_trace::{ReadOptions, Trace};
+use serde_json::Value;
 
 pub const MIB: u64 = 1 << 20;
+pub const GIB: u64 = 1 << 30;
 
 pub fn read(input: impl Read) -> Trace {
     let mut options = ReadOptions::default();
@@ -20,6 +22,15 @@ pub fn read(input: impl Read) -> Trace {
 
 pub fn recorded(name: &str) -> Trace {
     read(File::open(format!("{}/../../traces/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap())
+}
+
+pub fn data_in(page: &str) -> Value {
+    let (_, rest) = page.split_once("id=\"data\">").unwrap();
+    serde_json::from_str(rest.split_once("</script>").unwrap().0).unwrap()
+}
+
+pub fn data(report: &Report) -> Value {
+    data_in(&report.page().unwrap())
 }
 
 /// The log of an allocator that never reuses an address.

@@ -10,16 +10,27 @@ use crate::{HeapChange, HeapEvent};
 #[derive(Default)]
 pub(crate) struct Held {
     ranges: Ranges,
+    bytes: u64,
     events: Vec<HeapEvent>,
 }
 
 impl Held {
     pub fn take(&mut self, at: usize, range: Range<u64>) {
-        self.ranges.insert(range, |part| self.events.push(event(at, HeapChange::Taken, part)));
+        self.ranges.insert(range, |part| {
+            self.bytes += part.end - part.start;
+            self.events.push(event(at, HeapChange::Taken, part));
+        });
     }
 
     pub fn release(&mut self, at: usize, range: Range<u64>) {
-        self.ranges.remove(range, |part| self.events.push(event(at, HeapChange::Released, part)));
+        self.ranges.remove(range, |part| {
+            self.bytes -= part.end - part.start;
+            self.events.push(event(at, HeapChange::Released, part));
+        });
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
     }
 
     pub fn pending(&mut self, at: usize, block: Range<u64>) {
@@ -101,6 +112,7 @@ mod tests {
             } else {
                 held.release(at, start..start + size)
             }
+            assert_eq!(held.bytes(), u64::from(model.count_ones()));
             assert!(held.events.iter().all(|event| event.size > 0));
             assert_eq!(held.events.drain(..).map(|event| bits(event.address, event.size)).sum::<u64>(), expected);
         }

@@ -133,6 +133,7 @@ impl Heap<'_> {
                 size: block.size,
                 site: stacks.site(block.frames, &mut notes.sites),
                 device_free_bytes: self.store.number(*device_free),
+                held_bytes: Some(self.held.bytes()),
                 ..Failure::default()
             };
             notes.failure(failure, block.stream);
