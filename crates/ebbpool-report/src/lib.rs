@@ -36,7 +36,7 @@ mod words;
 
 use std::io::Read;
 
-use ebbpool::Pool;
+use ebbpool::{Layout, Pool};
 use ebbpool_trace::Trace;
 
 pub use diagnosis::{Cause, Diagnosis};
@@ -61,19 +61,21 @@ type Result<T> = std::result::Result<T, Error>;
 pub struct Report {
     trace: Trace,
     verdict: Verdict,
+    /// Of a running pool with no log.
+    layout: Option<Layout>,
 }
 
 impl Report {
     /// Judges `trace`, which `name` stands for in the page. Without its
     /// [details](ebbpool_trace::ReadOptions::details) there are no call sites, times or failures.
     pub fn of_trace(name: &str, trace: Trace) -> Result<Self> {
-        Ok(Self { verdict: Verdict::new(name, &trace, None)?, trace })
+        Ok(Self { verdict: Verdict::new(name, &trace, None)?, trace, layout: None })
     }
 
     /// Judges a running pool: its whole history if `log` has that, and else its memory as it stands.
     pub fn of_pool(name: &str, pool: &Pool, log: Option<&mut dyn Read>) -> Result<Self> {
-        let (trace, running) = running::look_at(pool, log)?;
-        Ok(Self { verdict: Verdict::new(name, &trace, Some(running))?, trace })
+        let (trace, running, layout) = running::look_at(pool, log)?;
+        Ok(Self { verdict: Verdict::new(name, &trace, Some(running))?, trace, layout })
     }
 
     /// The figures, which print as a few sentences.
@@ -83,6 +85,6 @@ impl Report {
 
     /// One HTML document that needs no network. It is under 10 MB, however long the trace.
     pub fn page(&self) -> Result<String> {
-        Ok(page::render(&self.verdict, &survey::Survey::new(&self.trace, &self.verdict)?))
+        Ok(page::render(&self.verdict, &survey::Survey::new(&self.trace, &self.verdict, self.layout.as_ref())?))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ebbpool::SpanState;
+use ebbpool::{Layout, Span, SpanState};
 use rustc_hash::FxHashMap;
 
 use crate::census::{Census, Live};
@@ -32,11 +32,21 @@ impl Picture {
     /// `census` and `rehearsal` are at the same position.
     pub fn of_replay(rehearsal: &Rehearsal, census: &Census) -> Self {
         let by_address = census.blocks().filter_map(|(slot, block)| Some((rehearsal.address(slot)?, block)));
-        let (blocks, layout): (FxHashMap<_, _>, _) = (by_address.collect(), rehearsal.pool.layout());
-        let stretches = layout.spans.iter().map(|span| Stretch {
+        let blocks: FxHashMap<_, _> = by_address.collect();
+        Self::of_layout(rehearsal.pool.layout(), |_, address| blocks[&address])
+    }
+
+    /// `census` is at the end of the trace that was made from `layout`, in which each live span is a block.
+    pub fn of_running(layout: Layout, census: &Census) -> Self {
+        let blocks: FxHashMap<_, _> = census.blocks().map(|(_, block)| (block.address, block)).collect();
+        Self::of_layout(layout, |span, _| blocks[&Some(span.address)])
+    }
+
+    fn of_layout(layout: Layout, block: impl Fn(&Span, u64) -> Live) -> Self {
+        let stretches = layout.spans.iter().filter(|span| span.bytes > 0).map(|span| Stretch {
             range: span.address..span.address + span.bytes,
             what: match span.state {
-                SpanState::Live(address) => Use::Live(blocks[&address]),
+                SpanState::Live(address) => Use::Live(block(span, address)),
                 SpanState::Pending => Use::Pending,
                 _ => Use::Free,
             },

@@ -40,15 +40,12 @@ pub struct Recorded<'a> {
     /// The addresses of the blocks that wait for other streams.
     pending: FxHashSet<u64>,
     page_bytes: Option<u64>,
-    /// Whether a block can span units that touch.
-    joins: bool,
 }
 
 impl<'a> Recorded<'a> {
-    pub fn new(trace: &'a Trace, has_handles: bool) -> Self {
+    pub fn new(trace: &'a Trace) -> Self {
         let (events, page_bytes) = (trace.details().heap.iter().peekable(), trace.details().page_bytes);
-        let joins = has_handles || page_bytes.is_some();
-        Self { events, units: BTreeMap::new(), pending: FxHashSet::default(), page_bytes, joins }
+        Self { events, units: BTreeMap::new(), pending: FxHashSet::default(), page_bytes }
     }
 
     /// Catches up with position `at`, where `freed` has just gone.
@@ -105,7 +102,7 @@ impl<'a> Recorded<'a> {
         for range in parts.filter(|part| !part.is_empty()) {
             match stretches.last_mut().filter(|last| last.range.end == range.start) {
                 Some(last) if range.end - range.start < ROUNDING => last.range.end = range.end,
-                Some(last @ Stretch { what: Use::Free, .. }) if self.joins => last.range.end = range.end,
+                Some(last @ Stretch { what: Use::Free, .. }) if self.page_bytes.is_some() => last.range.end = range.end,
                 _ => stretches.push(Stretch { range, what: Use::Free }),
             }
         }

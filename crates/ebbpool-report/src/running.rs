@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use ebbpool::{Pool, SpanState, Stats};
+use ebbpool::{Layout, Pool, SpanState, Stats};
 use ebbpool_trace::{HeapBlock, ReadOptions, Trace};
 
 use crate::Result;
@@ -21,16 +21,17 @@ impl Running {
     }
 }
 
-pub fn look_at(pool: &Pool, log: Option<&mut dyn Read>) -> Result<(Trace, Running)> {
+/// Gives the layout too, if the trace was made from that.
+pub fn look_at(pool: &Pool, log: Option<&mut dyn Read>) -> Result<(Trace, Running, Option<Layout>)> {
     let running = Running { stats: pool.stats(), limit: pool.limit() };
     if let Some(log) = log {
         let mut options = ReadOptions::default();
         options.details = true;
-        return Ok((ebbpool_trace::read(log, &options)?, running));
+        return Ok((ebbpool_trace::read(log, &options)?, running, None));
     }
     let layout = pool.layout();
     let live = layout.spans.iter().filter(|span| matches!(span.state, SpanState::Live(_)));
     let name = |stream: Option<usize>| stream.map_or("another".into(), |value| format!("{value:#x}"));
     let blocks = live.map(|span| HeapBlock::new(span.address, span.bytes, name(span.stream)));
-    Ok((Trace::from_heap(&layout.units, blocks)?, running))
+    Ok((Trace::from_heap(&layout.units, blocks)?, running, Some(layout)))
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ebbpool::{Bytes, Stats};
+use ebbpool::{Bytes, Layout, Stats};
 use ebbpool_trace::{Format, Op, Trace};
 use serde::Serialize;
 
@@ -79,7 +79,7 @@ struct Failure {
 }
 
 impl<'a> Survey<'a> {
-    pub fn new(trace: &Trace, verdict: &'a Verdict) -> Result<Self> {
+    pub fn new(trace: &Trace, verdict: &'a Verdict, layout: Option<&Layout>) -> Result<Self> {
         let (ops, details) = (trace.ops(), trace.details());
         let stream_name = |stream: usize| details.streams.get(stream).map_or(stream.to_string(), |name| shorten(name));
         let streams: Vec<_> = (0..verdict.streams).map(stream_name).collect();
@@ -91,8 +91,7 @@ impl<'a> Survey<'a> {
             [limit, verdict.recorded_peak_held_bytes].into_iter().flatten().fold(verdict.peak_live_bytes, u64::max);
         let (mut timeline, mut marks, mut sites) = (Timeline::new(trace, most), Marks::new(trace), Sites::new(details));
 
-        let mut recorded = Recorded::new(trace, pool.is_some_and(|pool| !pool.chunked));
-        let (mut census, mut peak) = (Census::new(trace), Breakdown::default());
+        let (mut census, mut recorded, mut peak) = (Census::new(trace), Recorded::new(trace), Breakdown::default());
         let unit = match trace.format() {
             Format::Heap => "handle",
             _ => recorded.page_bytes().map_or("segment", |_| "page"),
@@ -122,7 +121,8 @@ impl<'a> Survey<'a> {
             }
             let Some((_, turn)) = moments.next_if(|&(moment, _)| moment == at) else { continue };
             if let Some(map) = recorded_map.as_mut().filter(|map| map.wants(turn)) {
-                map.add(at, turn, &recorded.picture(&census));
+                let running = layout.map(|layout| Picture::of_running(layout.clone(), &census));
+                map.add(at, turn, &running.unwrap_or_else(|| recorded.picture(&census)));
             }
             if let Some(replay) = replay.as_mut().filter(|replay| replay.map.wants(turn)) {
                 replay.map.add(at, turn, &Picture::of_replay(&replay.rehearsal, &census));

@@ -3,7 +3,7 @@
 mod logs;
 
 use ebbpool::sim::Sim;
-use ebbpool::{Pool, Stream};
+use ebbpool::{After, Pool, Stream};
 use ebbpool_report::Report;
 use ebbpool_trace::{Action, Trace};
 use serde_json::{Value, json};
@@ -125,6 +125,17 @@ fn a_pool_with_no_log_gives_its_own_figures_and_free_runs_that_span_handles() {
     assert_eq!(figures, [2 * MIB, 202 * MIB, 2, 1]);
     let [map] = &data["maps"].as_array().unwrap()[..] else { panic!("a replay would give too small a limit") };
     assert_eq!(map["totals"][0]["largest_free"], 200 * MIB);
+}
+
+#[test]
+fn a_pool_with_no_log_shows_what_is_pending() {
+    let sim = Sim::new(80 << 30);
+    let (pool, [stream, other]) =
+        (Pool::new(&sim.device()).unwrap(), [(); 2].map(|()| Stream::new(&sim.device()).unwrap()));
+    let [_kept, block] = [2, 6].map(|size| pool.allocate(size * MIB, &stream).unwrap());
+    let _gate = sim.gate(&other).unwrap();
+    pool.free_after(block, &stream, After::Streams(std::slice::from_ref(&other))).unwrap();
+    assert_eq!(data(&Report::of_pool("", &pool, None).unwrap())["maps"][0]["totals"][0]["pending"], 6 * MIB);
 }
 
 #[test]
