@@ -3,21 +3,12 @@
 mod logs;
 
 use ebbpool::sim::Sim;
-use ebbpool::{Pool, Stream};
+use ebbpool::{After, Pool, Stream};
 use ebbpool_report::Report;
 use ebbpool_trace::{Action, Trace};
 use serde_json::{Value, json};
 
-use logs::{Log, MIB, recorded};
-
-fn data_in(page: &str) -> Value {
-    let (_, rest) = page.split_once("id=\"data\">").unwrap();
-    serde_json::from_str(rest.split_once("</script>").unwrap().0).unwrap()
-}
-
-fn data(report: &Report) -> Value {
-    data_in(&report.page().unwrap())
-}
+use logs::{GIB, Log, MIB, data, data_in, recorded};
 
 fn numbers(list: &Value) -> Vec<u64> {
     list.as_array().unwrap().iter().map(|number| number.as_u64().unwrap()).collect()
@@ -120,6 +111,31 @@ fn a_small_block_in_a_large_handle_pins_the_rest_of_it() {
     let found: Vec<_> = rows.map(|row| ["size", "pinned_bytes"].map(|key| row[key].as_u64().unwrap() / MIB)).collect();
     assert_eq!(found, [[1, 31], [2, 10], [10, 10]]);
     assert_eq!(pinning["total_bytes"], pool.trim(0).unwrap().pinned_bytes);
+}
+
+#[test]
+fn a_pool_with_no_log_gives_its_own_figures_and_free_runs_that_span_handles() {
+    let device = Sim::new(80 << 30).device();
+    let (pool, stream) = (Pool::builder(&device).limit(GIB).build().unwrap(), Stream::new(&device).unwrap());
+    let [first, second, _last] = [100, 100, 2].map(|size| pool.allocate(size * MIB, &stream).unwrap());
+    assert!(pool.allocate(2 * GIB, &stream).is_err());
+    [first, second].into_iter().for_each(|block| pool.free(block, &stream).unwrap());
+    let data = data(&Report::of_pool("", &pool, None).unwrap());
+    let figures = ["live_bytes", "peak_live_bytes", "frees", "failures"].map(|key| data["pool"][key].as_u64().unwrap());
+    assert_eq!(figures, [2 * MIB, 202 * MIB, 2, 1]);
+    let [map] = &data["maps"].as_array().unwrap()[..] else { panic!("a replay would give too small a limit") };
+    assert_eq!(map["totals"][0]["largest_free"], 200 * MIB);
+}
+
+#[test]
+fn a_pool_with_no_log_shows_what_is_pending() {
+    let sim = Sim::new(80 << 30);
+    let (pool, [stream, other]) =
+        (Pool::new(&sim.device()).unwrap(), [(); 2].map(|()| Stream::new(&sim.device()).unwrap()));
+    let [_kept, block] = [2, 6].map(|size| pool.allocate(size * MIB, &stream).unwrap());
+    let _gate = sim.gate(&other).unwrap();
+    pool.free_after(block, &stream, After::Streams(std::slice::from_ref(&other))).unwrap();
+    assert_eq!(data(&Report::of_pool("", &pool, None).unwrap())["maps"][0]["totals"][0]["pending"], 6 * MIB);
 }
 
 #[test]
