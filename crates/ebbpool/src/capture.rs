@@ -53,8 +53,19 @@ impl Captures {
     }
 
     /// Whether a capture may be why a call since `moment` was refused. It can be over by the time that anyone asks.
-    pub fn was_announced_since(&self, moment: Moment) -> bool {
+    fn was_announced_since(&self, moment: Moment) -> bool {
         self.is_announced() || self.now().0 != moment.0
+    }
+
+    /// Whether `error`, from a call that began at `moment`, may be only because a capture was in the way.
+    pub fn explains(&self, error: &Error, moment: Moment) -> bool {
+        matches!(error, Error::Unavailable(_)) && self.was_announced_since(moment)
+    }
+
+    /// Makes a wait that may need the whole device, and says whether it could. A capture is no reason to fail.
+    pub fn wait_if_possible(&self, wait: impl FnOnce() -> Result<()>) -> Result<bool> {
+        let start = self.now();
+        wait().map(|()| true).or_else(|error| if self.explains(&error, start) { Ok(false) } else { Err(error) })
     }
 
     pub fn listen(&self, listener: Weak<dyn Listener>) {

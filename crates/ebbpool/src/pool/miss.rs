@@ -33,8 +33,13 @@ macro_rules! attempt {
 impl Shared {
     #[cold]
     pub(super) fn miss(self: &Arc<Self>, request: Request, stream: &Stream, identity: Identity) -> Result<Block> {
-        let mut turn = self.turn();
-        let found = self.find_block(&mut turn, request, stream, identity);
+        let (mut turn, captures) = (self.turn(), self.meter.device.captures());
+        let start = captures.now();
+        let mut found = self.find_block(&mut turn, request, stream, identity);
+        // A capture can be announced after a search has chosen memory that only a wait for the whole device would free.
+        if found.as_ref().is_err_and(|error| captures.explains(error, start)) {
+            found = self.find_block(&mut turn, request, stream, identity);
+        }
         turn.watch();
         let Some(block) = found? else { return Err(turn.out_of_memory(&self.arenas, request.size)) };
         let backlog = turn.backlog(block.tenant);

@@ -130,8 +130,9 @@ impl Turn<'_> {
         units.sort_by_cached_key(|&unit| self.unowned.age_of(unit));
         for unit in units {
             if !quota.is_met() && self.unowned.age_of(unit) > 0 && self.unowned.has_all_of(unit) {
-                let fences = self.unowned.each_fence_over(unit);
-                self.unlocked(|| fences.iter().filter(|fence| !fence.is_promised()).try_for_each(Fence::synchronize))?;
+                let (fences, captures) = (self.unowned.each_fence_over(unit), self.shared.meter.device.captures());
+                let wait = |fence: &Fence| captures.wait_if_possible(|| fence.synchronize()).map(drop);
+                self.unlocked(|| fences.iter().filter(|fence| !fence.is_promised()).try_for_each(wait))?;
                 self.unowned.poll();
                 self.release_ready(quota)?;
             }

@@ -136,9 +136,7 @@ impl<'a> Turn<'a> {
                     let (error, block) = refused.into_parts();
                     self.take_back(block, class, fences.clone());
                     // A capture may have been announced since the chunks were chosen.
-                    if !(matches!(error, Error::Unavailable(_))
-                        && self.meter.device.captures().was_announced_since(start))
-                    {
+                    if !self.meter.device.captures().explains(&error, start) {
                         outcome = Err(error);
                     }
                 }

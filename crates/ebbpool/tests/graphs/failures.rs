@@ -1,7 +1,8 @@
 //! Driver calls that fail in and around a capture. Each case tries every call in turn.
 
-use ebbpool::sim::{Call, Sim, Violation};
-use ebbpool::{After, Error, Pool, Result, Stream};
+use ebbpool::sim::{Call, Outcome, Sim, Violation};
+use ebbpool::source::Async;
+use ebbpool::{After, Error, Pool, Resource, Result, Stream};
 
 use crate::rig::faults::{WAYS_TO_FAIL, exposed, for_each_call, with_failure};
 use crate::rig::{AnyStream, Filled, Rig};
@@ -94,4 +95,17 @@ fn a_capture_that_the_program_has_ruined_loses_no_memory() {
         assert_eq!(pool.trim(0).unwrap().held_bytes, 0, "{kind:?}");
         assert!(sim.violations().iter().all(|violation| matches!(violation, Violation::CaptureEnded { .. })));
     }
+}
+
+#[test]
+fn a_trim_beside_a_capture_leaves_a_free_whose_fence_failed_as_pending() {
+    Rig::sim(|rig| {
+        let (source, stream, sim) = (Async::new(&rig.device).unwrap(), rig.stream(), rig.simulator().unwrap());
+        let block = source.allocate(2 * MIB, &stream).unwrap();
+        sim.intercept(|call| if call == Call::Record { Outcome::Fail } else { Outcome::Proceed });
+        source.free(block, &stream).unwrap();
+        sim.intercept(|_| Outcome::Proceed);
+        let (_, trimmed) = rig.capture(&rig.stream(), true, || source.trim(0).unwrap());
+        assert_eq!((trimmed.pending_bytes, source.trim(0).unwrap().held_bytes), (2 * MIB, 0));
+    });
 }

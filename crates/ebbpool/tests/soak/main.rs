@@ -11,6 +11,7 @@ mod program;
 mod stacks;
 mod worker;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use program::{Plan, Tally};
@@ -26,15 +27,21 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn random_programs_on_sim_lose_no_byte_and_no_fence() {
-    let (mut tally, goal) = (Tally::default(), setting("OPS", 400_000));
+    let (mut tally, goal, mut failed) = (Tally::default(), setting("OPS", 400_000), 0);
     for seed in setting("SEED", 0).. {
         let plan = Plan::on_sim(seed);
-        Rig::sim_of(plan.device_bytes, |rig| program::run(rig, &plan, &mut tally));
-        if tally.of("allocations") + tally.of("frees") >= goal {
+        // A long run goes on, so that it finds more than the first fault.
+        let run = || Rig::sim_of(plan.device_bytes, |rig| program::run(rig, &plan, &mut tally));
+        if catch_unwind(AssertUnwindSafe(run)).is_err() {
+            println!("that was in {plan:?}");
+            failed += 1;
+        }
+        if tally.of("allocations") + tally.of("frees") >= goal || failed == 20 {
             break;
         }
     }
     tally.require(&["injected failures", "automatic releases"]);
+    assert_eq!(failed, 0, "programs failed");
 }
 
 #[test]

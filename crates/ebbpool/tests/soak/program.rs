@@ -101,8 +101,7 @@ pub fn run(rig: &Rig, plan: &Plan, tally: &mut Tally) {
     let builder = plan.slack.into_iter().fold(builder, |builder, slack| builder.slack(slack));
     let stack = Stack::new(plan.shape, builder, &rig.device).unwrap();
     let (offered, garbage, capturing) = Default::default();
-    let tally_so_far = Mutex::new(std::mem::take(tally));
-    let commons = Arc::new(Commons { stream: rig.stream(), offered, garbage, tally: tally_so_far, capturing });
+    let commons = Arc::new(Commons { stream: rig.stream(), offered, garbage, tally: Mutex::default(), capturing });
     add_hooks(&stack, &commons);
     if let (Some(sim), Some(odds)) = (rig.simulator(), plan.odds) {
         let (dice, commons) = (Mutex::new(Dice(plan.seed)), Arc::downgrade(&commons));
@@ -116,17 +115,14 @@ pub fn run(rig: &Rig, plan: &Plan, tally: &mut Tally) {
         });
     }
 
-    let sound = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-        thread::scope(|scope| {
-            for number in 0..plan.threads {
-                let (stack, commons) = (&stack, &*commons);
-                scope.spawn(move || Worker::new(rig, plan, stack, commons, number).run());
-            }
-        });
-        check_the_end(rig, &stack, &commons);
-    }));
-    assert!(sound.is_ok(), "{plan:?}");
-    *tally = std::mem::take(&mut commons.tally.lock().unwrap());
+    thread::scope(|scope| {
+        for number in 0..plan.threads {
+            let (stack, commons) = (&stack, &*commons);
+            scope.spawn(move || Worker::new(rig, plan, stack, commons, number).run());
+        }
+    });
+    check_the_end(rig, &stack, &commons);
+    tally.absorb(std::mem::take(&mut commons.tally.lock().unwrap()));
     tally.add("programs", 1);
     tally.add("pages moved", stack.pool.stats().pages_moved);
 }

@@ -80,12 +80,14 @@ impl Frees {
         let (driver, mut left) = (self.device.driver(), 0u64);
         let all = locked(&self.by_stream).clone();
         for (id, Pending { fence, recorded, bytes }) in all {
-            if wait == Wait::No && !(recorded && driver.has_passed(fence.event())?) {
+            // Even for a fence that has passed: the driver's pool learns of a free from a wait.
+            let synchronize =
+                || if recorded { driver.synchronize(Await::Event(fence.event())) } else { self.device.synchronize() };
+            let is_due = wait == Wait::Yes || recorded && driver.has_passed(fence.event())?;
+            if !(is_due && self.device.captures().wait_if_possible(synchronize)?) {
                 left = left.saturating_add(bytes);
                 continue;
             }
-            // Even for a fence that has passed: the driver's pool learns of a free from a wait.
-            if recorded { driver.synchronize(Await::Event(fence.event())) } else { self.device.synchronize() }?;
             let mut by_stream = locked(&self.by_stream);
             if by_stream.get(&id).is_some_and(|latest| Arc::ptr_eq(&latest.fence, &fence)) {
                 by_stream.remove(&id);
