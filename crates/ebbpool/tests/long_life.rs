@@ -69,18 +69,22 @@ fn stream_of(kind: u64, device: &Device) -> (Stream, Stream) {
 #[test]
 fn a_long_run_at_a_tight_limit_stays_level() {
     const LIMIT: u64 = 512 * MIB;
-    let (_turn, ops) = (TURN.lock(), setting("OPS", 3_000_000));
+    /// In these, the arenas fill up with idle views.
+    const UNWATCHED: u64 = 2_000_000;
+    let (_turn, ops) = (TURN.lock(), setting("OPS", 2_000_000));
     let sim = Sim::new(80 << 30);
     let pool = Pool::builder(&sim.device()).limit(LIMIT).build().unwrap();
     let streams = [0, 0, 1, 2].map(|kind| stream_of(kind, &sim.device()));
     let (mut blocks, mut live, mut dice, mut watch) = (Vec::<(Block, usize)>::new(), 0, 1, Watch::default());
     let (mut done, mut refused) = (0, 0);
-    while done < ops {
-        // Most work is on one stream at a time, in small blocks, among large ones that take the rest of the limit.
+    while done < UNWATCHED + ops {
+        // Most work is on one stream at a time, in small blocks. Large ones take the rest of the limit, on every stream, so
+        // that each arena soon has all the idle views that it may keep.
         let busy = (done / 20_000 % 2) as usize;
         for _ in 0..2000 {
-            let stream = if next(&mut dice, 500) == 0 { next(&mut dice, 4) as usize } else { busy };
-            let size = 1 + if next(&mut dice, 400) == 0 { next(&mut dice, 40 * MIB) } else { next(&mut dice, 20_000) };
+            let is_large = next(&mut dice, 400) == 0;
+            let stream = if is_large || next(&mut dice, 500) == 0 { next(&mut dice, 4) as usize } else { busy };
+            let size = 1 + next(&mut dice, if is_large { 40 * MIB } else { 20_000 });
             if blocks.len() < 1 + next(&mut dice, 16_000) as usize && live + size < LIMIT / 100 * 92 {
                 match pool.allocate(size, &streams[stream].0) {
                     Err(Error::OutOfMemory(_)) => refused += 1,
@@ -90,7 +94,7 @@ fn a_long_run_at_a_tight_limit_stays_level() {
                 let (block, own) = blocks.swap_remove(next(&mut dice, blocks.len() as u64) as usize);
                 if block.size() > MIB {
                     // SAFETY: the block is live on that stream. The work keeps fences from passing at once.
-                    unsafe { streams[own].0.fill(block.address(), 1, 0) }.unwrap();
+                    unsafe { streams[own].0.fill(block.address(), block.size(), 0) }.unwrap();
                 }
                 live -= block.size();
                 pool.free(block, &streams[own].0).unwrap();
@@ -101,7 +105,9 @@ fn a_long_run_at_a_tight_limit_stays_level() {
         let stats = pool.stats();
         let figures =
             [figures_of(&sim, &pool), vec![("heap bytes, with the simulator's", HEAP.current_usage() as u64)]];
-        watch.note(done * 10 / ops, &figures.concat());
+        if let Some(watched) = done.checked_sub(UNWATCHED) {
+            watch.note(watched * 10 / ops, &figures.concat());
+        }
         done = stats.allocations + stats.frees;
     }
     let stats = pool.stats();

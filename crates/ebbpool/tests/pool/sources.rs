@@ -34,6 +34,7 @@ cases!(on [sim, cuda]:
     a_trim_that_does_not_wait_reports_pending_frees,
     a_trim_leaves_at_most_what_it_is_told_to_keep,
     dropping_a_source_waits_and_returns_its_live_blocks,
+    a_thread_can_exit_with_work_queued_after_the_drivers_pool_is_dropped,
 );
 
 cases!(on [sim]:
@@ -319,6 +320,17 @@ fn dropping_a_source_waits_and_returns_its_live_blocks(rig: &Rig) {
         // A GPU's driver keeps some memory for itself when a feature is first used.
         assert!(free() + 256 * MIB > before, "{name}");
     }
+}
+
+/// A real driver would deadlock in the thread's exit, had its pool been destroyed.
+fn a_thread_can_exit_with_work_queued_after_the_drivers_pool_is_dropped(rig: &Rig) {
+    // SAFETY: these values always name the legacy and the per-thread default stream.
+    let [legacy, own] = [0, 2].map(|value| unsafe { Stream::raw(&rig.device, value) });
+    let source = Async::new(&rig.device).unwrap();
+    source.free(source.allocate(16 * MIB, &legacy).unwrap(), &legacy).unwrap();
+    drop(source);
+    std::thread::scope(|scope| scope.spawn(|| rig.delay(&own)).join().unwrap());
+    assert_eq!(Async::new(&rig.device).unwrap().held_bytes().unwrap(), 0);
 }
 
 fn an_empty_block_makes_no_driver_call(rig: &Rig) {

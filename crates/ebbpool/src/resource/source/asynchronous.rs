@@ -23,6 +23,8 @@ pub struct Async {
     ledger: Ledger<Receipt>,
     pool: DriverPool,
     frees: Frees,
+    /// For freeing what no work uses. The legacy stream would wait for others, and is shut during some captures.
+    stream: Stream,
 }
 
 struct Receipt {
@@ -35,7 +37,8 @@ struct Receipt {
 impl Async {
     /// A source with a new, empty driver pool. A GPU that has no such pools is [`Error::Unavailable`].
     pub fn new(device: &Device) -> Result<Self> {
-        Ok(Self { ledger: Ledger::new(device, true)?, pool: device.driver().create_pool()?, frees: Frees::new(device) })
+        let (ledger, stream) = (Ledger::new(device, true)?, Stream::new(device)?);
+        Ok(Self { ledger, pool: device.driver().create_pool()?, frees: Frees::new(device), stream })
     }
 
     /// The memory that the driver says its pool holds, live and free.
@@ -78,8 +81,7 @@ impl Async {
 
     /// As `give_back`, for memory whose work is known to be over.
     fn give_back_idle(&self, receipt: &Receipt) -> Result<()> {
-        // SAFETY: the default stream always exists.
-        self.give_back(receipt, unsafe { RawStream::new(0) })
+        self.give_back(receipt, self.stream.driver_stream())
     }
 
     /// Trims to at most `keep` bytes if it can, and returns what is held. The driver stops at *or above* the figure
