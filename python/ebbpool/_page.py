@@ -17,6 +17,6 @@ class Report:
     def _repr_html_(self) -> str:
         # A frame keeps the page's style and script apart from the notebook's.
         return (
-            f'<iframe sandbox="allow-scripts" title="ebbpool report" srcdoc="{html.escape(self.html)}"'
-            ' style="width: 100%; height: 56em; border: 0"></iframe>'
+            f'<iframe sandbox="allow-scripts" srcdoc="{html.escape(self.html)}"'
+            ' title="ebbpool report" style="width: 100%; height: 56em; border: 0"></iframe>'
         )

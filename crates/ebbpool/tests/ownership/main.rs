@@ -7,6 +7,9 @@
 #[allow(dead_code, unused_imports, reason = "the pool's tests use the rest")]
 mod rig;
 
+#[path = "../process/fork.rs"]
+mod fork;
+
 mod buffers;
 mod compaction;
 mod garbage;

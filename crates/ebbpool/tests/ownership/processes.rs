@@ -1,32 +1,17 @@
 //! Forked children, and the end of the process.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use ebbpool::{After, Device, Error, Pool, Resource, Result, Stream, current_resource};
 
+use crate::fork::in_child;
 use crate::rig::Rig;
 use crate::{ALL, MIB, assert_all};
 
 cases!(on [host, cuda]: a_child_ignores_frees_refuses_the_rest_and_leaves_its_parent_whole);
 cases!(on [host]: a_child_can_make_a_host_pool_whatever_other_threads_were_doing);
-
-/// Runs `work` in a child, and says whether it ended well. The parent gets `inherited` back.
-fn in_child<T>(inherited: T, work: impl FnOnce(T)) -> (bool, T) {
-    let mut status = -1;
-    // SAFETY: the child never returns to the test runner. The alarm ends it if it hangs.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            libc::alarm(20);
-            libc::_exit(catch_unwind(AssertUnwindSafe(|| work(inherited))).is_err().into());
-        }
-        libc::waitpid(child, &mut status, 0);
-    }
-    (status == 0, inherited)
-}
 
 #[track_caller]
 fn assert_refused<T>(result: Result<T>) {

@@ -1,7 +1,7 @@
 //! Running a case in a new process, or a part of one in a forked child. An alarm ends either if it hangs.
 
 use std::io::Write;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::catch_unwind;
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs, thread};
@@ -108,16 +108,7 @@ pub fn exit() -> ! {
 /// Runs `work` in a forked child, which must end well. The parent gets `inherited` back.
 #[track_caller]
 pub fn forked<T>(inherited: T, work: impl FnOnce(T)) -> T {
-    let mut status = -1;
-    // SAFETY: the child never returns to the test runner.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            libc::alarm(20);
-            libc::_exit(catch_unwind(AssertUnwindSafe(|| work(inherited))).is_err().into());
-        }
-        libc::waitpid(child, &mut status, 0);
-    }
-    assert_eq!(status, 0, "the forked child failed, crashed or hung");
+    let (ended_well, inherited) = crate::fork::in_child(inherited, work);
+    assert!(ended_well, "the forked child failed, crashed or hung");
     inherited
 }

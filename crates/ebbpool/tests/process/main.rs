@@ -7,6 +7,7 @@
 #[macro_use]
 mod child;
 mod driver;
+mod fork;
 
 mod contexts;
 mod exits;
