@@ -181,6 +181,12 @@ impl Arena {
         self.tenancy.as_mut()?.timeline.fence()
     }
 
+    /// A fence behind all that `tenant` has queued, if that is this arena's stream and may be touched at any time.
+    pub fn fence_now(&mut self, tenant: Tenant) -> Option<Fence> {
+        let tenancy = self.tenancy.as_mut().filter(|_| tenant == self.tenant)?;
+        Some(tenancy.timeline.fence_now(tenancy.stream?))
+    }
+
     /// A fence behind whatever used the memory before `tenant` was given it.
     pub fn fence_of(&mut self, tenant: Tenant) -> Option<Fence> {
         if tenant == self.tenant { self.fence() } else { self.former.iter().find(|f| f.tenant() == tenant).cloned() }

@@ -121,6 +121,7 @@ impl Turn<'_> {
         // Until it is taken back, the memory of a graph that is gone counts as live.
         let arenas = self.arenas();
         self.reap_graphs(arenas);
+        self.unowned.renew(|tenant| arenas.get(tenant.slot())?.lock().fence_now(tenant));
         let (mut sample, still) = self.sample();
         if !still {
             self.lower_marks();

@@ -209,8 +209,8 @@ impl Shared {
             self.arenas.all().for_each(|arena| central.retire_views(&mut arena.lock(), 0));
             central.synchronize().is_ok()
         };
-        // If even this fails, memory that may be in use is left to the end of the process.
-        (idle || self.meter.synchronize_device().is_ok()) && {
+        // No later call can try again. If both tries fail, memory that may be in use is left to the end of the process.
+        (idle || (0..2).any(|_| self.meter.synchronize_device().is_ok())) && {
             // SAFETY: the work is over, and no block may be used once its pool is gone.
             unsafe { central.pages.clear() };
             central.return_all_chunks()

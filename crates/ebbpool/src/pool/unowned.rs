@@ -110,6 +110,15 @@ impl Unowned {
         });
     }
 
+    /// Replaces each fence that the driver refused to record, as no poll would see it pass, by a `later` one of its stream.
+    pub fn renew(&mut self, mut later: impl FnMut(Tenant) -> Option<Fence>) {
+        for batch in &mut self.pending {
+            let unrecorded = batch.fences.iter().filter(|fence| !fence.has_event() && !fence.is_promised());
+            let renewed: Vec<_> = unrecorded.filter_map(|fence| later(fence.tenant())).collect();
+            batch.fences.extend(renewed);
+        }
+    }
+
     pub fn pending_batches(&self) -> usize {
         self.pending.len()
     }

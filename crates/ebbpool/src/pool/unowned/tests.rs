@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::*;
 use crate::device::Meter;
 use crate::order::{Events, Timeline};
-use crate::sim::Sim;
+use crate::sim::{Call, Outcome, Sim};
 use crate::stream::Stream;
 
 struct Rig {
@@ -128,4 +128,21 @@ fn a_wait_covers_the_earlier_frees_of_the_same_stream_and_no_others() {
     let mut rig = Rig::new();
     let waited = [(0, 1), (1, 2), (0, 3), (0, 4)].map(|(stream, number)| rig.free(stream, range(number)));
     assert_eq!(rig.unowned.covered_by(&waited[2], Class::Small, Tenant::NONE), [range(1), range(3)]);
+}
+
+#[test]
+fn only_a_fence_that_could_not_be_recorded_is_renewed() {
+    let mut rig = Rig::new();
+    rig.free(0, range(0));
+    rig.sim.intercept(|call| if call == Call::Record { Outcome::Fail } else { Outcome::Proceed });
+    rig.free(1, range(1));
+    rig.sim.intercept(|_| Outcome::Proceed);
+    let (later, mut asked) = (rig.fence(1), Vec::new());
+    rig.unowned.renew(|tenant| {
+        asked.push(tenant.slot());
+        later.iter().next().cloned()
+    });
+    rig.sim.run();
+    rig.unowned.poll();
+    assert_eq!((asked, rig.ready()), (vec![1], vec![range(0), range(1)]));
 }
