@@ -195,8 +195,10 @@ impl Pages {
             return;
         }
         self.handles_over(Range::ALL).collect::<Vec<_>>().into_iter().for_each(|home| self.discard(home));
-        let _ = self.do_chores().or_else(|_| self.do_chores());
-        self.unreserve();
+        for _ in 0..2 {
+            let _ = self.do_chores();
+            self.unreserve();
+        }
     }
 
     /// Gives back the regions of addresses that have nothing mapped.
