@@ -49,7 +49,11 @@ fn slots_are_reused_and_a_free_keeps_its_own_stream() {
 fn the_recorded_traces_give_their_figures() {
     for (name, expected) in [
         ("cupy-analytics.csv.xz", (2_220, 2_187, 0, 5_836_368_400, 419_891_304, 1)),
+        ("cupy-solver.csv.xz", (22_821, 22_821, 0, 11_038_303_497, 0, 1)),
         ("cupy-streams.csv.xz", (6_372, 6_372, 0, 3_236_816_657, 0, 4)),
+        ("detector-train.csv.xz", (46_569, 46_566, 0, 21_821_366_144, 68_157_440, 1)),
+        ("experts-train.csv.xz", (53_767, 53_764, 0, 18_109_616_712, 68_157_440, 1)),
+        ("graph-train.csv.xz", (16_927, 16_925, 0, 6_173_809_864, 67_108_864, 2)),
         ("gpt2-train.csv.xz", (68_336, 68_333, 0, 38_751_844_240, 68_157_440, 1)),
         ("llama-generate.csv.xz", (88_849, 88_848, 0, 8_709_419_672, 33_554_432, 1)),
         ("llama-lora.csv.xz", (49_831, 49_829, 0, 15_929_418_288, 67_108_864, 1)),
