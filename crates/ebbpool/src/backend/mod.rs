@@ -66,6 +66,11 @@ impl RawStream {
         self.0
     }
 
+    /// Whether it is the legacy default stream, by either of its values.
+    pub fn is_legacy(self) -> bool {
+        self.0 < Self::PER_THREAD
+    }
+
     /// Whether it is the legacy or the per-thread default stream, whose values name no context.
     fn is_default(self) -> bool {
         self.0 <= Self::PER_THREAD

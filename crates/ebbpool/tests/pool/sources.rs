@@ -34,7 +34,8 @@ cases!(on [sim, cuda]:
     a_trim_that_does_not_wait_reports_pending_frees,
     a_trim_leaves_at_most_what_it_is_told_to_keep,
     dropping_a_source_waits_and_returns_its_live_blocks,
-    a_thread_can_exit_with_work_queued_after_the_drivers_pool_is_dropped,
+    the_drivers_pool_is_ordered_with_the_legacy_stream,
+    a_thread_can_exit_with_work_queued_after_a_free_on_the_legacy_stream,
 );
 
 cases!(on [sim]:
@@ -322,15 +323,30 @@ fn dropping_a_source_waits_and_returns_its_live_blocks(rig: &Rig) {
     }
 }
 
-/// A real driver would deadlock in the thread's exit, had its pool been destroyed.
-fn a_thread_can_exit_with_work_queued_after_the_drivers_pool_is_dropped(rig: &Rig) {
-    // SAFETY: these values always name the legacy and the per-thread default stream.
-    let [legacy, own] = [0, 2].map(|value| unsafe { Stream::raw(&rig.device, value) });
-    let source = Async::new(&rig.device).unwrap();
+/// The legacy and the per-thread default stream.
+fn default_streams(rig: &Rig) -> [Stream; 2] {
+    // SAFETY: these values always name streams.
+    [0, 2].map(|value| unsafe { Stream::raw(&rig.device, value) })
+}
+
+fn the_drivers_pool_is_ordered_with_the_legacy_stream(rig: &Rig) {
+    let (source, [legacy, _], other) = (Async::new(&rig.device).unwrap(), default_streams(rig), rig.stream());
+    let first = source.allocate(64 * MIB, &legacy).unwrap();
+    let (freed, stall) = (span(&first), rig.stall(&legacy));
+    source.free(rig.fill(first, &legacy).block, &legacy).unwrap();
+    assert_eq!(source.try_trim(0).unwrap().pending_bytes, 64 * MIB);
+    let [beside, again] = [&other, &legacy].map(|stream| rig.filled(&source, 64 * MIB, stream));
+    drop(stall);
+    assert!(rig.is_intact(&beside, &other) && rig.is_intact(&again, &legacy));
+    assert!(span(&beside.block) == freed || span(&again.block) == freed);
+}
+
+/// A real driver would deadlock in the thread's exit, had its pool been given that stream.
+fn a_thread_can_exit_with_work_queued_after_a_free_on_the_legacy_stream(rig: &Rig) {
+    let (source, [legacy, own]) = (Async::new(&rig.device).unwrap(), default_streams(rig));
     source.free(source.allocate(16 * MIB, &legacy).unwrap(), &legacy).unwrap();
-    drop(source);
     std::thread::scope(|scope| scope.spawn(|| rig.delay(&own)).join().unwrap());
-    assert_eq!(Async::new(&rig.device).unwrap().held_bytes().unwrap(), 0);
+    assert_eq!(source.trim(0).unwrap().held_bytes, 0);
 }
 
 fn an_empty_block_makes_no_driver_call(rig: &Rig) {
@@ -346,13 +362,13 @@ fn an_empty_block_makes_no_driver_call(rig: &Rig) {
 }
 
 fn a_failed_allocation_loses_nothing(rig: &Rig) {
-    let (sim, stream) = (rig.simulator().unwrap(), rig.stream());
-    let idle = sim.usage();
-    for ((name, open), run) in SOURCES.into_iter().flat_map(|source| [(source, 1), (source, 100)]) {
+    let (sim, stream, [legacy, _]) = (rig.simulator().unwrap(), rig.stream(), default_streams(rig));
+    let (idle, ways) = (sim.usage(), [(1, &stream), (100, &stream), (1, &legacy), (100, &legacy)]);
+    for ((name, open), (run, stream)) in SOURCES.into_iter().flat_map(|source| ways.map(|way| (source, way))) {
         let mut failed = Vec::new();
         for nth in 0.. {
             let source = open(&rig.device);
-            let (result, call) = with_failure(sim, nth..nth + run, Outcome::Fail, || source.allocate(MIB, &stream));
+            let (result, call) = with_failure(sim, nth..nth + run, Outcome::Fail, || source.allocate(MIB, stream));
             let Some(call) = call else { break };
             assert!(matches!(result, Err(Error::Driver(_))), "{name}, {call:?}: {result:?}");
             failed.push(call);
@@ -364,18 +380,19 @@ fn a_failed_allocation_loses_nothing(rig: &Rig) {
 }
 
 fn a_failed_free_leaves_the_block_live(rig: &Rig) {
-    let (sim, a, b) = (rig.simulator().unwrap(), rig.stream(), rig.stream());
-    for (name, source) in sources(&rig.device) {
+    let (sim, a, [legacy, _]) = (rig.simulator().unwrap(), rig.stream(), default_streams(rig));
+    let freers = [rig.stream(), legacy];
+    for ((name, source), b) in freers.iter().flat_map(|b| sources(&rig.device).map(move |source| (source, b))) {
         let mut refused = Vec::new();
         for nth in 0.. {
             let block = source.allocate(KIB, &a).unwrap();
             fill(&block, 4, &a);
             b.wait_for(&a).unwrap();
-            let (result, call) = with_failure(sim, nth..nth + 1, Outcome::Fail, || source.free(block, &b));
+            let (result, call) = with_failure(sim, nth..nth + 1, Outcome::Fail, || source.free(block, b));
             if let Err(failed) = result {
                 let block = failed.into_block();
-                assert_eq!(contents(&block, &b), [4; KIB as usize], "{name}, {call:?}");
-                source.free(block, &b).unwrap();
+                assert_eq!(contents(&block, b), [4; KIB as usize], "{name}, {call:?}");
+                source.free(block, b).unwrap();
                 refused.extend(call);
             }
             source.trim(0).unwrap();

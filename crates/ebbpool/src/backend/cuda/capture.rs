@@ -32,7 +32,7 @@ impl Cuda {
 
     /// Any use of the legacy default stream ends a capture on a blocking stream. This question fails then, harmlessly.
     pub(super) fn check_legacy(&self, stream: RawStream) -> Result<()> {
-        if stream.0 >= RawStream::PER_THREAD {
+        if !stream.is_legacy() {
             return Ok(());
         }
         // SAFETY: the pointer is to a temporary.
@@ -42,7 +42,7 @@ impl Cuda {
     /// The capture that `stream` is in, and its graph unless it has already failed.
     pub(super) fn capture(&self, stream: RawStream) -> Result<Option<(CaptureId, Option<Opaque>)>> {
         let (mut status, mut id, mut graph) = (0, 0, 0);
-        if stream.0 >= RawStream::PER_THREAD {
+        if !stream.is_legacy() {
             // SAFETY: a `RawStream` is alive, and the pointers are to locals or are optional.
             unsafe {
                 call_in_context!(

@@ -65,8 +65,6 @@ pub(crate) struct Cuda {
     shared: OnceLock<Properties>,
     /// The system memory that we have handed out, of which the driver knows nothing.
     pageable: Mutex<RangeSet>,
-    /// The driver's pools that are empty and out of use.
-    spare_pools: Mutex<Vec<Opaque>>,
     pub name: String,
     pub page: u64,
 }
@@ -122,8 +120,8 @@ impl Cuda {
             unsafe { call!(api, cuMemGetAllocationGranularity(&mut page, &plain, api::GRANULARITY_MINIMUM)) }?;
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        let (shared, pageable, spare_pools) = Default::default();
-        Ok(Self { api, device, context, context_id, has_pages, shared, pageable, spare_pools, name, page: page as u64 })
+        let (shared, pageable) = Default::default();
+        Ok(Self { api, device, context, context_id, has_pages, shared, pageable, name, page: page as u64 })
     }
 
     #[inline]

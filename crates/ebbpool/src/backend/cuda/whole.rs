@@ -78,33 +78,24 @@ impl WholeDriver for Cuda {
     fn create_pool(&self) -> Result<DriverPool> {
         let _relaxed = self.relax();
         self.require(api::ATTRIBUTE_MEMORY_POOLS, "stream-ordered allocator in its driver")?;
-        if let Some(pool) = self.check_context().map(|()| locked(&self.spare_pools).pop())? {
-            return Ok(DriverPool(pool));
-        }
         let (mut pool, mut threshold) = (0, u64::MAX);
         // SAFETY: the pointers are to locals of the driver's types, and nobody else knows of the pool.
         unsafe {
             call_in_context!(self, cuMemPoolCreate(&mut pool, &PoolProperties::on(self.device)))?;
             call_in_context!(self, cuMemPoolSetAttribute(pool, api::POOL_RELEASE_THRESHOLD, &mut threshold))
-                .inspect_err(|_| _ = (self.api.cuMemPoolDestroy)(pool))?;
+                .inspect_err(|_| drop(self.destroy_pool(&DriverPool(pool))))?;
         }
         Ok(DriverPool(pool))
     }
 
-    /// An empty pool is kept for the next to be created. If one is destroyed after a free on the legacy stream, driver
-    /// 580 deadlocks when a thread later exits with work on its per-thread stream.
     unsafe fn destroy_pool(&self, pool: &DriverPool) -> Result<()> {
-        if self.trim_pool(pool, 0).and_then(|()| self.held_by(pool)).is_ok_and(|held| held == 0) {
-            locked(&self.spare_pools).push(pool.0);
-            return Ok(());
-        }
         let _relaxed = self.relax();
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuMemPoolDestroy(pool.0)) }
     }
 
     fn allocate_from(&self, pool: &DriverPool, len: u64, stream: RawStream) -> Result<Range> {
-        let _relaxed = self.check_legacy(stream).map(|()| self.relax())?;
+        let _relaxed = self.relax();
         let mut at = 0;
         // SAFETY: the pointer is to a local, and a `DriverPool` and a `RawStream` are alive.
         unsafe { call_in_context!(self, cuMemAllocFromPoolAsync(&mut at, len as usize, pool.0, stream.0)) }?;
@@ -112,7 +103,7 @@ impl WholeDriver for Cuda {
     }
 
     unsafe fn free_to(&self, _: &DriverPool, range: Range, stream: RawStream) -> Result<()> {
-        let _relaxed = self.check_legacy(stream).map(|()| self.relax())?;
+        let _relaxed = self.relax();
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuMemFreeAsync(range.at, stream.0)) }
     }

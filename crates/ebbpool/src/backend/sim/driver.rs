@@ -130,7 +130,7 @@ impl Driver for SimDriver {
 
     fn capture_of(&self, stream: RawStream) -> Result<Option<CaptureId>> {
         let mut machine = self.enter(Call::Identify)?;
-        if stream.0 < RawStream::PER_THREAD {
+        if stream.is_legacy() {
             return Ok(None);
         }
         let stream = machine.stream(stream.0)?;

@@ -2,6 +2,8 @@
 //!
 //! The driver wants a free ordered after its allocation, which a `Resource`'s caller need not see to. So each
 //! allocation leaves a fence, and a free on another stream waits for it on the device.
+//!
+//! The driver's pool must never see the legacy stream. A stream of ours stands in for it, behind events.
 
 use std::fmt;
 use std::sync::Arc;
@@ -23,7 +25,7 @@ pub struct Async {
     ledger: Ledger<Receipt>,
     pool: DriverPool,
     frees: Frees,
-    /// For freeing what no work uses. The legacy stream would wait for others, and is shut during some captures.
+    /// Stands in for the legacy stream, and frees what no work uses.
     stream: Stream,
 }
 
@@ -51,14 +53,22 @@ impl Async {
         self.ledger.device.driver()
     }
 
-    fn take(&self, request: Request, stream: RawStream) -> Result<Taken<Receipt>> {
+    fn own(&self) -> RawStream {
+        self.stream.driver_stream()
+    }
+
+    fn take(&self, request: Request, user: RawStream) -> Result<Taken<Receipt>> {
         if request.padded() > self.ledger.device.capacity() {
             return Err(self.ledger.refusal(request.size));
         }
+        // The question fails where the legacy stream is shut for a capture.
+        let stream = if user.is_legacy() { self.driver().identify(user).map(|_| self.own())? } else { user };
         let (id, fence) = (self.driver().identify(stream)?, Fence::new(&self.ledger.device)?);
         let range = self.driver().allocate_from(&self.pool, request.padded(), stream)?;
         let receipt = Receipt { range, stream: id, fence };
-        if let Err(error) = self.driver().record(receipt.fence.event(), stream) {
+        let event = receipt.fence.event();
+        let hand_over = |()| if user.is_legacy() { self.driver().wait(user, event) } else { Ok(()) };
+        if let Err(error) = self.driver().record(event, stream).and_then(hand_over) {
             // On the allocating stream, this needs no fence.
             if self.give_back(&receipt, stream).is_err() {
                 self.ledger.keep_stray(receipt);
@@ -70,6 +80,12 @@ impl Async {
 
     fn give_back(&self, receipt: &Receipt, stream: RawStream) -> Result<()> {
         let id = self.driver().identify(stream)?;
+        if stream.is_legacy() {
+            let used = Fence::new(&self.ledger.device)?;
+            self.driver().record(used.event(), stream)?;
+            self.driver().wait(self.own(), used.event())?;
+            return self.give_back(receipt, self.own());
+        }
         if id != receipt.stream {
             self.driver().wait(stream, receipt.fence.event())?;
         }
@@ -81,7 +97,7 @@ impl Async {
 
     /// As `give_back`, for memory whose work is known to be over.
     fn give_back_idle(&self, receipt: &Receipt) -> Result<()> {
-        self.give_back(receipt, self.stream.driver_stream())
+        self.give_back(receipt, self.own())
     }
 
     /// Trims to at most `keep` bytes if it can, and returns what is held. The driver stops at *or above* the figure
