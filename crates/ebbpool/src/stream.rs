@@ -320,7 +320,7 @@ impl Stream {
 
     /// Whether its value names the same stream for as long as this clone lives.
     pub(crate) fn is_lasting(&self) -> bool {
-        self.known.is_some() || self.as_raw() < RawStream::PER_THREAD
+        self.known.is_some() || self.raw.is_legacy()
     }
 
     /// 0 and 1 are one stream.

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use ebbpool::{After, Error, Resource, Stream};
+use ebbpool::{After, Error, Resource};
 
 use crate::rig::{Kind, Rig, overlap, span};
 use crate::{ANNOUNCED, KIB, MIB, UNANNOUNCED, assert_all_returns, churn, held};
@@ -96,8 +96,7 @@ fn a_new_stream_with_an_old_value_gets_none_of_its_memory(rig: &Rig) {
 }
 
 fn each_thread_has_a_default_stream_of_its_own(rig: &Rig) {
-    // SAFETY: that stream always exists.
-    let (pool, first, own) = (rig.pool(), rig.stream_of(Kind::Raw), unsafe { Stream::raw(&rig.device, 2) });
+    let (pool, first, own) = (rig.pool(), rig.stream_of(Kind::Raw), rig.per_thread_stream());
     let branch = || {
         own.wait_for(&first).unwrap();
         rig.free_busy(&pool, pool.allocate(2 * MIB, &own).unwrap(), &own)

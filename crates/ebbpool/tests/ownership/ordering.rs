@@ -87,8 +87,7 @@ fn a_write_and_a_free_wait_for_any_number_of_readers(rig: &Rig) {
 }
 
 fn each_threads_default_stream_is_its_own(rig: &Rig) {
-    // SAFETY: the default streams always exist.
-    let [legacy, per_thread] = [0, 2].map(|value| unsafe { Stream::raw(&rig.device, value) });
+    let (legacy, per_thread) = (rig.legacy_stream(), rig.per_thread_stream());
     let pool = rig.pool_within(ROOM);
     let on_a_thread = |work: &mut (dyn FnMut() + Send)| thread::scope(|threads| threads.spawn(work).join().unwrap());
     let (mut buffer, mut copies) = (pool.zeroed(ALL, &per_thread).unwrap(), Vec::new());

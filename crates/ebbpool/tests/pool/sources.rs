@@ -323,14 +323,8 @@ fn dropping_a_source_waits_and_returns_its_live_blocks(rig: &Rig) {
     }
 }
 
-/// The legacy and the per-thread default stream.
-fn default_streams(rig: &Rig) -> [Stream; 2] {
-    // SAFETY: these values always name streams.
-    [0, 2].map(|value| unsafe { Stream::raw(&rig.device, value) })
-}
-
 fn the_drivers_pool_is_ordered_with_the_legacy_stream(rig: &Rig) {
-    let (source, [legacy, _], other) = (Async::new(&rig.device).unwrap(), default_streams(rig), rig.stream());
+    let (source, legacy, other) = (Async::new(&rig.device).unwrap(), rig.legacy_stream(), rig.stream());
     let first = source.allocate(64 * MIB, &legacy).unwrap();
     let (freed, stall) = (span(&first), rig.stall(&legacy));
     source.free(rig.fill(first, &legacy).block, &legacy).unwrap();
@@ -343,7 +337,7 @@ fn the_drivers_pool_is_ordered_with_the_legacy_stream(rig: &Rig) {
 
 /// A real driver would deadlock in the thread's exit, had its pool been given that stream.
 fn a_thread_can_exit_with_work_queued_after_a_free_on_the_legacy_stream(rig: &Rig) {
-    let (source, [legacy, own]) = (Async::new(&rig.device).unwrap(), default_streams(rig));
+    let (source, legacy, own) = (Async::new(&rig.device).unwrap(), rig.legacy_stream(), rig.per_thread_stream());
     source.free(source.allocate(16 * MIB, &legacy).unwrap(), &legacy).unwrap();
     std::thread::scope(|scope| scope.spawn(|| rig.delay(&own)).join().unwrap());
     assert_eq!(source.trim(0).unwrap().held_bytes, 0);
@@ -362,7 +356,7 @@ fn an_empty_block_makes_no_driver_call(rig: &Rig) {
 }
 
 fn a_failed_allocation_loses_nothing(rig: &Rig) {
-    let (sim, stream, [legacy, _]) = (rig.simulator().unwrap(), rig.stream(), default_streams(rig));
+    let (sim, stream, legacy) = (rig.simulator().unwrap(), rig.stream(), rig.legacy_stream());
     let (idle, ways) = (sim.usage(), [(1, &stream), (100, &stream), (1, &legacy), (100, &legacy)]);
     for ((name, open), (run, stream)) in SOURCES.into_iter().flat_map(|source| ways.map(|way| (source, way))) {
         let mut failed = Vec::new();
@@ -380,7 +374,7 @@ fn a_failed_allocation_loses_nothing(rig: &Rig) {
 }
 
 fn a_failed_free_leaves_the_block_live(rig: &Rig) {
-    let (sim, a, [legacy, _]) = (rig.simulator().unwrap(), rig.stream(), default_streams(rig));
+    let (sim, a, legacy) = (rig.simulator().unwrap(), rig.stream(), rig.legacy_stream());
     let freers = [rig.stream(), legacy];
     for ((name, source), b) in freers.iter().flat_map(|b| sources(&rig.device).map(move |source| (source, b))) {
         let mut refused = Vec::new();

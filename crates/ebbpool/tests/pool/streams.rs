@@ -101,11 +101,6 @@ fn a_destroyed_raw_stream_passes_nothing_on_to_the_next_with_its_value(rig: &Rig
     assert!(rig.is_intact(&taken, &new));
 }
 
-fn per_thread_default_stream(rig: &Rig) -> Stream {
-    // SAFETY: every thread has this stream.
-    unsafe { Stream::raw(&rig.device, 2) }
-}
-
 /// Allocates all that `pool` may hold, and frees it behind a slow kernel.
 fn use_slowly(rig: &Rig, pool: &Pool, stream: &Stream) -> std::ops::Range<u64> {
     let block = pool.allocate(BLOCK, stream).unwrap();
@@ -114,7 +109,7 @@ fn use_slowly(rig: &Rig, pool: &Pool, stream: &Stream) -> std::ops::Range<u64> {
 }
 
 fn the_per_thread_default_stream_is_one_stream_for_each_thread(rig: &Rig) {
-    let (pool, stream) = (&rig.pool_within(BLOCK), &per_thread_default_stream(rig));
+    let (pool, stream) = (&rig.pool_within(BLOCK), &rig.per_thread_stream());
     thread::scope(|scope| {
         let ((tell, freed), (_keep_running, finished)) = (mpsc::channel(), mpsc::channel::<()>());
         scope.spawn(move || {
@@ -129,7 +124,7 @@ fn the_per_thread_default_stream_is_one_stream_for_each_thread(rig: &Rig) {
 }
 
 fn the_per_thread_default_stream_is_waited_for_after_its_thread_exits(rig: &Rig) {
-    let (pool, stream) = (rig.pool_within(BLOCK), per_thread_default_stream(rig));
+    let (pool, stream) = (rig.pool_within(BLOCK), rig.per_thread_stream());
     thread::scope(|scope| {
         let freed = scope.spawn(|| use_slowly(rig, &pool, &stream)).join().unwrap();
         let (pool, stream) = (&pool, &stream);

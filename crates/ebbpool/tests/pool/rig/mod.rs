@@ -140,6 +140,16 @@ impl Rig {
         Stream::new(&self.device).unwrap()
     }
 
+    pub fn legacy_stream(&self) -> Stream {
+        // SAFETY: it always exists.
+        unsafe { Stream::raw(&self.device, 0) }
+    }
+
+    pub fn per_thread_stream(&self) -> Stream {
+        // SAFETY: every thread has this stream.
+        unsafe { Stream::raw(&self.device, 2) }
+    }
+
     pub fn stream_of(&self, kind: Kind) -> AnyStream {
         AnyStream::new(&self.device, kind)
     }
