@@ -339,8 +339,12 @@ fn the_drivers_pool_is_ordered_with_the_legacy_stream(rig: &Rig) {
 fn a_thread_can_exit_with_work_queued_after_a_free_on_the_legacy_stream(rig: &Rig) {
     let (source, legacy, own) = (Async::new(&rig.device).unwrap(), rig.legacy_stream(), rig.per_thread_stream());
     source.free(source.allocate(16 * MIB, &legacy).unwrap(), &legacy).unwrap();
-    std::thread::scope(|scope| scope.spawn(|| rig.delay(&own)).join().unwrap());
+    let exit_with_work = || std::thread::scope(|scope| scope.spawn(|| rig.delay(&own)).join().unwrap());
+    exit_with_work();
     assert_eq!(source.trim(0).unwrap().held_bytes, 0);
+    drop(source);
+    exit_with_work();
+    assert_eq!(Async::new(&rig.device).unwrap().held_bytes().unwrap(), 0);
 }
 
 fn an_empty_block_makes_no_driver_call(rig: &Rig) {
