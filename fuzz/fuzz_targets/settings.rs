@@ -6,7 +6,6 @@ use std::ffi::{CStr, CString};
 use std::mem::MaybeUninit;
 use std::ptr::{null, null_mut};
 
-use ebbpool_capi::ebbpool_status::*;
 use ebbpool_capi::*;
 
 /// The last value of a setting counts. So no file is written, and no GPU is opened.

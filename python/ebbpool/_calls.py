@@ -10,12 +10,12 @@ from ._pool import Pool
 _NONE = 2**64 - 1
 
 
-def capture_begin(pool: Pool) -> None:
-    _call("ebbpool_capture_begin", pool)
+def announce_capture(pool: Pool) -> None:
+    _call("ebbpool_announce_capture", pool)
 
 
-def capture_end(pool: Pool) -> None:
-    _call("ebbpool_capture_end", pool)
+def end_announcement(pool: Pool) -> None:
+    _call("ebbpool_end_announcement", pool)
 
 
 def set_limit(pool: Pool, size: int | None) -> None:

@@ -103,6 +103,6 @@ def trim(keep: int | str = 0, *, wait: bool = True) -> Trimmed:
     return default_pool().trim(keep, wait=wait)
 
 
-def compact(force: bool = False) -> Compacted:
+def compact(*, force: bool = False) -> Compacted:
     """`Pool.compact`, on the default pool."""
-    return default_pool().compact(force)
+    return default_pool().compact(force=force)

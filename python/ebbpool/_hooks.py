@@ -50,6 +50,8 @@ def _full_collections() -> int:
 class Hook:
     """A callback's place in a pool. Get one from `Pool.on_out_of_memory`."""
 
+    __module__ = "ebbpool"
+
     def __init__(self, pool: Pool, callback: Callable[[OutOfMemoryError], object]) -> None:
         # The C pool is hidden from the collector, so only the Python one may own the callback.
         this = weakref.ref(self)

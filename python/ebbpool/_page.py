@@ -9,6 +9,8 @@ from pathlib import Path
 class Report:
     """Where a pool's memory went. A notebook shows it inline."""
 
+    __module__ = "ebbpool"
+
     html: str = field(repr=False)
     """The whole page, which needs no network."""
     path: Path | None

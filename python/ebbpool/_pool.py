@@ -53,6 +53,11 @@ class Pool(_native.Pool):
         log: A file for each allocation and free, which `ebbpool replay` reads. "{pid}" and
             "{device}" in its name are replaced.
         history: Whether to keep such a log in a temporary file, for `report`.
+
+    >>> pool = ebbpool.Pool("64MiB")
+    >>> with pool.zeros((256, 256), "float32"):
+    ...     pool.stats().live_bytes
+    262144
     """
 
     __module__ = "ebbpool"
@@ -171,16 +176,27 @@ class Pool(_native.Pool):
 
         It waits for the streams that freed that memory. Without `wait`, it leaves what queued
         work may still use.
+
+        >>> pool = ebbpool.Pool()
+        >>> pool.empty(2**26, "uint8").free()
+        True
+        >>> pool.trim().held_bytes
+        0
         """
         return Trimmed(**dict(self._trim(self._bytes(keep), wait)))
 
-    def compact(self, force: bool = False) -> Compacted:
+    def compact(self, *, force: bool = False) -> Compacted:
         """Waits for the device, trims, and splits partly used physical memory to give more back.
 
         No address changes, but live pages are copied and briefly unmapped, so work on a `ptr_on`
         must be queued before it begins. Memory that was exported, or allocated from C as a bare
         pointer, is skipped unless `force` is given. Then nothing may start to use the pool's
         memory until it returns, and none may be registered with NCCL or for RDMA.
+
+        >>> pool = ebbpool.Pool(initial_size="64MiB")
+        >>> small = pool.zeros(10)
+        >>> pool.compact().held_bytes  # one page
+        2097152
         """
         return Compacted(**dict(self._compact(force)))
 
@@ -202,6 +218,13 @@ class Pool(_native.Pool):
         Callbacks run in order, and the request is tried again after each. They run on the
         allocating thread, or for another library's request on a thread of their own. One may free
         and allocate. What it raises goes to `sys.unraisablehook`.
+
+        >>> pool = ebbpool.Pool("64MiB")
+        >>> cache = [pool.empty(40 << 20, "uint8")]
+        >>> hook = pool.on_out_of_memory(lambda error: cache.clear())
+        >>> pool.empty(40 << 20, "uint8").alive, cache
+        (True, [])
+        >>> hook.remove()
         """
         if not callable(callback):
             raise TypeError(f"a {type(callback).__name__} cannot be called")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Stats:
     """A pool's figures at one moment."""
 
+    __module__ = "ebbpool"
+
     live_bytes: int
     """The sizes asked for, of what has not been freed."""
     peak_live_bytes: int
@@ -41,6 +43,8 @@ class Stats:
 class Trimmed:
     """What a trim did, and what it had to leave."""
 
+    __module__ = "ebbpool"
+
     released_bytes: int
     """What went back."""
     held_bytes: int
@@ -54,6 +58,8 @@ class Trimmed:
 @dataclass(frozen=True, kw_only=True)
 class Compacted:
     """What a compaction did."""
+
+    __module__ = "ebbpool"
 
     released_bytes: int
     """What went back."""

@@ -91,7 +91,14 @@ class Scope:
 
     Those are arrays, views and imports. Get one from `Pool.scope`. As a decorator, it opens anew
     for each call of a function or coroutine function, and keeps what that returns.
+
+    >>> with ebbpool.scope() as scope:
+    ...     scratch, result = ebbpool.empty(1000), scope.keep(ebbpool.zeros(3))
+    >>> scratch.alive, result.alive
+    (False, True)
     """
+
+    __module__ = "ebbpool"
 
     def __init__(self, pool: Callable[[], Pool]) -> None:
         self._pool = pool

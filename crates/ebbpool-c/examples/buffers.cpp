@@ -1,4 +1,4 @@
-// A view that outlives its buffer, and a cache that is emptied when memory runs out.
+// A view that outlives its buffer, a cache that is emptied when memory runs out, and a compaction.
 #include <ebbpool.hpp>
 #include <iostream>
 #include <vector>
@@ -15,9 +15,13 @@ int main() {
   std::vector<ebbpool::buffer> cache;
   cache.emplace_back(pool, 40 << 20, stream);
   pool.on_out_of_memory([&cache](const ebbpool_out_of_memory&) { cache.clear(); });
-  const ebbpool::buffer large(pool, 40 << 20, stream);
+  ebbpool::buffer large(pool, 40 << 20, stream);
+
+  large.free();
+  pool.compact();  // Only the page under the view stays held.
 
   float value = 0;
   last.read(0, &value, sizeof value, stream);
-  std::cout << "the view has " << value << ", and the cache " << cache.size() << " buffers\n";
+  std::cout << "the view has " << value << ", and the cache " << cache.size() << " buffers, in "
+            << (pool.stats().held_bytes >> 20) << " MiB\n";
 }

@@ -1,4 +1,4 @@
-// ebbpool for C++17: owners for the handles of ebbpool.h, which has the rules, and exceptions for its status codes.
+// ebbpool for C++17: owners for the objects of ebbpool.h, which has the rules, and exceptions for its status codes.
 #ifndef EBBPOOL_HPP
 #define EBBPOOL_HPP
 
@@ -19,6 +19,7 @@ namespace ebbpool {
 class error : public std::runtime_error {
  public:
   error(ebbpool_status status, const char* message) : std::runtime_error(message), status_(status) {}
+  // What the C function returned.
   ebbpool_status status() const noexcept { return status_; }
 
  private:
@@ -30,6 +31,7 @@ class out_of_memory : public std::bad_alloc {
  public:
   out_of_memory(const ebbpool_out_of_memory& figures, const char* message) : figures_(figures), message_(message) {}
   const char* what() const noexcept override { return message_.what(); }
+  // What was asked, and what was there.
   const ebbpool_out_of_memory& figures() const noexcept { return figures_; }
 
  private:
@@ -78,27 +80,33 @@ class pool {
   }
   ~pool() { ebbpool_pool_release(pool_); }
 
+  // For the C functions, some of which have no member here. It adds no count.
   ebbpool_pool* get() const noexcept { return pool_; }
   friend bool operator==(const pool& a, const pool& b) noexcept { return a.pool_ == b.pool_; }
   friend bool operator!=(const pool& a, const pool& b) noexcept { return a.pool_ != b.pool_; }
 
+  // Makes it the default pool of its device.
   void set_default() const { check(ebbpool_set_default_pool(pool_)); }
 
+  // Bytes for work on `on`, aligned to 256.
   [[nodiscard]] void* allocate(std::size_t size, ebbpool_stream on) const {
     void* pointer = nullptr;
     check(ebbpool_allocate(pool_, size, on, &pointer));
     return pointer;
   }
 
+  // The same, at a multiple of `align`.
   [[nodiscard]] void* allocate_aligned(std::size_t size, std::size_t align, ebbpool_stream on) const {
     void* pointer = nullptr;
     check(ebbpool_allocate_aligned(pool_, size, align, on, &pointer));
     return pointer;
   }
 
+  // Frees after the work now queued on the stream that allocated it, or on `on`.
   void free(void* pointer) const { check(ebbpool_free(pool_, pointer)); }
   void free(void* pointer, ebbpool_stream on) const { check(ebbpool_free_on(pool_, pointer, on)); }
 
+  // As ebbpool_pool_describe, ebbpool_get_stats, ebbpool_trim and ebbpool_compact.
   ebbpool_pool_info describe() const { return report<ebbpool_pool_info>(ebbpool_pool_describe); }
   ebbpool_stats stats() const { return report<ebbpool_stats>(ebbpool_get_stats); }
   ebbpool_trimmed trim(std::uint64_t keep = 0, bool wait = true) const {
@@ -125,6 +133,7 @@ class pool {
     return hook;
   }
 
+  // A run that another thread has begun may still finish.
   void remove_hook(ebbpool_hook hook) const { check(ebbpool_remove_hook(pool_, hook)); }
 
  private:
@@ -152,9 +161,10 @@ class pool {
   ebbpool_pool* pool_;
 };
 
-// A stream on which the pools of one device are fast. It converts to the C handle.
+// A stream on which the pools of one device are fast. It converts to an ebbpool_stream.
 class stream {
  public:
+  // Creates one. `flags` is 0 or EBBPOOL_FENCE_EVERY_FREE.
   explicit stream(pool owner, std::uint32_t flags = 0) : pool_(std::move(owner)) {
     check(ebbpool_stream_create(pool_.get(), flags, &stream_));
   }
@@ -181,8 +191,11 @@ class stream {
     stream_ = nullptr;
   }
 
+  // Its cudaStream_t.
   ebbpool_stream get() const noexcept { return stream_; }
   operator ebbpool_stream() const noexcept { return stream_; }
+
+  // Blocks until all the work queued so far has run.
   void synchronize() const { check(ebbpool_stream_synchronize(pool_.get(), stream_)); }
 
  private:
@@ -195,6 +208,7 @@ class stream {
 // One reference to counted memory. Offsets and sizes are in bytes.
 class buffer {
  public:
+  // No buffer, or a new one for work on `on`.
   buffer() noexcept = default;
   buffer(const pool& from, std::size_t size, ebbpool_stream on) {
     check(ebbpool_buffer_create(from.get(), size, on, &buffer_));
@@ -211,6 +225,7 @@ class buffer {
     if (buffer_ != 0) ebbpool_buffer_free(buffer_, nullptr);
   }
 
+  // For the C functions, such as ebbpool_buffer_export. It stays the owner.
   ebbpool_buffer get() const noexcept { return buffer_; }
 
   // Kills this reference now, and says whether the memory went back. Any later use throws.
@@ -220,12 +235,14 @@ class buffer {
     return returned;
   }
 
+  // Its bytes.
   std::size_t size() const {
     ebbpool_buffer_info info;
     check(ebbpool_buffer_describe(buffer_, &info, sizeof info));
     return info.size;
   }
 
+  // Another reference, to a part of it.
   [[nodiscard]] buffer view(std::size_t offset, std::size_t bytes) const {
     buffer part;
     check(ebbpool_buffer_view(buffer_, offset, bytes, &part.buffer_));
@@ -240,14 +257,17 @@ class buffer {
     return static_cast<T*>(pointer);
   }
 
+  // Copies from the host, and is done with `from` on return.
   void write(std::size_t offset, const void* from, std::size_t bytes, ebbpool_stream on) const {
     check(ebbpool_buffer_write(buffer_, offset, from, bytes, on));
   }
 
+  // Copies to the host. Waits for `on`.
   void read(std::size_t offset, void* to, std::size_t bytes, ebbpool_stream on) const {
     check(ebbpool_buffer_read(buffer_, offset, to, bytes, on));
   }
 
+  // Queues the setting of all of it to `value`, repeated.
   template <class T>
   void fill(const T& value, ebbpool_stream on) const {
     static_assert(std::is_trivially_copyable_v<T>, "a buffer holds plain data");

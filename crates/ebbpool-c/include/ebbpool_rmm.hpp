@@ -24,6 +24,8 @@
 #endif
 
 namespace ebbpool {
+
+// No part of the interface.
 namespace detail {
 
 constexpr std::size_t rmm_alignment = 256;
@@ -119,5 +121,7 @@ static_assert(cuda::mr::resource_with<memory_resource, cuda::mr::device_accessib
 #endif
 
 }  // namespace ebbpool
+
+#undef EBBPOOL_RMM_HAS_BASE_CLASS
 
 #endif  // EBBPOOL_RMM_HPP

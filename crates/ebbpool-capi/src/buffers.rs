@@ -16,7 +16,7 @@ use crate::reports::ebbpool_buffer_info;
 use crate::status::{Failure, Result, ebbpool_status};
 use crate::streams::ebbpool_stream;
 
-/// One reference to counted memory, which returns with the last of them. A handle is never used again, so a freed one
+/// One reference to counted memory, which returns with the last of them. A value is never used again, so a freed one
 /// always gives `EBBPOOL_USE_AFTER_FREE`, and never someone else's data. 0 is no buffer.
 ///
 /// A buffer knows the streams that it is used on. Each use waits for those before it that it conflicts with, and the

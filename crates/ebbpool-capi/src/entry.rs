@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::first_copy;
-use crate::status::{Failure, Result, ebbpool_status};
+use crate::status::{EBBPOOL_OK, Failure, Result, ebbpool_status};
 
 /// Returns what the first copy's function of this name does, unless this is the first copy.
 macro_rules! pass_on {
@@ -68,7 +68,7 @@ impl Target {
 #[inline(always)]
 pub fn guard(body: impl FnOnce() -> Result<()>) -> ebbpool_status {
     match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => ebbpool_status::EBBPOOL_OK,
+        Ok(Ok(())) => EBBPOOL_OK,
         Ok(Err(failure)) => failure.record(),
         Err(panic) => Failure::from_panic(&*panic).record(),
     }

@@ -1,10 +1,9 @@
 //! What the whole process shares. The child of a fork starts afresh, as its parent's threads may have held any lock.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use ebbpool::Device;
+use ebbpool::internal::ProcessLocal;
 
 use crate::choice::Choice;
 use crate::log::PoolLog;
@@ -24,28 +23,10 @@ pub struct Globals {
     pub references: References,
 }
 
-static GLOBALS: AtomicPtr<Globals> = AtomicPtr::new(std::ptr::null_mut());
-
 #[inline]
 pub fn globals() -> &'static Globals {
-    // SAFETY: what is published is never freed.
-    unsafe { GLOBALS.load(Acquire).as_ref() }.unwrap_or_else(make)
-}
-
-#[cold]
-fn make() -> &'static Globals {
-    extern "C" fn in_child() {
-        GLOBALS.store(std::ptr::null_mut(), Release);
-    }
-    // Not a `Once`, which a fork could leave running for ever. To run the handler twice does no harm.
-    static WATCHING: AtomicBool = AtomicBool::new(false);
-    if !WATCHING.load(Acquire) {
-        // SAFETY: the handler only stores.
-        WATCHING.store(unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0, Release);
-    }
-    // The loser of a race leaks a few empty tables.
-    let _ = GLOBALS.compare_exchange(std::ptr::null_mut(), Box::into_raw(Box::default()), AcqRel, Acquire);
-    globals()
+    static GLOBALS: ProcessLocal<Globals> = ProcessLocal::new();
+    GLOBALS.get()
 }
 
 impl Globals {

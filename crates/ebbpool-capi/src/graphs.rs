@@ -31,14 +31,14 @@ fn find(pool: &ebbpool_pool, name: ebbpool_graph_pool) -> Result<GraphPool> {
 }
 
 /// Announces that a stream of the pool's device is about to capture a graph. Call it before the capture begins, and
-/// `ebbpool_capture_end` after it has ended. Announcements are counted.
+/// `ebbpool_end_announcement` after it has ended. Announcements are counted.
 ///
 /// Meanwhile attached streams may capture too, and no pool does anything on any thread that could end the capture. So
 /// calls are slower, no hook runs, and what a stream frees serves only that stream until the end. A stream that is not
 /// attached may capture with no announcement, if it is non-blocking and nothing meanwhile waits for the whole device.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ebbpool_capture_begin(pool: Option<&ebbpool_pool>) -> ebbpool_status {
-    entry!(ebbpool_capture_begin(pool) {
+pub unsafe extern "C" fn ebbpool_announce_capture(pool: Option<&ebbpool_pool>) -> ebbpool_status {
+    entry!(ebbpool_announce_capture(pool) {
         let pool = ebbpool_pool::usable(pool)?;
         let announcement = pool.pool.device().announce_capture()?;
         locked(&pool.graphs).announcements.push(announcement);
@@ -48,8 +48,8 @@ pub unsafe extern "C" fn ebbpool_capture_begin(pool: Option<&ebbpool_pool>) -> e
 
 /// Ends one announcement that was made with this pool.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ebbpool_capture_end(pool: Option<&ebbpool_pool>) -> ebbpool_status {
-    entry!(ebbpool_capture_end(pool) {
+pub unsafe extern "C" fn ebbpool_end_announcement(pool: Option<&ebbpool_pool>) -> ebbpool_status {
+    entry!(ebbpool_end_announcement(pool) {
         let announcement = locked(&ebbpool_pool::usable(pool)?.graphs).announcements.pop();
         announcement.map(drop).ok_or_else(|| Failure::invalid("no capture has been announced with this pool".into()))
     })

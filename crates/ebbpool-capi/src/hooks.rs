@@ -11,17 +11,17 @@ use crate::pools::ebbpool_pool;
 use crate::reports::ebbpool_out_of_memory;
 use crate::status::{Failure, ebbpool_status};
 
-/// What a pool asks of a collector.
-#[repr(C)]
+/// What a pool asks of a collector: one of `EBBPOOL_COLLECT_*`. Later releases may add kinds, which it may ignore.
+#[repr(transparent)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum ebbpool_collection {
-    /// Pressure is high, but no request has failed. Do the cheapest collection that there is.
-    EBBPOOL_COLLECT_EARLY = 0,
-    /// A request is about to fail. Collect what is young.
-    EBBPOOL_COLLECT_QUICK = 1,
-    /// That was not enough. Collect everything.
-    EBBPOOL_COLLECT_FULL = 2,
-}
+pub struct ebbpool_collection(pub i32);
+
+/// Pressure is high, but no request has failed. Do the cheapest collection that there is.
+pub const EBBPOOL_COLLECT_EARLY: ebbpool_collection = ebbpool_collection(0);
+/// A request is about to fail. Collect what is young.
+pub const EBBPOOL_COLLECT_QUICK: ebbpool_collection = ebbpool_collection(1);
+/// That was not enough. Collect everything.
+pub const EBBPOOL_COLLECT_FULL: ebbpool_collection = ebbpool_collection(2);
 
 /// Names a hook of one pool.
 pub type ebbpool_hook = u64;
@@ -84,9 +84,9 @@ pub unsafe extern "C" fn ebbpool_on_collect(
         let (pool, collector) = (ebbpool_pool::usable(pool)?, given(collector, "collector")?);
         let id = pool.pool.on_collect(move |collection| {
             let collection = match collection {
-                Collection::Early => ebbpool_collection::EBBPOOL_COLLECT_EARLY,
-                Collection::Quick => ebbpool_collection::EBBPOOL_COLLECT_QUICK,
-                _ => ebbpool_collection::EBBPOOL_COLLECT_FULL,
+                Collection::Early => EBBPOOL_COLLECT_EARLY,
+                Collection::Quick => EBBPOOL_COLLECT_QUICK,
+                _ => EBBPOOL_COLLECT_FULL,
             };
             // SAFETY: the caller's promise.
             unsafe { collector(collection, user.get()) };

@@ -1,5 +1,7 @@
 //! The C interface. The doc comments here become `ebbpool.h`, and the Python and Julia packages use nothing else.
 //!
+//! **This crate has no stable Rust interface.** Use `ebbpool`, or the C library that `ebbpool-c` builds.
+//!
 //! Every function's safety contract is the same: a pointer is null or valid for what the header says of it, and a
 //! stream is a live stream of the pool's device. No panic leaves one.
 
@@ -23,6 +25,9 @@ mod status;
 mod pools;
 mod reports;
 
+mod default_pools;
+mod giving_back;
+
 mod controls;
 mod page;
 
@@ -42,6 +47,8 @@ pub use blocking::*;
 pub use buffers::*;
 pub use contents::*;
 pub use controls::*;
+pub use default_pools::*;
+pub use giving_back::*;
 pub use graphs::*;
 pub use hooks::*;
 pub use memory::*;
@@ -50,3 +57,6 @@ pub use pools::*;
 pub use reports::*;
 pub use status::*;
 pub use streams::*;
+
+// For state that the Python package keeps beside ours.
+pub use {ebbpool::internal::ProcessLocal, globals::locked};

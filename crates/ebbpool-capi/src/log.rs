@@ -13,11 +13,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use ebbpool::Block;
-use ebbpool::adaptor::Log;
+use ebbpool::internal::Log;
 use rustc_hash::FxHashMap;
 
 use crate::globals::{globals, locked};
-use crate::status::{Failure, Result, ebbpool_status};
+use crate::status::{EBBPOOL_DRIVER_ERROR, Failure, Result};
 
 pub struct PoolLog {
     pub rows: Log,
@@ -43,6 +43,8 @@ impl PoolLog {
 
     fn start(file: File, readable: Option<File>) -> io::Result<Arc<Self>> {
         let rows = Log::new(BufWriter::with_capacity(1 << 16, file)).map_err(io::Error::other)?;
+        // With its header, the file is a log however the process ends. A failure is kept for the next flush to report.
+        let _ = rows.flush();
         let log = Arc::new(Self { rows, pointers: Mutex::default(), readable });
         let mut all = locked(&globals().logs);
         all.retain(|other| other.strong_count() > 0);
@@ -56,7 +58,7 @@ impl PoolLog {
     }
 
     pub(crate) fn flush(&self) -> Result<()> {
-        self.rows.flush().map_err(|error| Failure::new(ebbpool_status::EBBPOOL_DRIVER_ERROR, error.to_string()))
+        self.rows.flush().map_err(|error| Failure::new(EBBPOOL_DRIVER_ERROR, error.to_string()))
     }
 
     /// The rows up to now, if they can be read back.

@@ -9,7 +9,7 @@ use ebbpool_report::Report;
 
 use crate::entry::given;
 use crate::pools::ebbpool_pool;
-use crate::status::{Failure, ebbpool_status};
+use crate::status::{EBBPOOL_DRIVER_ERROR, Failure, ebbpool_status};
 
 /// Writes a self-contained HTML page on where the pool's memory went. With the `history` or `log` setting it covers the
 /// pool's whole life, which takes a replay on this thread. Otherwise it shows the memory as it stands.
@@ -30,7 +30,7 @@ pub unsafe extern "C" fn ebbpool_write_report(pool: Option<&ebbpool_pool>, path:
         let mut history = pool.log.as_ref().map(|log| log.so_far()).transpose()?.flatten();
         let page = Report::of_pool(&name, &pool.pool, history.as_mut().map(|log| log as &mut dyn Read))
             .and_then(|report| report.page())
-            .map_err(|error| Failure::new(ebbpool_status::EBBPOOL_DRIVER_ERROR, format!("no report: {error}")))?;
+            .map_err(|error| Failure::new(EBBPOOL_DRIVER_ERROR, format!("no report: {error}")))?;
         std::fs::write(path, page).map_err(|error| refuse(error.to_string()))
     })
 }

@@ -6,7 +6,8 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 
-use ebbpool::{BiasedLock, Block};
+use ebbpool::Block;
+use ebbpool::internal::BiasedLock;
 
 use crate::block_map::BlockMap;
 

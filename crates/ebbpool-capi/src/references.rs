@@ -6,13 +6,14 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use ebbpool::{After, BiasedLock, Block, Device, FreeError, Pool, Resource, SharedBuffer, Stream, Trimmed, Wait};
+use ebbpool::internal::BiasedLock;
+use ebbpool::{After, Block, Device, FreeError, Resource, SharedBuffer, Stream, Trimmed, Wait};
 use rustc_hash::FxHashMap;
 
 use crate::globals::locked;
 use crate::hooks::UserData;
 use crate::pools::ebbpool_pool;
-use crate::status::{Failure, Result, ebbpool_status};
+use crate::status::{EBBPOOL_USE_AFTER_FREE, Failure, Result};
 
 pub type Reference = SharedBuffer<u8, Origin>;
 
@@ -78,14 +79,14 @@ impl References {
     #[cold]
     fn explain(&self, handle: u64) -> Failure {
         if handle == 0 || handle >= NEXT.load(Relaxed) {
-            return Failure::invalid(format!("{handle} is not the handle of a buffer"));
+            return Failure::invalid(format!("{handle} is not a buffer"));
         }
         if handle < self.first {
             return Failure::inherited();
         }
         let site = locked(&self.freed).iter().find(|&&(freed, _)| freed == handle).map(|(_, site)| site.clone());
         let detail = site.map_or(". With EBBPOOL_TRACK=1, this says where".into(), |site| format!(" at:\n{site}"));
-        Failure::new(ebbpool_status::EBBPOOL_USE_AFTER_FREE, format!("this buffer has been freed{detail}"))
+        Failure::new(EBBPOOL_USE_AFTER_FREE, format!("this buffer has been freed{detail}"))
     }
 }
 
@@ -107,15 +108,9 @@ pub struct Origin {
 type Freed = std::result::Result<(), FreeError>;
 
 impl Origin {
-    /// No handle is left to try again with. So if a stream cannot be fenced, the memory waits for the whole device.
-    fn free_with(&self, block: Block, stream: &Stream, free: impl FnOnce(&Pool, Block) -> Freed) -> Freed {
-        if self.wrapped.is_some() {
-            return Ok(());
-        }
-        let pool = &self.pool.pool;
-        let free =
-            |block| free(pool, block).or_else(|failed| pool.free_after(failed.into_block(), stream, After::Device));
+    fn free_with(&self, block: Block, stream: &Stream, free: impl FnOnce(Block) -> Freed) -> Freed {
         match &self.pool.log {
+            _ if self.wrapped.is_some() => Ok(()),
             Some(log) => log.rows.free(block, stream.as_raw(), free),
             None => free(block),
         }
@@ -141,11 +136,11 @@ unsafe impl Resource for Origin {
     }
 
     fn free(&self, block: Block, stream: &Stream) -> Freed {
-        self.free_with(block, stream, |pool, block| pool.free(block, stream))
+        self.free_with(block, stream, |block| self.pool.pool.free(block, stream))
     }
 
     fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Freed {
-        self.free_with(block, stream, |pool, block| pool.free_after(block, stream, others))
+        self.free_with(block, stream, |block| self.pool.pool.free_after(block, stream, others))
     }
 
     fn trim_with(&self, keep: u64, wait: Wait) -> ebbpool::Result<Trimmed> {

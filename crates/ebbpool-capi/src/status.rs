@@ -9,31 +9,30 @@ use ebbpool::{Error, FreeError};
 use crate::entry::report;
 use crate::reports::ebbpool_out_of_memory;
 
-/// What a call returns. After anything but `EBBPOOL_OK`, `ebbpool_last_error` says why, and the pool is as usable as it
-/// was. Later releases may add codes.
-#[repr(C)]
+/// What a call returns: `EBBPOOL_OK`, or a failure from `EBBPOOL_OUT_OF_MEMORY` on. After one, `ebbpool_last_error` says
+/// why, and the pool is as usable as it was. Later releases may add codes.
+// Not an enum, in C or here: a later copy of the library may answer with a value that this one lacks.
+#[repr(transparent)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[must_use]
-pub enum ebbpool_status {
-    /// Done.
-    EBBPOOL_OK = 0,
-    /// The request does not fit. `ebbpool_last_out_of_memory` has the figures.
-    EBBPOOL_OUT_OF_MEMORY = 1,
-    /// An argument makes no sense: a foreign pointer, a second free of one, or a bad setting, for example.
-    EBBPOOL_INVALID_ARGUMENT = 2,
-    /// The buffer has been freed.
-    EBBPOOL_USE_AFTER_FREE = 3,
-    /// The driver, the device or a feature is missing, or this is the child of a fork.
-    EBBPOOL_UNAVAILABLE = 4,
-    /// A call to the driver or the operating system failed.
-    EBBPOOL_DRIVER_ERROR = 5,
-    /// Live memory is damaged, or cannot be reached.
-    EBBPOOL_DAMAGED = 6,
-    /// A fault in this library.
-    EBBPOOL_INTERNAL_ERROR = 7,
-}
+pub struct ebbpool_status(pub i32);
 
-use ebbpool_status::*;
+/// The `ebbpool_status` of a call that succeeded.
+pub const EBBPOOL_OK: ebbpool_status = ebbpool_status(0);
+/// The request does not fit. `ebbpool_last_out_of_memory` has the figures.
+pub const EBBPOOL_OUT_OF_MEMORY: ebbpool_status = ebbpool_status(1);
+/// An argument makes no sense: a foreign pointer, a second free of one, or a bad setting, for example.
+pub const EBBPOOL_INVALID_ARGUMENT: ebbpool_status = ebbpool_status(2);
+/// The buffer has been freed.
+pub const EBBPOOL_USE_AFTER_FREE: ebbpool_status = ebbpool_status(3);
+/// The driver, the device or a feature is missing, or this is the child of a fork.
+pub const EBBPOOL_UNAVAILABLE: ebbpool_status = ebbpool_status(4);
+/// A call to the driver or the operating system failed.
+pub const EBBPOOL_DRIVER_ERROR: ebbpool_status = ebbpool_status(5);
+/// Live memory is damaged, or cannot be reached.
+pub const EBBPOOL_DAMAGED: ebbpool_status = ebbpool_status(6);
+/// A fault in this library.
+pub const EBBPOOL_INTERNAL_ERROR: ebbpool_status = ebbpool_status(7);
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
@@ -125,7 +124,7 @@ pub unsafe extern "C" fn ebbpool_last_error() -> *const c_char {
     last(|details| details.message.as_ptr()).unwrap_or(c"".as_ptr())
 }
 
-/// The figures of that error, if it was `EBBPOOL_OUT_OF_MEMORY`, and else zeros. `size` is `sizeof *out`.
+/// The figures of that error, if it was `EBBPOOL_OUT_OF_MEMORY`, and else zeros.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_last_out_of_memory(out: *mut ebbpool_out_of_memory, size: usize) {
     pass_on!(ebbpool_last_out_of_memory(out, size));

@@ -161,7 +161,7 @@ fn fencing(flags: u32) -> Result<Fencing> {
 }
 
 /// Creates a stream for all pools on this one's device. It does not synchronize with the default stream, and may
-/// capture a graph only after `ebbpool_capture_begin`. End it with `ebbpool_stream_release`.
+/// capture a graph only after `ebbpool_announce_capture`. End it with `ebbpool_stream_release`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_stream_create(
     pool: Option<&ebbpool_pool>,
@@ -177,7 +177,7 @@ pub unsafe extern "C" fn ebbpool_stream_create(
 
 /// Makes a stream of yours fast, for all pools on this one's device. They record events on it at any time and from any
 /// thread, so until `ebbpool_stream_release` it must not be destroyed, and may capture a graph only after
-/// `ebbpool_capture_begin`.
+/// `ebbpool_announce_capture`.
 ///
 /// Attaching it again adds a count, and keeps the first flags.
 #[unsafe(no_mangle)]

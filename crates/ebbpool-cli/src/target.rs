@@ -63,7 +63,7 @@ impl Target {
             Backend::Sim => Some("a simulated device"),
             _ => Some("operating-system pages"),
         };
-        Label { backend: self.device.backend().to_string(), device: self.device.name().into(), caveat }
+        Label { backend: self.device.backend().to_string(), device_name: self.device.name().into(), caveat }
     }
 
     fn is_gpu(&self) -> bool {
@@ -75,7 +75,7 @@ impl Target {
 #[derive(Serialize)]
 pub struct Label {
     backend: String,
-    device: String,
+    device_name: String,
     #[serde(skip)]
     caveat: Option<&'static str>,
 }
@@ -84,7 +84,7 @@ impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.caveat {
             Some(what) => write!(f, "{} ({what}: these are not GPU figures)", self.backend),
-            None => write!(f, "{} ({})", self.backend, self.device),
+            None => write!(f, "{} ({})", self.backend, self.device_name),
         }
     }
 }

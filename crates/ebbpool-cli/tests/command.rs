@@ -87,7 +87,7 @@ fn a_trace_gives_its_figures_on_each_backend() {
         assert!(number(&report, "peak_held_bytes") >= number(&report, "peak_live_bytes"));
         assert!(number(&report, "driver_calls_first_pass") > 0);
         assert!(report["first_pass_ms"].is_number() && report["warm_ns_per_op"].is_number());
-        assert!(report["device"].is_string());
+        assert!(report["device_name"].is_string());
     }
 }
 

@@ -1,6 +1,8 @@
 //! The few CUDA kernels that ebbpool's command and GPU tests run: one that spins, one that writes
 //! or checks a block's marks, and one that holds up a stream until the host lets it go.
 //!
+//! **This crate has no stable Rust interface.** It serves the `ebbpool` command, and any release may change it.
+//!
 //! They are PTX, loaded through the driver at run time, so the build needs no CUDA. Streams are raw
 //! `CUstream` values of the device's primary context. This crate knows nothing of the pool.
 

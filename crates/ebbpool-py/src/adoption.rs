@@ -9,11 +9,10 @@ use ebbpool_capi::*;
 use pyo3::prelude::*;
 
 use crate::hooks;
-use crate::per_process::{PerProcess, locked};
 use crate::pool::Pool;
 
 /// The device of each pool, by the pool's address.
-static ADOPTED: PerProcess<Mutex<BTreeMap<usize, u64>>> = PerProcess::new();
+static ADOPTED: ProcessLocal<Mutex<BTreeMap<usize, u64>>> = ProcessLocal::new();
 /// One of those addresses, or 0, so that asking again is nearly free.
 static LATEST: AtomicUsize = AtomicUsize::new(0);
 

@@ -18,6 +18,12 @@ type Object<'py> = Bound<'py, PyAny>;
 /// One reference to a pool's memory, with a shape and a dtype. The memory returns with its last reference.
 ///
 /// Get one from a pool. Once it has been freed it is dead, and every use raises `UseAfterFreeError`.
+///
+/// >>> whole = ebbpool.from_numpy([1, 2, 3])
+/// >>> tail = whole[1:]
+/// >>> whole.free(), tail.to_numpy().tolist(), tail.free()
+/// (False, [2, 3], True)
+#[allow(clippy::doc_lazy_continuation, reason = "it is a Python doctest, not a quotation")]
 #[pyclass(frozen, weakref, module = "ebbpool")]
 pub struct Array {
     pub reference: Reference,

@@ -6,11 +6,11 @@ use std::mem::transmute;
 use std::sync::{Condvar, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
+use ebbpool_capi::{ProcessLocal, locked};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::package;
-use crate::per_process::{PerProcess, locked};
 
 /// How long the exit waits for helpers that are still at work.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
@@ -29,7 +29,7 @@ struct State {
     closed: bool,
 }
 
-static HELPERS: PerProcess<Helpers> = PerProcess::new();
+static HELPERS: ProcessLocal<Helpers> = ProcessLocal::new();
 
 thread_local!(static IS_HELPER: Cell<bool> = const { Cell::new(false) });
 

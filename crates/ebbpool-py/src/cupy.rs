@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, ThreadId};
 
-use ebbpool_capi::ebbpool_status::EBBPOOL_OK;
+use ebbpool_capi::EBBPOOL_OK;
 use ebbpool_capi::*;
 use pyo3::intern;
 use pyo3::prelude::*;

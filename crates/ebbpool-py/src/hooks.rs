@@ -9,7 +9,6 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ebbpool_capi::ebbpool_collection::*;
 use ebbpool_capi::*;
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::ffi;
@@ -41,8 +40,9 @@ pub extern "C" fn collect(collection: ebbpool_collection, _: *mut c_void) {
         EBBPOOL_COLLECT_EARLY => EARLY_PATIENCE,
         EBBPOOL_COLLECT_QUICK => QUICK_PATIENCE,
         EBBPOOL_COLLECT_FULL => LAST_PATIENCE,
+        _ => return,
     };
-    run(patience, move |py| report(py, package::call(py, "collect", (collection as u32,)), None));
+    run(patience, move |py| report(py, package::call(py, "collect", (collection.0,)), None));
 }
 
 /// The `user` of [`out_of_memory`] and [`done`]. It is counted without the GIL, as a run may outlast the hook.

@@ -15,7 +15,6 @@ mod hooks;
 mod indexing;
 mod layout;
 mod package;
-mod per_process;
 mod pool;
 mod reference;
 mod status;

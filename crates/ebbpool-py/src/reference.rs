@@ -41,7 +41,7 @@ impl Reference {
             Some(site) => format!("this array was freed at {site}"),
             None => "this array has been freed. With Pool(track=True) or EBBPOOL_TRACK=1, this says where".into(),
         };
-        Err(exception(py, ebbpool_status::EBBPOOL_USE_AFTER_FREE, &message, &Default::default()))
+        Err(exception(py, EBBPOOL_USE_AFTER_FREE, &message, &Default::default()))
     }
 
     /// A new handle to the same memory, which the caller must free.

@@ -11,7 +11,7 @@ use crate::{hooks, package};
 /// Call it on the thread that got `status`, before anything else can fail there.
 #[inline]
 pub fn check(py: Python<'_>, status: ebbpool_status) -> PyResult<()> {
-    if status == ebbpool_status::EBBPOOL_OK { Ok(()) } else { Err(last_error(py, status)) }
+    if status == EBBPOOL_OK { Ok(()) } else { Err(last_error(py, status)) }
 }
 
 /// Makes a call with the GIL released, and gives what it wrote. That starts as the default, so a failure is harmless.
@@ -88,6 +88,5 @@ fn last_error(py: Python<'_>, status: ebbpool_status) -> PyErr {
 
 #[cold]
 pub fn exception(py: Python<'_>, status: ebbpool_status, message: &str, lack: &ebbpool_out_of_memory) -> PyErr {
-    package::call(py, "exception", (status as u32, message, figures(lack)))
-        .map_or_else(|error| error, PyErr::from_value)
+    package::call(py, "exception", (status.0, message, figures(lack))).map_or_else(|error| error, PyErr::from_value)
 }

@@ -32,6 +32,11 @@ impl RawStream {
 /// A new stream on the device of `pool`, or of the default pool. Every pool on that device can use it.
 ///
 /// It does not synchronize with the default stream, and must not capture a graph.
+///
+/// >>> first, second = ebbpool.Stream(), ebbpool.Stream()
+/// >>> ebbpool.zeros(2, stream=first).to_numpy(stream=second).tolist()  # second waits for first
+/// [0.0, 0.0]
+#[allow(clippy::doc_lazy_continuation, reason = "it is a Python doctest, not a quotation")]
 #[pyclass(frozen, weakref, module = "ebbpool")]
 pub struct Stream {
     raw: RawStream,

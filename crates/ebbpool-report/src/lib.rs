@@ -3,23 +3,25 @@
 //! It needs no GPU. Every figure for ebbpool comes from replaying the trace on the simulated device.
 //!
 //! ```
+//! use ebbpool::{Device, Pool, Stream};
 //! use ebbpool_report::Report;
-//! use ebbpool_trace::ReadOptions;
 //!
-//! let log = "Action,Pointer,Size\nallocate,0x200000,3000000\nfree,0x200000,3000000\n";
-//! let mut options = ReadOptions::default();
-//! options.details = true;
-//! let report = Report::of_trace("run.csv", ebbpool_trace::read(log.as_bytes(), &options)?)?;
-//! assert_eq!(report.verdict().smallest_limit_bytes, Some(4 << 20));
-//! assert!(report.page()?.contains("run.csv"));
+//! let device = Device::auto(0)?;
+//! let pool = Pool::new(&device)?;
+//! let _weights = pool.zeroed::<f32>(1 << 20, &Stream::new(&device)?)?;
+//! let html = Report::of_pool("my program", &pool, None)?.page()?;
+//! assert!(html.contains("my program"));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! Only what is documented here is stable. The hidden items are for the `ebbpool` command, and any release may change them.
 
 #![forbid(unsafe_code)]
 
 mod breakdown;
 mod census;
 mod diagnosis;
+mod input;
 mod limit;
 mod map;
 mod page;
@@ -39,8 +41,12 @@ use std::io::Read;
 use ebbpool::{Layout, Pool};
 use ebbpool_trace::Trace;
 
-pub use diagnosis::{Cause, Diagnosis};
-pub use verdict::Verdict;
+#[doc(hidden)]
+pub use {
+    diagnosis::{Cause, Diagnosis},
+    input::Input,
+    verdict::Verdict,
+};
 
 /// Why there is no report.
 #[derive(Debug, thiserror::Error)]
@@ -51,12 +57,13 @@ pub enum Error {
     Pool(#[from] ebbpool::Error),
     /// A running pool's log or heap could not be read.
     #[error(transparent)]
+    #[doc(hidden)]
     Trace(#[from] ebbpool_trace::Error),
 }
 
 type Result<T> = std::result::Result<T, Error>;
 
-/// A trace, and the verdict on it.
+/// Where the memory went.
 #[derive(Debug)]
 pub struct Report {
     trace: Trace,
@@ -68,17 +75,20 @@ pub struct Report {
 impl Report {
     /// Judges `trace`, which `name` stands for in the page. Without its
     /// [details](ebbpool_trace::ReadOptions::details) there are no call sites, times or failures.
+    #[doc(hidden)]
     pub fn of_trace(name: &str, trace: Trace) -> Result<Self> {
         Ok(Self { verdict: Verdict::new(name, &trace, None)?, trace, layout: None })
     }
 
-    /// Judges a running pool: its whole history if `log` has that, and else its memory as it stands.
+    /// Judges a running pool, which `name` stands for in the page: its whole history if `log` has that, as from the
+    /// [logging adaptor](ebbpool::adaptor::Logging), and else its memory as it stands.
     pub fn of_pool(name: &str, pool: &Pool, log: Option<&mut dyn Read>) -> Result<Self> {
         let (trace, running, layout) = running::look_at(pool, log)?;
         Ok(Self { verdict: Verdict::new(name, &trace, Some(running))?, trace, layout })
     }
 
     /// The figures, which print as a few sentences.
+    #[doc(hidden)]
     pub fn verdict(&self) -> &Verdict {
         &self.verdict
     }

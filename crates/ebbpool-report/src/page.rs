@@ -27,7 +27,7 @@ const SCRIPT: &str = concat!(
 pub fn render(verdict: &Verdict, survey: &Survey) -> String {
     // With no `<` in it, no string can end its element or open a comment.
     let data = serde_json::to_string(survey).expect("every key is a name").replace('<', "\\u003c");
-    let (title, words) = (escape(&verdict.input), words(verdict));
+    let (title, words) = (escape(&verdict.input.name), words(verdict));
     fill(TEMPLATE, &[("title", &title), ("style", STYLE), ("script", SCRIPT), ("verdict", &words), ("data", &data)])
 }
 

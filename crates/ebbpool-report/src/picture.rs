@@ -43,8 +43,8 @@ impl Picture {
     }
 
     fn of_layout(layout: Layout, block: impl Fn(&Span, u64) -> Live) -> Self {
-        let stretches = layout.spans.iter().filter(|span| span.bytes > 0).map(|span| Stretch {
-            range: span.address..span.address + span.bytes,
+        let stretches = layout.spans.iter().filter(|span| span.size > 0).map(|span| Stretch {
+            range: span.address..span.address + span.size,
             what: match span.state {
                 SpanState::Live(address) => Use::Live(block(span, address)),
                 SpanState::Pending => Use::Pending,

@@ -23,7 +23,7 @@ impl Running {
 
 /// Gives the layout too, if the trace was made from that.
 pub fn look_at(pool: &Pool, log: Option<&mut dyn Read>) -> Result<(Trace, Running, Option<Layout>)> {
-    let running = Running { stats: pool.stats(), limit: pool.limit() };
+    let running = Running { stats: pool.stats(), limit: pool.limit_bytes() };
     if let Some(log) = log {
         let mut options = ReadOptions::default();
         options.details = true;
@@ -32,6 +32,6 @@ pub fn look_at(pool: &Pool, log: Option<&mut dyn Read>) -> Result<(Trace, Runnin
     let layout = pool.layout();
     let live = layout.spans.iter().filter(|span| matches!(span.state, SpanState::Live(_)));
     let name = |stream: Option<usize>| stream.map_or("another".into(), |value| format!("{value:#x}"));
-    let blocks = live.map(|span| HeapBlock::new(span.address, span.bytes, name(span.stream)));
+    let blocks = live.map(|span| HeapBlock::new(span.address, span.size, name(span.stream)));
     Ok((Trace::from_heap(&layout.units, blocks)?, running, Some(layout)))
 }

@@ -82,7 +82,7 @@ impl<'a> Survey<'a> {
     pub fn new(trace: &Trace, verdict: &'a Verdict, layout: Option<&Layout>) -> Result<Self> {
         let (ops, details) = (trace.ops(), trace.details());
         let stream_name = |stream: usize| details.streams.get(stream).map_or(stream.to_string(), |name| shorten(name));
-        let streams: Vec<_> = (0..verdict.streams).map(stream_name).collect();
+        let streams: Vec<_> = (0..verdict.input.streams).map(stream_name).collect();
         let peak_at = live_bytes(trace).position(|bytes| bytes == verdict.peak_live_bytes).unwrap_or(0);
         let pool = verdict.running.filter(|_| verdict.is_still()).map(|pool| pool.stats);
         // A replay of only the blocks that a pool has now says nothing of the limit that it needs.
@@ -145,7 +145,7 @@ impl<'a> Survey<'a> {
             replay.map.finish(format!("ebbpool, under a limit of {}", Bytes(replay.limit)), true, &mut sites)
         });
         Ok(Self {
-            title: &verdict.input,
+            title: &verdict.input.name,
             ops: ops.len(),
             earlier: details.earlier,
             is_still: verdict.is_still(),

@@ -4,6 +4,7 @@ use ebbpool_trace::{Figures, Format, Trace};
 use serde::Serialize;
 
 use crate::diagnosis::{self, Cause, Diagnosis};
+use crate::input::Input;
 use crate::recorded::held_bytes;
 use crate::rehearsal::MOST_BYTES;
 use crate::running::Running;
@@ -13,22 +14,9 @@ use crate::{Result, limit};
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Verdict {
-    /// The name of the trace.
-    pub input: String,
-    /// The streams that it uses.
-    pub streams: usize,
-    /// Those that succeeded, without those of size 0.
-    pub allocations: u64,
-    /// Frees of those.
-    pub frees: u64,
-    /// Allocations that failed in the recorded program.
-    pub recorded_failures: u64,
-    /// Frees of pointers that were not live, which are skipped.
-    pub unmatched_frees: u64,
-    /// Allocations at a pointer that was still live, which are taken to end the earlier block.
-    pub missing_frees: u64,
-    /// The number of a last line that was cut off, and so skipped.
-    pub cut_off_line: Option<u64>,
+    /// What was read.
+    #[serde(flatten)]
+    pub input: Input,
     /// The most bytes live at once, as requested.
     pub peak_live_bytes: u64,
     /// The bytes that were never freed.
@@ -68,14 +56,7 @@ impl Verdict {
         }
         let recorded_peak = || held_bytes(trace).take(trace.ops().len() + 1).max().filter(|_| !details.heap.is_empty());
         Ok(Self {
-            input: name.into(),
-            streams: figures.streams,
-            allocations: figures.allocations,
-            frees: figures.frees,
-            recorded_failures: figures.recorded_failures,
-            unmatched_frees: figures.unmatched_frees,
-            missing_frees: figures.missing_frees,
-            cut_off_line: figures.cut_off_line,
+            input: Input::new(name, &figures),
             peak_live_bytes: figures.peak_live_bytes,
             end_live_bytes: figures.end_live_bytes,
             recorded_peak_held_bytes: running.map(|pool| pool.stats.peak_held_bytes).or_else(recorded_peak),
@@ -92,6 +73,6 @@ impl Verdict {
 
     /// Whether the input is only a heap as it stood, with no history. PyTorch may keep one event when told to keep none.
     pub(crate) fn is_still(&self) -> bool {
-        self.format == Format::Heap || self.earlier > 0 && self.allocations + self.frees <= self.earlier + 1
+        self.format == Format::Heap || self.earlier > 0 && self.input.allocations + self.input.frees <= self.earlier + 1
     }
 }

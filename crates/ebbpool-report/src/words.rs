@@ -35,7 +35,7 @@ impl Verdict {
             Some(limit) => format!(" ebbpool would have needed {}.", Bytes(limit)),
             None => String::new(),
         };
-        let of_those = if self.failures.len() as u64 == self.recorded_failures { "" } else { " judged" };
+        let of_those = if self.failures.len() as u64 == self.input.recorded_failures { "" } else { " judged" };
         let peak = Bytes(self.peak_live_bytes);
         match (self.failures.len(), avoidable.len(), self.running) {
             (1.., 0, _) => "It ran out of memory by exhaustion: it asked for more than it had.".into(),
@@ -55,7 +55,7 @@ impl Verdict {
                     Bytes(pool.stats.held_bytes)
                 )
             }
-            _ if self.allocations == 0 => "Nothing was allocated.".into(),
+            _ if self.input.allocations == 0 => "Nothing was allocated.".into(),
             _ => match (self.smallest_limit_bytes, if self.is_still() { "was live" } else { "was live at the peak" }) {
                 (Some(limit), live) => format!("{peak} {live}, and ebbpool fits it in {}.", Bytes(limit)),
                 (None, live) => format!("{peak} {live}."),
@@ -70,13 +70,14 @@ impl Verdict {
             let failed = some(pool.stats.failed_allocations, "allocation");
             return vec![format!("Its peaks so far are {live} live and {held} held, with {limit}. {failed} failed.")];
         }
-        if self.allocations == 0 {
+        if self.input.allocations == 0 {
             return Vec::new();
         }
         let (peak, times) = (Bytes(self.peak_live_bytes), |bytes| bytes as f64 / self.peak_live_bytes as f64);
-        let (allocations, streams) = (some(self.allocations, "allocation"), some(self.streams as u64, "stream"));
+        let (allocations, streams) =
+            (some(self.input.allocations, "allocation"), some(self.input.streams as u64, "stream"));
         let mut sentences = vec![match self.is_still() {
-            true => format!("{peak} was live, in {} on {streams}.", some(self.allocations, "block")),
+            true => format!("{peak} was live, in {} on {streams}.", some(self.input.allocations, "block")),
             false => format!("Peak live was {peak}, over {allocations} on {streams}."),
         }];
         if let Some(held) = self.recorded_peak_held_bytes {
@@ -126,12 +127,16 @@ impl Verdict {
 
     /// What was skipped or assumed.
     pub(crate) fn notes(&self) -> Vec<String> {
-        let unlisted = self.recorded_failures - self.shown_failures().count() as u64;
+        let unlisted = self.input.recorded_failures - self.shown_failures().count() as u64;
         let counted = [
             (unlisted, "more failure", "not listed here"),
-            (self.recorded_failures - self.failures.len() as u64, "failure", "only counted, and not judged"),
-            (self.unmatched_frees, "free", "of a pointer that was not live, skipped. The log may start mid-run"),
-            (self.missing_frees, "allocation", "at a pointer that was still live, taken to end the earlier block"),
+            (self.input.recorded_failures - self.failures.len() as u64, "failure", "only counted, and not judged"),
+            (self.input.unmatched_frees, "free", "of a pointer that was not live, skipped. The log may start mid-run"),
+            (
+                self.input.missing_frees,
+                "allocation",
+                "at a pointer that was still live, taken to end the earlier block",
+            ),
             (self.figures.never_live, "buffer", "with no lifetime, skipped"),
             (
                 if self.is_still() { 0 } else { self.earlier },
@@ -142,7 +147,7 @@ impl Verdict {
         let counted = counted.into_iter().filter(|&(number, ..)| number > 0);
         let cut = if self.figures.compression_cut { "The compressed data" } else { "The log" };
         let others = [
-            self.cut_off_line.map(|line| format!("{cut} is cut off in line {}, which was skipped.", count(line))),
+            self.input.cut_off_line.map(|line| format!("{cut} is cut off in line {}, which was skipped.", count(line))),
             self.figures
                 .unended_line
                 .map(|line| format!("Line {} has no end, so its last number may be short.", count(line))),

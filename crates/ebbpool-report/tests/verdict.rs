@@ -24,7 +24,7 @@ fn the_log_of_a_crash_gives_its_peak_its_cause_and_what_was_skipped() {
     let report = Report::of_trace("crash.csv", logs::read(text.as_bytes())).unwrap();
     let verdict = report.verdict();
     assert_eq!((verdict.peak_live_bytes, verdict.end_live_bytes), (600 * MIB + 512, 512));
-    assert_eq!((verdict.unmatched_frees, verdict.cut_off_line), (1, Some(10)));
+    assert_eq!((verdict.input.unmatched_frees, verdict.input.cut_off_line), (1, Some(10)));
     assert_eq!(verdict.smallest_limit_bytes, Some(602 * MIB));
     let [failure] = &verdict.failures[..] else { panic!("{verdict:?}") };
     assert_eq!((failure.cause, failure.line, failure.served), (Cause::Fragmentation, Some(9), true));

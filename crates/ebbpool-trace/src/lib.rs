@@ -1,5 +1,7 @@
 //! Allocation traces: read from logs, or generated.
 //!
+//! **This crate has no stable Rust interface.** It serves the `ebbpool` command, and any release may change it.
+//!
 //! A [`Trace`] is a flat list of allocations and frees, ready to drive any allocator. This crate
 //! knows nothing of the pool.
 //!

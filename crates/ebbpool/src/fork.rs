@@ -52,25 +52,46 @@ impl Process {
     }
 }
 
-/// A lock for a `static`. A child starts with a new one and a default value, as the parent's may be shut for ever.
-pub(crate) struct PerProcess<T>(StaticPtr<(Process, Mutex<T>)>, PhantomData<Mutex<T>>);
+/// A value for a `static`. A child starts with the default, as its parent's threads may have held any lock in it.
+pub struct ProcessLocal<T>(StaticPtr<(Process, T)>, PhantomData<T>);
 
-impl<T: Default> PerProcess<T> {
+impl<T: Default> ProcessLocal<T> {
+    /// It has no value until the first `get`.
+    #[allow(clippy::new_without_default, reason = "it is only for statics")]
     pub const fn new() -> Self {
         Self(StaticPtr::new(std::ptr::null_mut()), PhantomData)
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, T> {
-        loop {
-            let seen = self.0.load(Acquire);
-            // SAFETY: it is null or from `Box::into_raw`, and none is ever freed.
-            if let Some((_, mutex)) = unsafe { seen.as_ref() }.filter(|(process, _)| process.is_current()) {
-                return locked(mutex);
-            }
-            // A thread that loses this race leaks a few words, once.
-            let new = Box::into_raw(Box::new((Process::current(), Mutex::default())));
-            let _ = self.0.compare_exchange(seen, new, AcqRel, Acquire);
+    /// This process's value, which is never dropped.
+    #[inline]
+    pub fn get(&self) -> &T {
+        let seen = self.0.load(Acquire);
+        // SAFETY: it is null or from `Box::into_raw`, and none is ever freed.
+        match unsafe { seen.as_ref() } {
+            Some((process, value)) if process.is_current() => value,
+            _ => self.replace(seen),
         }
+    }
+
+    #[cold]
+    fn replace(&self, seen: *mut (Process, T)) -> &T {
+        // A thread that loses this race leaks an empty value, once.
+        let new = Box::into_raw(Box::new((Process::current(), T::default())));
+        let _ = self.0.compare_exchange(seen, new, AcqRel, Acquire);
+        self.get()
+    }
+}
+
+/// A [`ProcessLocal`] that is all behind one lock.
+pub(crate) struct PerProcess<T>(ProcessLocal<Mutex<T>>);
+
+impl<T: Default> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(ProcessLocal::new())
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        locked(self.0.get())
     }
 }
 

@@ -15,7 +15,8 @@
 //! # Ok::<(), ebbpool::Error>(())
 //! ```
 //!
-//! Start at [`Pool`], or at [`Buffer`] for memory that safe code can use. [`Stream`] says how to use streams that you already have.
+//! Start at [`Pool`], or at [`Buffer`] for memory that safe code can use. [`Stream`] says how to use streams that you
+//! already have.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("ebbpool supports 64-bit Linux only");
@@ -52,8 +53,6 @@ pub use capture::Announcement;
 pub use compose::{Binning, FixedSize, current_resource, reset_current_resource, set_current_resource};
 pub use device::{Backend, Device};
 pub use error::{DriverError, Error, OutOfMemory, Result};
-#[doc(hidden)]
-pub use lock::BiasedLock;
 pub use pool::{
     Collection, Compacted, GraphPool, HookId, Layout, Pool, PoolBuilder, Relocated, Span, SpanState, Stats,
 };
@@ -61,3 +60,33 @@ pub use release::Release;
 pub use resource::{After, Resource, Trimmed, Wait, adaptor, source};
 pub use size::{Bytes, Size};
 pub use stream::{Fencing, Stream};
+
+/// For `ebbpool-capi`, which depends on exactly this version. Any release may change what is here, as it may every other
+/// item that the documentation hides.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::fork::ProcessLocal;
+    pub use crate::lock::BiasedLock;
+    pub use crate::resource::Log;
+}
+
+/// The manual's programs are doctests.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident $path:literal)*) => {$(
+            #[doc = include_str!(concat!("../../../", $path))]
+            mod $name {}
+        )*};
+    }
+    pages! {
+        readme "README.md"
+        adaptors "docs/adaptors.md"
+        buffers "docs/buffers.md"
+        giving_back "docs/giving-back.md"
+        graphs "docs/graphs.md"
+        library "docs/library.md"
+        resources "docs/resources.md"
+        sources "docs/sources.md"
+    }
+}

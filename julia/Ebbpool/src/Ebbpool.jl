@@ -7,8 +7,8 @@ module Ebbpool
 using Libdl: Libdl
 
 export PoolArray, unsafe_free!, @scoped
-public Pool, default_pool, set_default_pool!, stats, trim!, compact!, Stream, synchronize
-public isfreed, export_pointer, scope, keep, workspace, on_out_of_memory, remove_callback!
+public Pool, default_pool, set_default_pool!, limit_bytes, stats, trim!, compact!, Stream, synchronize
+public isalive, export_pointer, scope, keep, workspace, on_out_of_memory, remove_hook!
 public OutOfDeviceMemoryError, UseAfterFreeError, LibraryError
 
 include("library.jl")

@@ -94,11 +94,11 @@ it must have been queued before the free.
 unsafe_free!(array::PoolArray)::Bool = GC.@preserve array kill!(array.reference)
 
 """
-    isfreed(array::PoolArray) -> Bool
+    isalive(array::PoolArray) -> Bool
 
-Whether `array` is dead. Other references to its memory may still live.
+False once `array` has been freed. Other references to its memory may still live.
 """
-isfreed(array::PoolArray)::Bool = isdead(array.reference)
+isalive(array::PoolArray)::Bool = !isdead(array.reference)
 
 live_handle(array::PoolArray)::UInt64 = live_handle(array.reference)
 
@@ -110,5 +110,5 @@ Base.sizeof(array::PoolArray{T}) where {T} = length(array) * element_bytes(T)
 Base.IndexStyle(::Type{<:PoolArray}) = IndexLinear()
 
 # Showing never reads the contents: they may be gone, or behind a long queue.
-Base.show(io::IO, array::PoolArray) = print(io, summary(array), isfreed(array) ? " (freed)" : "")
+Base.show(io::IO, array::PoolArray) = print(io, summary(array), isalive(array) ? "" : " (freed)")
 Base.show(io::IO, ::MIME"text/plain", array::PoolArray) = show(io, array)

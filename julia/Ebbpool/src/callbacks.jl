@@ -25,14 +25,22 @@ function run_callback(lack::Ptr{Lack}, number::UInt)::Nothing
 end
 
 """
-    on_out_of_memory(f, pool = default_pool()) -> callback
+    on_out_of_memory(f, pool = default_pool()) -> hook
 
 Have `f(error::OutOfDeviceMemoryError)` called when a request does not fit even after a full collection, to empty a cache
 with [`unsafe_free!`](@ref), say. Callbacks run in the order in which they were added, and the request is tried again after
-each. The result is for [`remove_callback!`](@ref).
+each. The result is for [`remove_hook!`](@ref).
 
 `f` runs inside the allocation, on any thread. It may free and allocate. What it throws is logged and ignored. It should not
 wait for other tasks: those that run on its thread meanwhile get no collections or callbacks.
+
+```julia
+pool = Ebbpool.Pool(limit="64MiB")
+cache = PoolArray{UInt8}(undef, 40 * 2^20; pool)
+hook = Ebbpool.on_out_of_memory(_ -> unsafe_free!(cache), pool)
+large = PoolArray{UInt8}(undef, 40 * 2^20; pool)
+@assert !Ebbpool.isalive(cache) && Ebbpool.remove_hook!(hook)
+```
 """
 function on_out_of_memory(f::Any, pool::Pool=default_pool())::Callback
     callback, number, out = Callback(f, pool, 0), Threads.atomic_add!(CALLBACK_COUNT, UInt(1)), Ref{UInt64}()
@@ -48,12 +56,12 @@ function on_out_of_memory(f::Any, pool::Pool=default_pool())::Callback
 end
 
 """
-    remove_callback!(callback) -> Bool
+    remove_hook!(hook) -> Bool
 
 Undo [`on_out_of_memory`](@ref), and say whether the callback was still there. A run that has begun may still finish.
 """
-function remove_callback!(callback::Callback)::Bool
+function remove_hook!(callback::Callback)::Bool
     (@lock HOOKS_LOCK pop!(callback.pool.hooks, callback.hook, nothing)) === nothing && return false
-    GC.@preserve callback remove_hook((@atomic callback.pool.handle), callback.hook)
+    GC.@preserve callback unlist_hook((@atomic callback.pool.handle), callback.hook)
     return true
 end

@@ -11,11 +11,11 @@ const EXITING = Threads.Atomic{Bool}(false)
 
 function list_hook(pool::Ptr{Cvoid}, hook::UInt64)::UInt64
     @lock HOOKS_LOCK push!(HOOKS, (pool, hook))
-    EXITING[] && remove_hook(pool, hook)
+    EXITING[] && unlist_hook(pool, hook)
     return hook
 end
 
-function remove_hook(pool::Ptr{Cvoid}, hook::UInt64)::Nothing
+function unlist_hook(pool::Ptr{Cvoid}, hook::UInt64)::Nothing
     @lock HOOKS_LOCK if pop!(HOOKS, (pool, hook), nothing) !== nothing
         # This fails only in the child of a fork, where no hook runs.
         @unchecked ebbpool_remove_hook(pool::Ptr{Cvoid}, hook::UInt64)::Cint
@@ -25,5 +25,5 @@ end
 
 function begin_exit()::Nothing
     EXITING[] = true
-    foreach(splat(remove_hook), @lock HOOKS_LOCK collect(HOOKS))
+    foreach(splat(unlist_hook), @lock HOOKS_LOCK collect(HOOKS))
 end

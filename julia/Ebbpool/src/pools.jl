@@ -22,18 +22,21 @@ mutable struct Pool
     "The number of the GPU, or `nothing` on the host backend."
     const device::Union{Int,Nothing}
     const tracking::Bool
-    const limit_bytes::Union{Int,Nothing}
     "The name of each hook of ours, and what it needs kept alive. Under `HOOKS_LOCK`."
     const hooks::Dict{UInt64,Any}
 
     # Takes over one count.
     global function adopt_pool(handle::Ptr{Cvoid})::Pool
-        out = report(INFO)
-        @checked ebbpool_pool_describe(handle::Ptr{Cvoid}, out::Ptr{Cvoid}, report_size(out)::Csize_t)
-        on_gpu, device, tracking, limit = out[]
+        (; on_gpu, device, tracking) = describe(handle)
         hooks = Dict{UInt64,Any}(add_collector(handle) => nothing)
-        return finalizer(close_pool, new(handle, on_gpu == 1 ? Int(device) : nothing, tracking == 1, optional(limit), hooks))
+        return finalizer(close_pool, new(handle, on_gpu == 1 ? Int(device) : nothing, tracking == 1, hooks))
     end
+end
+
+function describe(pool::Union{Pool,Ptr{Cvoid}})::NamedTuple{INFO,NTuple{length(INFO),UInt64}}
+    out = report(INFO)
+    @checked ebbpool_pool_describe(pool::Ptr{Cvoid}, out::Ptr{Cvoid}, report_size(out)::Csize_t)
+    return NamedTuple{INFO}(out[])
 end
 
 function Pool(; settings...)
@@ -46,7 +49,7 @@ end
 function close_pool(pool::Pool)::Nothing
     EXITING[] && return nothing
     handle = @atomic pool.handle
-    foreach(hook -> remove_hook(handle, hook), @lock HOOKS_LOCK collect(keys(pool.hooks)))
+    foreach(hook -> unlist_hook(handle, hook), @lock HOOKS_LOCK collect(keys(pool.hooks)))
     @atomic pool.handle = C_NULL
     @checked ebbpool_pool_release(handle::Ptr{Cvoid})
 end
@@ -60,9 +63,17 @@ end
 Base.deepcopy_internal(pool::Pool, ::IdDict)::Pool = pool
 
 function Base.show(io::IO, pool::Pool)
-    limit = pool.limit_bytes === nothing ? "" : ", limit $(Base.format_bytes(pool.limit_bytes))"
+    bytes = (@atomic pool.handle) == C_NULL ? nothing : limit_bytes(pool)
+    limit = bytes === nothing ? "" : ", limit $(Base.format_bytes(bytes))"
     print(io, "Ebbpool.Pool(", pool.device === nothing ? "host" : "GPU $(pool.device)", limit, ")")
 end
+
+"""
+    limit_bytes(pool = default_pool()) -> Union{Int,Nothing}
+
+The most that the pool may hold now, if it has a limit. C and Python code that shares the pool can change it.
+"""
+limit_bytes(pool::Pool=default_pool())::Union{Int,Nothing} = optional(describe(pool).limit_bytes)
 
 """
     stats(pool = default_pool()) -> NamedTuple
@@ -81,6 +92,12 @@ end
 
 Give wholly free memory back until at most `keep` is held: bytes, or a size such as `"256MiB"` or `"10%"`. With
 `wait=false`, leave what queued work may still use. It runs no collection.
+
+```julia
+pool = Ebbpool.Pool()
+unsafe_free!(PoolArray{UInt8}(undef, 2^26; pool))
+@assert Ebbpool.trim!(pool).held_bytes == 0
+```
 """
 function trim!(pool::Pool=default_pool(); keep::Union{Integer,AbstractString}=0, wait::Bool=true)::NamedTuple
     bytes, out = Ref{UInt64}(), report(TRIMMED)
@@ -97,6 +114,12 @@ are briefly unmapped: all work on a `pointer` must have been queued before it be
 
 Exported arrays and C callers' pointers are left alone, unless `force` promises that nothing uses them meanwhile and that
 none is registered with NCCL or for RDMA.
+
+```julia
+pool = Ebbpool.Pool(initial_size="64MiB")
+small = PoolArray([1, 2, 3]; pool)
+@assert Ebbpool.compact!(pool).held_bytes == 2^21   # one page
+```
 """
 function compact!(pool::Pool=default_pool(); force::Bool=false)::NamedTuple
     out = report(COMPACTED)

@@ -2,7 +2,7 @@
 
 """
     Stream(pool = default_pool())
-    Stream(pool, handle::Ptr; owner = nothing)
+    Stream(pool, raw::Ptr; owner = nothing)
 
 A queue of work, for any pool on `pool`'s device. Wherever a `stream` is asked for, `nothing` is the legacy default one.
 
@@ -10,6 +10,12 @@ The first form creates a stream, which must not capture a graph. The second name
 `owner` alive. That is slower: ordering it with other streams, and a free, wait for the whole device.
 
 In a `ccall`, a stream converts to a `Ptr{Cvoid}` that is a `CUstream`.
+
+```julia
+writer, reader = Ebbpool.Stream(), Ebbpool.Stream()
+a = fill!(PoolArray{Int}(undef, 2; stream=writer), 7)
+@assert Array(a; stream=reader) == [7, 7]   # `reader` waits for `writer`
+```
 """
 mutable struct Stream
     const handle::Ptr{Cvoid}

@@ -86,7 +86,7 @@ end
     GC.gc()
     array = @test_logs (:error, r"out-of-memory callback") bytes(pool, 6MiB)
     @test asked == [6MiB]
-    @test remove_callback!(failing) && !remove_callback!(failing)
+    @test remove_hook!(failing) && !remove_hook!(failing)
     @test (@test_logs thrown(() -> bytes(pool, 4MiB))) isa OutOfDeviceMemoryError
     @test asked == [6MiB, 4MiB] && unsafe_free!(array)
 end

@@ -7,7 +7,7 @@
     finalize(array)
     @test live(pool) == 100
     finalize(successor)
-    @test isfreed(successor) && live(pool) == 0
+    @test !isalive(successor) && live(pool) == 0
 end
 
 @testset "of several threads that free an array, one succeeds" begin

@@ -27,3 +27,11 @@ end
     @test search("").output == "true\n$target/debug\n"
     @test search(folder).output == "$folder\n"
 end
+
+@testset "the examples of the docstrings and the manual run" begin
+    sources, manual = readdir(pkgdir(Ebbpool, "src"); join=true), pkgdir(Ebbpool, "..", "..", "docs", "julia.md")
+    for file in filter(isfile, [sources; manual]), (example,) in eachmatch(r"^```julia\n(.*?)^```"ms, read(file, String))
+        # CUDA.jl needs a GPU.
+        occursin("CuArray", example) || @test_nowarn include_string(Module(), "using Ebbpool\n$example", file)
+    end
+end

@@ -1,10 +1,18 @@
 @testset "settings are keywords, and a bad one is named" begin
     @test repr(Pool(limit="64MiB", backend=:host, release=:never)) == "Ebbpool.Pool(host, limit 64.000 MiB)"
-    @test Pool(limit=8MiB, slack=nothing).limit_bytes == 8MiB
+    @test limit_bytes(Pool(limit=8MiB, slack=nothing)) == 8MiB
     @test_throws ArgumentError Pool(colour=:red)
     @test_throws "colour" Pool(colour=:red)
     @test_throws "limit" Pool(limit="lots")
     @test_throws "EBBPOOL_LIMIT" withenv(Pool, "EBBPOOL_LIMIT" => "lots")
+end
+
+@testset "a limit that C code changes is seen" begin
+    pool = Pool(limit=8MiB)
+    set_limit(bytes) = ccall(Libdl.dlsym(LIBRARY, :ebbpool_set_limit), Cint, (Ptr{Cvoid}, UInt64), pool, bytes)
+    @test set_limit(4MiB) == 0 && limit_bytes(pool) == 4MiB
+    @test set_limit(typemax(UInt64)) == 0 && limit_bytes(pool) === nothing
+    @test repr(pool) == "Ebbpool.Pool(host)"
 end
 
 @testset "the default pool is the library's" begin
@@ -70,6 +78,7 @@ end
     array, stream = PoolArray([1, 2]; pool), Stream(pool)
     finalize(pool)
     @test_throws "pool has been finalized" stats(pool)
+    @test repr(pool) == "Ebbpool.Pool(host)"
     @test Array(array; stream) == [1, 2]
     @test unsafe_free!(array)
     finalize(stream)

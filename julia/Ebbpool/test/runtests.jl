@@ -1,7 +1,7 @@
 using Ebbpool
 using Ebbpool: LibraryError, OutOfDeviceMemoryError, Pool, Stream, UseAfterFreeError, compact!, default_pool,
-    export_pointer, isfreed, keep, on_out_of_memory, remove_callback!, scope, set_default_pool!, stats, synchronize,
-    trim!, workspace
+    export_pointer, isalive, keep, limit_bytes, on_out_of_memory, remove_hook!, scope, set_default_pool!, stats,
+    synchronize, trim!, workspace
 using Libdl: Libdl
 using Test
 

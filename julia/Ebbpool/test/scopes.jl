@@ -20,24 +20,24 @@ end
         cycle = Any[Dict(:a => Factors((; x=bytes(pool, 1000))))]
         (1, push!(cycle, cycle))
     end
-    @test isfreed.(made) == [true, true, false]
+    @test isalive.(made) == [false, false, true]
     GC.@preserve result outside made @test live(pool) == 1101
 end
 
 @testset "a scope frees on errors" begin
     pool, made = Pool(), []
     @test_throws "stop" scope(() -> (push!(made, bytes(pool, 1), keep(bytes(pool, 1))); error("stop")))
-    @test isfreed.(made) == [true, false]
+    @test isalive.(made) == [false, true]
 end
 
 @testset "what an inner scope keeps belongs to the outer one, unless it is always kept" begin
     pool, made = Pool(), []
     scope() do
         push!(made, scope(() -> bytes(pool, 1)), scope(() -> keep(bytes(pool, 1); always=true)))
-        @test !any(isfreed, made)
+        @test all(isalive, made)
         nothing
     end
-    @test isfreed.(made) == [true, false]
+    @test isalive.(made) == [false, true]
 end
 
 @testset "a scope belongs to its task, and not to finalizers that interrupt it" begin
@@ -48,7 +48,7 @@ end
         leave_finalizer()
         GC.gc()
     end
-    @test isfreed.(made) == [false, false, false]
+    @test isalive.(made) == [true, true, true]
     @test all(on_threads(index -> all(1:500) do _
         scope(() -> (array = PoolArray([index]; pool); yield(); Array(array) == [index]))
     end))
@@ -71,11 +71,11 @@ end
     input = PoolArray([1, 2]; pool)
     @test Array(doubled(input, seen)) == [2, 4]
     @test Array(doubled(input, seen; early=true)) == [1, 2]
-    @test isfreed.(seen) == [true, true]
+    @test isalive.(seen) == [false, false]
     @test Docs.hasdoc(@__MODULE__, :doubled)
     other = Pool()
     result = second_of(other)
-    @test live(other) == 2 && !isfreed(result)
+    @test live(other) == 2 && isalive(result)
     @test_throws "definition of a function" macroexpand(@__MODULE__, :(@scoped x = 1))
 end
 

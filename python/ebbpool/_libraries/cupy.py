@@ -70,8 +70,8 @@ def _announce_captures(cuda: Any) -> None:
     @functools.wraps(begin)
     def begin_capture(self: Any, *arguments: object, **options: object) -> object:
         pool = default_pool(self.device_id if self.device_id >= 0 else cuda.runtime.getDevice())
-        _calls.capture_begin(pool)
-        ending = weakref.finalize(self, _calls.capture_end, pool)
+        _calls.announce_capture(pool)
+        ending = weakref.finalize(self, _calls.end_announcement, pool)
         ending.atexit = False
         try:
             result = begin(self, *arguments, **options)

@@ -1,7 +1,7 @@
 // Counted buffers, and compacting around them.
 #include "rig.hpp"
 
-TEST(a_freed_handle_stays_dead_when_its_memory_is_reused) {
+TEST(a_freed_reference_stays_dead_when_its_memory_is_reused) {
   const Rig rig;
   ebbpool_buffer_info before, after;
   const ebbpool_buffer dead = rig.filled(100, 'a');
@@ -21,8 +21,8 @@ TEST(a_freed_handle_stays_dead_when_its_memory_is_reused) {
   FAILS(ebbpool_buffer_fill(dead, 0, 1, &byte, 1, rig.stream), USE_AFTER_FREE, "freed");
   FAILS(ebbpool_buffer_copy(heir, 0, dead, 0, 1, rig.stream), USE_AFTER_FREE, "freed");
   CHECK(!returns(dead) && !returns(0) && rig.read(heir, 0, 2) == "bb");
-  INVALID(ebbpool_buffer_free(heir + 1000, nullptr), "not the handle");
-  INVALID(ebbpool_buffer_describe(0, nullptr, 0), "not the handle");
+  INVALID(ebbpool_buffer_free(heir + 1000, nullptr), "not a buffer");
+  INVALID(ebbpool_buffer_describe(0, nullptr, 0), "not a buffer");
   CHECK(returns(heir));
 }
 

@@ -7,14 +7,14 @@ TEST(announcements_are_counted_and_keep_hooks_from_running) {
   OK(ebbpool_on_out_of_memory(
       rig.pool, [](const ebbpool_out_of_memory*, void* user) { count(user); }, nullptr, &runs, nullptr));
   void *live = rig.allocate(6 * MiB), *more;
-  OK(ebbpool_capture_begin(rig.pool));
-  OK(ebbpool_capture_begin(rig.pool));
+  OK(ebbpool_announce_capture(rig.pool));
+  OK(ebbpool_announce_capture(rig.pool));
   for (int left = 2; left > 0; --left) {
     CHECK(ebbpool_allocate(rig.pool, 6 * MiB, rig.stream, &more) == EBBPOOL_OUT_OF_MEMORY && runs == 0);
-    OK(ebbpool_capture_end(rig.pool));
+    OK(ebbpool_end_announcement(rig.pool));
   }
   CHECK(ebbpool_allocate(rig.pool, 6 * MiB, rig.stream, &more) == EBBPOOL_OUT_OF_MEMORY && runs == 1);
-  INVALID(ebbpool_capture_end(rig.pool), "no capture has been announced");
+  INVALID(ebbpool_end_announcement(rig.pool), "no capture has been announced");
   OK(ebbpool_free(rig.pool, live));
 }
 

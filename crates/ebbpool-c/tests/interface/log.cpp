@@ -100,3 +100,9 @@ TEST(a_log_that_cannot_be_written_says_so_and_stops_no_allocation) {
   OK(ebbpool_free(rig.pool, rig.allocate(1)));
   OK(ebbpool_flush_log(Rig().pool));
 }
+
+TEST(the_log_of_an_unused_pool_has_its_header_before_any_flush) {
+  const LogFolder folder;
+  const Rig rig({folder.setting("run.csv").c_str()});
+  CHECK(folder.rows("run.csv").empty());
+}

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use ebbpool::Bytes;
+use ebbpool_report::Input;
 use serde::Serialize;
 
 use crate::measure::{Measurement, Plan};
@@ -13,14 +14,8 @@ use crate::target::Label;
 pub struct Report {
     #[serde(flatten)]
     target: Label,
-    input: String,
-    streams: usize,
-    allocations: u64,
-    frees: u64,
-    recorded_failures: u64,
-    unmatched_frees: u64,
-    missing_frees: u64,
-    cut_off_line: Option<u64>,
+    #[serde(flatten)]
+    input: Input,
     limit_bytes: Option<u64>,
     verified: bool,
     #[serde(flatten)]
@@ -29,17 +24,9 @@ pub struct Report {
 
 impl Report {
     pub fn new(input: String, plan: &Plan, verified: bool, measurement: Measurement) -> Self {
-        let figures = plan.trace.figures();
         Self {
             target: plan.target.label(),
-            input,
-            streams: figures.streams,
-            allocations: figures.allocations,
-            frees: figures.frees,
-            recorded_failures: figures.recorded_failures,
-            unmatched_frees: figures.unmatched_frees,
-            missing_frees: figures.missing_frees,
-            cut_off_line: figures.cut_off_line,
+            input: Input::new(&input, plan.trace.figures()),
             limit_bytes: plan.settings.limit_bytes,
             verified,
             measurement,
@@ -50,15 +37,15 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut row = |name: &str, value: String| writeln!(f, "{name:<13}{value}");
-        let m = &self.measurement;
-        row("input", self.input.clone())?;
+        let (input, m) = (&self.input, &self.measurement);
+        row("input", input.name.clone())?;
         row("backend", self.target.to_string())?;
-        let (allocations, frees) = (some(self.allocations, "allocation"), some(self.frees, "free"));
-        row("operations", format!("{allocations} and {frees} on {}", some(self.streams as u64, "stream")))?;
+        let (allocations, frees) = (some(input.allocations, "allocation"), some(input.frees, "free"));
+        row("operations", format!("{allocations} and {frees} on {}", some(input.streams as u64, "stream")))?;
         let skipped = [
-            (self.recorded_failures, "recorded failure"),
-            (self.unmatched_frees, "unmatched free"),
-            (self.cut_off_line.is_some().into(), "cut-off line"),
+            (input.recorded_failures, "recorded failure"),
+            (input.unmatched_frees, "unmatched free"),
+            (input.cut_off_line.is_some().into(), "cut-off line"),
         ];
         let skipped: Vec<_> = skipped.into_iter().filter(|&(n, _)| n > 0).map(|(n, what)| some(n, what)).collect();
         if !skipped.is_empty() {

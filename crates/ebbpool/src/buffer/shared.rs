@@ -58,7 +58,8 @@ impl<T: Pod, R: Resource> SharedBuffer<T, R> {
         Ok(buffer)
     }
 
-    /// Another reference, to all of the memory.
+    /// Another reference, to all of the memory. For the C interface, and not part of this crate's.
+    #[doc(hidden)]
     pub fn whole(&self) -> Self {
         Self { buffer: self.buffer.clone(), range: 0..self.buffer.len }
     }
@@ -86,7 +87,8 @@ impl<T: Pod, R: Resource> SharedBuffer<T, R> {
         locked(&self.buffer.uses).export(stream).map(|()| self.address())
     }
 
-    /// Whether any reference to this memory has been exported.
+    /// Whether any reference to this memory has been exported. For the C interface, and not part of this crate's.
+    #[doc(hidden)]
     pub fn is_exported(&self) -> bool {
         self.buffer.resource.device().is_inherited() || locked(&self.buffer.uses).exported
     }

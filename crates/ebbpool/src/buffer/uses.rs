@@ -126,7 +126,7 @@ impl Uses {
     /// If one of the streams cannot be fenced, the whole device stands in, as the block would be lost.
     pub fn free(&self, resource: &impl Resource, block: Block) -> Result<(), FreeError> {
         self.free_after_users(resource, block).or_else(|failed| match failed.error() {
-            Error::Driver(_) | Error::Unavailable(_) => {
+            Error::Driver(_) | Error::Unavailable(_) | Error::InvalidArgument(_) => {
                 resource.free_after(failed.into_block(), &Stream::legacy(resource.device()), After::Device)
             }
             _ => Err(failed),

@@ -11,7 +11,7 @@ use crate::resource::Resource;
 static CURRENT: PerProcess<Vec<(Device, Arc<dyn Resource>)>> = PerProcess::new();
 
 /// The resource that the whole process shares on `device`. Until one is set, that is a [`Pool`] with the default
-/// settings, made on first use.
+/// settings, made on first use. It is Rust's own, and not the default pool of C, Python and Julia.
 ///
 /// Keep it for as long as you have blocks from it, and free them to it: another may be current by then.
 pub fn current_resource(device: &Device) -> Result<Arc<dyn Resource>> {

@@ -116,6 +116,15 @@ impl PoolBuilder {
     }
 
     /// Takes chunks from `upstream` in place of pages from the device, and returns each once it is whole again.
+    ///
+    /// ```
+    /// use ebbpool::{Device, Pool, source::Pinned};
+    ///
+    /// let device = Device::auto(0)?;
+    /// let pool = Pool::builder(&device).upstream(Pinned::new(&device)?).build()?;
+    /// assert!(pool.stats().chunked);
+    /// # Ok::<(), ebbpool::Error>(())
+    /// ```
     pub fn upstream(self, upstream: impl Resource + 'static) -> Self {
         Self { upstream: Some(Arc::new(upstream)), ..self }
     }

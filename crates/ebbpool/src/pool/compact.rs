@@ -35,16 +35,29 @@ impl Pool {
     /// Until it returns, nothing may start to use the pool's memory: no new work on any stream or device, and no
     /// thread of the host. Work on a peer must be over. No live block may be registered with NCCL or for RDMA, or be
     /// exported to another process, as those would keep using the old pages.
+    ///
+    /// ```
+    /// # use ebbpool::{Device, Pool, Stream};
+    /// # let device = Device::auto(0)?;
+    /// # let (pool, stream) = (Pool::new(&device)?, Stream::new(&device)?);
+    /// let (large, small) = (pool.allocate(63 << 20, &stream)?, pool.allocate(1 << 20, &stream)?);
+    /// pool.free(large, &stream)?;
+    /// // SAFETY: nothing else uses the pool.
+    /// let compacted = unsafe { pool.compact() }?;
+    /// assert_eq!(compacted.held_bytes, pool.touched_bytes());
+    /// # Ok::<(), ebbpool::Error>(())
+    /// ```
     pub unsafe fn compact(&self) -> Result<Compacted> {
         // SAFETY: the caller's promise.
         unsafe { self.compact_within(None) }
     }
 
     /// As [`compact`](Self::compact), but it skips each handle that has live bytes outside `blocks`: the address and the
-    /// size of each block that may be copied.
+    /// size of each block that may be copied. For the C interface, and not part of this crate's.
     ///
     /// # Safety
     /// As for `compact`, for those blocks alone, which must stay live meanwhile.
+    #[doc(hidden)]
     pub unsafe fn compact_only(&self, blocks: &[(u64, u64)]) -> Result<Compacted> {
         // SAFETY: the caller's promise.
         unsafe { self.compact_within(Some(blocks)) }

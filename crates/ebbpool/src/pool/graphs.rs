@@ -34,6 +34,25 @@ use super::{Pool, Shared};
 /// The memory stays mapped at its addresses, and counts as live in the pool, until its blocks are freed and the last
 /// clone of this and the last of those graphs are gone. A graph that shares nothing needs none: [`Pool::allocate`] on a
 /// capturing stream makes one for it.
+///
+/// ```
+/// use ebbpool::{Pool, Resource, Stream, sim::Sim};
+///
+/// let sim = Sim::new(1 << 30);
+/// let (pool, stream) = (Pool::new(&sim.device())?, Stream::new(&sim.device())?);
+/// let shared = pool.graph_pool()?;
+/// let capture = || {
+///     let _announcement = sim.device().announce_capture()?;
+///     sim.begin_capture(&stream)?; // `cuStreamBeginCapture` on a GPU
+///     let scratch = shared.allocate(1 << 20, &stream)?;
+///     let address = scratch.address();
+///     shared.free(scratch, &stream)?;
+///     sim.end_capture(&stream).map(|graph| (graph, address))
+/// };
+/// let (first, second) = (capture()?, capture()?);
+/// assert_eq!(first.1, second.1);
+/// # Ok::<(), ebbpool::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct GraphPool {
     pool: Pool,

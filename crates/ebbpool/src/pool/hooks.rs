@@ -61,6 +61,23 @@ impl Pool {
     /// A hook runs on the allocating thread, with no lock held, and before it returns it should have freed what it
     /// can. It may free, allocate or panic. Its own allocations run no hook. A clone of the pool inside it keeps the
     /// pool alive until the hook is removed.
+    ///
+    /// ```
+    /// use std::sync::Mutex;
+    /// use ebbpool::{Buffer, Device, Pool, Stream};
+    ///
+    /// static GARBAGE: Mutex<Vec<Buffer<u8>>> = Mutex::new(Vec::new());
+    ///
+    /// let device = Device::auto(0)?;
+    /// let (pool, stream) = (Pool::builder(&device).limit(16 << 20).build()?, Stream::new(&device)?);
+    /// pool.on_collect(|_| GARBAGE.lock().unwrap().clear())?;
+    /// for _ in 0..100 {
+    ///     let temporary = pool.buffer(1 << 20, &stream)?;
+    ///     GARBAGE.lock().unwrap().push(temporary);
+    /// }
+    /// assert!(pool.stats().collections > 0);
+    /// # Ok::<(), ebbpool::Error>(())
+    /// ```
     pub fn on_collect(&self, collector: impl Fn(Collection) + Send + Sync + 'static) -> Result<HookId> {
         let id = self.add_hook(|lists, id| lists.collectors.push((id, Arc::new(collector))))?;
         self.shared.turn().watch_pressure();
@@ -69,6 +86,20 @@ impl Pool {
 
     /// Registers a last resort, such as emptying a cache. Callbacks run in the order in which they were added, as
     /// [collectors](Self::on_collect) do, and the request is tried again after each.
+    ///
+    /// ```
+    /// use std::sync::Mutex;
+    /// use ebbpool::{Device, Pool, Stream};
+    ///
+    /// let device = Device::auto(0)?;
+    /// let (pool, stream) = (Pool::builder(&device).limit(64 << 20).build()?, Stream::new(&device)?);
+    /// let cache = Mutex::new(Some(pool.buffer::<u8>(40 << 20, &stream)?));
+    /// let hook = pool.on_out_of_memory(move |_| drop(cache.lock().unwrap().take()))?;
+    ///
+    /// let large = pool.buffer::<u8>(40 << 20, &stream)?; // it fits once the cache has gone
+    /// assert!(pool.remove_hook(hook));
+    /// # Ok::<(), ebbpool::Error>(())
+    /// ```
     pub fn on_out_of_memory(&self, callback: impl Fn(&OutOfMemory) + Send + Sync + 'static) -> Result<HookId> {
         self.add_hook(|lists, id| lists.callbacks.push((id, Arc::new(callback))))
     }

@@ -25,7 +25,7 @@ pub struct Span {
     /// Where it starts.
     pub address: u64,
     /// Its length, a multiple of 256.
-    pub bytes: u64,
+    pub size: u64,
     /// What it is.
     pub state: SpanState,
     /// The raw value of the stream whose arena it is in, if the pool knows that.
@@ -59,7 +59,7 @@ impl Pool {
 
         let mut spans = Vec::new();
         let mut add = |range: Range, state, stream| {
-            spans.push(Span { address: range.at & ADDRESS_MASK, bytes: range.len(), state, stream });
+            spans.push(Span { address: range.at & ADDRESS_MASK, size: range.len(), state, stream });
         };
         for arena in &arenas {
             let stream = arena.tenancy.as_ref().and_then(|tenancy| tenancy.stream).map(RawStream::value);

@@ -15,7 +15,7 @@ pub(super) fn most_held(limit: Option<u64>, device: &Device, upstream_is_given: 
 
 impl Pool {
     /// The most that it may hold, if it has a limit. An [inherited](Device::is_inherited) pool has none.
-    pub fn limit(&self) -> Option<u64> {
+    pub fn limit_bytes(&self) -> Option<u64> {
         if self.device().is_inherited() { None } else { self.shared.turn().policy.limit }
     }
 

@@ -64,6 +64,20 @@ use crate::stream::Stream;
 ///
 /// Dropping the last clone waits for the work that may still use its memory, and gives all of it back, live
 /// blocks and that of graphs too. During an [announced](Device::announce_capture) capture, that is put off to its end.
+///
+/// ```
+/// use ebbpool::{Device, Pool, Stream};
+///
+/// let device = Device::auto(0)?;
+/// let (pool, stream) = (Pool::new(&device)?, Stream::new(&device)?);
+/// let first = pool.allocate(1 << 20, &stream)?;
+/// let address = first.address();
+/// pool.free(first, &stream)?;
+///
+/// let second = pool.allocate(1 << 20, &stream)?; // with no call to the driver
+/// assert_eq!(second.address(), address);
+/// # Ok::<(), ebbpool::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Pool {
     shared: Arc<Shared>,

@@ -166,7 +166,7 @@ fn a_lowered_limit_trims_and_stops_growth_until_it_is_lifted(rig: &Rig) {
         pool.free(pool.allocate(128 * MIB, &stream).unwrap(), &stream).unwrap();
         for limit in [32 * MIB, 0] {
             pool.set_limit(Some(limit.into())).unwrap();
-            assert_eq!((pool.stats().held_bytes, pool.limit()), (64 * MIB, Some(limit)));
+            assert_eq!((pool.stats().held_bytes, pool.limit_bytes()), (64 * MIB, Some(limit)));
             assert_eq!(out_of_memory(pool.allocate(MIB, &stream)).limit_bytes, Some(limit));
             pool.check();
         }

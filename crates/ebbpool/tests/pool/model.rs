@@ -349,9 +349,9 @@ impl Model<'_> {
         let (layout, mut blocks) = (self.pool.layout(), BTreeMap::new());
         let mut units = layout.units.iter().flat_map(|unit| [(unit.start, 1), (unit.end, -1)]).collect::<Vec<_>>();
         for span in &layout.spans {
-            units.extend([(span.address, -1), (span.address + span.bytes, 1)]);
+            units.extend([(span.address, -1), (span.address + span.size, 1)]);
             if let SpanState::Live(address) = span.state {
-                *blocks.entry(address).or_default() += span.bytes;
+                *blocks.entry(address).or_default() += span.size;
             }
         }
         units.sort_unstable();

@@ -74,7 +74,7 @@ class GraphPools {
     end_failed_captures();
     const bool captures = !filter(current.stream());
     const ebbpool_graph_pool graph_pool = retain(id);
-    if (captures) check(ebbpool_capture_begin(pool_.get()), "announce a capture");
+    if (captures) check(ebbpool_announce_capture(pool_.get()), "announce a capture");
     const std::lock_guard lock(mutex_);
     routes_.push_back({id, graph_pool, std::move(filter), captures, current, std::this_thread::get_id()});
     any_route_ = true;
@@ -143,7 +143,7 @@ class GraphPools {
     routes_.erase(std::next(found).base());
     any_route_ = !routes_.empty();
     lock.unlock();
-    if (captured) check(ebbpool_capture_end(pool_.get()), "end a capture");
+    if (captured) check(ebbpool_end_announcement(pool_.get()), "end a capture");
     return true;
   }
 

@@ -7,6 +7,18 @@ use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 
 /// Aligns blocks more strictly than their callers ask, as direct storage and RDMA need.
+///
+/// ```
+/// # use ebbpool::{Device, Pool, Stream};
+/// # let device = Device::auto(0)?;
+/// # let (pool, stream) = (Pool::new(&device)?, Stream::new(&device)?);
+/// use ebbpool::{Resource, adaptor::Aligned};
+///
+/// let aligned = Aligned::new(pool, 4096)?;
+/// let blocks = [aligned.allocate(1, &stream)?, aligned.allocate(1, &stream)?];
+/// assert!(blocks.iter().all(|block| block.address() % 4096 == 0));
+/// # Ok::<(), ebbpool::Error>(())
+/// ```
 pub struct Aligned<R> {
     upstream: R,
     align: u64,

@@ -33,6 +33,20 @@ const POISON_BYTE: u8 = 0xFF;
 /// upstream or the driver, it may come back already poisoned.
 ///
 /// A block takes its alignment and up to 511 bytes more from the upstream, and cannot be relocated.
+///
+/// ```
+/// # use ebbpool::{Device, Pool, Stream};
+/// # let device = Device::auto(0)?;
+/// # let (pool, stream) = (Pool::new(&device)?, Stream::new(&device)?);
+/// use ebbpool::{Error, Resource, adaptor::Guarded};
+///
+/// let guarded = Guarded::new(pool)?;
+/// let block = guarded.allocate(100, &stream)?;
+/// // SAFETY: the one byte too many lands in the guard.
+/// unsafe { stream.fill(block.address(), 101, 0) }?;
+/// assert!(matches!(guarded.free(block, &stream).unwrap_err().error(), Error::Damaged(_)));
+/// # Ok::<(), ebbpool::Error>(())
+/// ```
 pub struct Guarded<R: Resource> {
     upstream: R,
     issuer: Issuer,

@@ -19,6 +19,18 @@ use crate::stream::Stream;
 ///
 /// It counts sizes as they were asked for. To cap what a pool holds, use
 /// [`PoolBuilder::limit`](crate::PoolBuilder::limit).
+///
+/// ```
+/// # use ebbpool::{Device, Pool, Stream};
+/// # let device = Device::auto(0)?;
+/// # let (pool, stream) = (Pool::new(&device)?, Stream::new(&device)?);
+/// use ebbpool::{Resource, adaptor::Limit};
+///
+/// let (mine, yours) = (Limit::new(&pool, 1000)?, Limit::new(&pool, 1000)?);
+/// let block = mine.allocate(600, &stream)?;
+/// assert!(mine.allocate(600, &stream).is_err() && yours.allocate(600, &stream).is_ok());
+/// # Ok::<(), ebbpool::Error>(())
+/// ```
 pub struct Limit<R> {
     upstream: R,
     limit: u64,

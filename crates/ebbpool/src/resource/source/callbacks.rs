@@ -12,6 +12,25 @@ use crate::stream::Stream;
 type Callback<T> = Box<dyn Fn(u64, u64, &Stream) -> Result<T> + Send + Sync>;
 
 /// Memory from a pair of functions, such as another library's allocator.
+///
+/// ```
+/// use std::alloc::{Layout, alloc, dealloc};
+/// use ebbpool::{Device, Resource, Stream, source::Callbacks};
+///
+/// let device = Device::host()?;
+/// let layout = |size| Layout::from_size_align(size as usize, 4096).unwrap();
+/// // SAFETY: no size is 0, each address is freed once, and the host's streams have no work queued.
+/// let heap = unsafe {
+///     Callbacks::new(
+///         &device,
+///         move |size, _, _| Ok(alloc(layout(size)) as u64),
+///         move |address, size, _| Ok(dealloc(address as *mut u8, layout(size))),
+///     )
+/// }?;
+/// let stream = Stream::new(&device)?;
+/// heap.free(heap.allocate(1000, &stream)?, &stream)?;
+/// # Ok::<(), ebbpool::Error>(())
+/// ```
 pub struct Callbacks {
     /// A receipt is an address and a size.
     ledger: Ledger<(u64, u64)>,

@@ -18,11 +18,12 @@ pub use log::Log;
 /// If the writer fails, the log ends there, allocations and frees go on, and [`flush`](Self::flush) reports it.
 /// Dropping the adaptor flushes too, but cannot report.
 ///
-/// ```no_run
+/// ```
 /// use std::{fs::File, io::BufWriter};
 /// use ebbpool::{Device, Pool, adaptor::Logging};
 ///
-/// let logged = Logging::new(Pool::new(&Device::auto(0)?)?, BufWriter::new(File::create("run.csv")?))?;
+/// # let path = "/dev/null";
+/// let logged = Logging::new(Pool::new(&Device::auto(0)?)?, BufWriter::new(File::create(path)?))?;
 /// // Allocate and free through `logged`.
 /// logged.flush()?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
