@@ -13,8 +13,7 @@ ROOT = Path(__file__).parents[2]
 PROGRAMS = {
     page.name: "\n".join(blocks)
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if page.exists()
-    and (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 }
 
 

@@ -91,6 +91,12 @@ def test_a_python_without_ebbpool_is_left_alone(start):
     assert output(start(program, *RUN, "main.py")) == "True False\n"
 
 
+def test_the_log_of_an_unused_pool_is_a_log_however_the_process_ends(start):
+    program = "import os, ebbpool; ebbpool.stats(); os._exit(0)"
+    output(start(program, *RUN, "--log", "run.csv", "main.py"))
+    assert Path("run.csv").read_text() == "Thread,Time,Action,Pointer,Size,Stream\n"
+
+
 def test_each_process_has_a_log_of_its_own(start):
     program = """
         import os, subprocess, sys
