@@ -48,9 +48,6 @@ pub(crate) trait WholeDriver {
     /// `pool` must have no live allocation, and not be used again.
     unsafe fn destroy_pool(&self, pool: &DriverPool) -> Result<()>;
     /// The memory is valid from this point of `stream` on.
-    ///
-    /// Neither this nor `free_to` may be given the legacy stream. Once a pool of driver 580 has been used on it, a thread
-    /// that exits with work on its per-thread stream deadlocks.
     fn allocate_from(&self, pool: &DriverPool, len: u64, stream: RawStream) -> Result<Range>;
     /// # Safety
     /// `range` must be a live allocation from `pool`. Its allocation, and all work on it, must be ordered before

@@ -37,15 +37,7 @@ pub unsafe trait Resource: Send + Sync {
     /// Frees `block` after the work now queued on `stream` and on `others`. Unless the resource has a better way, as
     /// a pool does, `stream` is made to wait for them. A resource that wraps another should pass this call on.
     fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
-        let waited = match others {
-            _ if self.device().is_inherited() => return Ok(()),
-            After::Streams(others) => others.iter().try_for_each(|other| stream.wait_outside_captures(other)),
-            After::Device => stream.wait_for_device(),
-        };
-        match waited {
-            Ok(()) => self.free(block, stream),
-            Err(error) => Err(FreeError::new(error, block)),
-        }
+        wait_and_free(self, block, stream, others)
     }
 
     /// Allocates `size` bytes, aligned to 256.
@@ -62,6 +54,24 @@ pub unsafe trait Resource: Send + Sync {
     /// Trims the whole stack, and leaves what queued work may still use.
     fn try_trim(&self, keep: u64) -> Result<Trimmed> {
         self.trim_with(keep, Wait::No)
+    }
+}
+
+/// Makes `stream` wait for `others`, and frees `block` on it.
+pub(super) fn wait_and_free(
+    resource: &(impl Resource + ?Sized),
+    block: Block,
+    stream: &Stream,
+    others: After<'_>,
+) -> Result<(), FreeError> {
+    let waited = match others {
+        _ if resource.device().is_inherited() => return Ok(()),
+        After::Streams(others) => others.iter().try_for_each(|other| stream.wait_outside_captures(other)),
+        After::Device => stream.wait_for_device(),
+    };
+    match waited {
+        Ok(()) => resource.free(block, stream),
+        Err(error) => Err(FreeError::new(error, block)),
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use ebbpool::adaptor::Prefetch;
 use ebbpool::sim::{Call, Outcome, Sim, Usage, Violation};
 use ebbpool::source::{Async, Callbacks, Cuda, Managed, Pinned, System};
-use ebbpool::{Backend, Block, Device, Error, OutOfMemory, Resource, Stream, Trimmed};
+use ebbpool::{After, Backend, Block, Buffer, Device, Error, OutOfMemory, Resource, Stream, Trimmed};
 
 use crate::rig::faults::with_failure;
 use crate::rig::{Kind, Rig, out_of_memory, span};
@@ -34,11 +34,12 @@ cases!(on [sim, cuda]:
     a_trim_that_does_not_wait_reports_pending_frees,
     a_trim_leaves_at_most_what_it_is_told_to_keep,
     dropping_a_source_waits_and_returns_its_live_blocks,
-    the_drivers_pool_is_ordered_with_the_legacy_stream,
-    a_thread_can_exit_with_work_queued_after_a_free_on_the_legacy_stream,
+    a_free_after_the_device_spares_the_legacy_stream_so_that_a_busy_thread_can_exit,
 );
 
 cases!(on [sim]:
+    // On a GPU this would leave the process with the driver's fault, and another test's thread unable to exit.
+    the_drivers_pool_is_ordered_with_the_legacy_stream,
     an_empty_block_makes_no_driver_call,
     a_failed_allocation_loses_nothing,
     a_failed_free_leaves_the_block_live,
@@ -335,16 +336,19 @@ fn the_drivers_pool_is_ordered_with_the_legacy_stream(rig: &Rig) {
     assert!(span(&beside.block) == freed || span(&again.block) == freed);
 }
 
-/// A real driver would deadlock in the thread's exit, had its pool been given that stream.
-fn a_thread_can_exit_with_work_queued_after_a_free_on_the_legacy_stream(rig: &Rig) {
-    let (source, legacy, own) = (Async::new(&rig.device).unwrap(), rig.legacy_stream(), rig.per_thread_stream());
-    source.free(source.allocate(16 * MIB, &legacy).unwrap(), &legacy).unwrap();
-    let exit_with_work = || std::thread::scope(|scope| scope.spawn(|| rig.delay(&own)).join().unwrap());
-    exit_with_work();
+/// A real driver would deadlock in the thread's exit, had the legacy stream waited for its pool.
+fn a_free_after_the_device_spares_the_legacy_stream_so_that_a_busy_thread_can_exit(rig: &Rig) {
+    let (source, stream, legacy) = (Async::new(&rig.device).unwrap(), rig.stream(), rig.legacy_stream());
+    let (block, stall) = (source.allocate(64 * MIB, &stream).unwrap(), rig.stall(&stream));
+    source.free_after(block, &legacy, After::Device).unwrap();
+    legacy.synchronize().unwrap();
+    assert_eq!(source.try_trim(0).unwrap().pending_bytes, 64 * MIB);
+    drop(stall);
+
+    let (raw, own) = (rig.stream_of(Kind::Raw), rig.per_thread_stream());
+    drop(Buffer::<u8, _>::zeroed(&source, MIB as usize, &raw).unwrap());
+    std::thread::scope(|scope| scope.spawn(|| rig.delay(&own)).join().unwrap());
     assert_eq!(source.trim(0).unwrap().held_bytes, 0);
-    drop(source);
-    exit_with_work();
-    assert_eq!(Async::new(&rig.device).unwrap().held_bytes().unwrap(), 0);
 }
 
 fn an_empty_block_makes_no_driver_call(rig: &Rig) {

@@ -95,7 +95,7 @@ impl WholeDriver for Cuda {
     }
 
     fn allocate_from(&self, pool: &DriverPool, len: u64, stream: RawStream) -> Result<Range> {
-        let _relaxed = self.relax();
+        let _relaxed = self.check_legacy(stream).map(|()| self.relax())?;
         let mut at = 0;
         // SAFETY: the pointer is to a local, and a `DriverPool` and a `RawStream` are alive.
         unsafe { call_in_context!(self, cuMemAllocFromPoolAsync(&mut at, len as usize, pool.0, stream.0)) }?;
@@ -103,7 +103,7 @@ impl WholeDriver for Cuda {
     }
 
     unsafe fn free_to(&self, _: &DriverPool, range: Range, stream: RawStream) -> Result<()> {
-        let _relaxed = self.relax();
+        let _relaxed = self.check_legacy(stream).map(|()| self.relax())?;
         // SAFETY: the caller's promise.
         unsafe { call_in_context!(self, cuMemFreeAsync(range.at, stream.0)) }
     }

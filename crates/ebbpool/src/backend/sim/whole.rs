@@ -55,13 +55,6 @@ impl Machine {
         if self.pools.contains(&pool.0) { Ok(pool.0) } else { Err(self.refuse("the pool is unknown")) }
     }
 
-    fn stream_for_pool(&mut self, stream: RawStream) -> Result<u64> {
-        if stream.is_legacy() {
-            return Err(self.refuse("a driver's pool is used on the legacy stream, which can deadlock a thread's exit"));
-        }
-        self.running_stream(stream.0, NOT_SIMULATED)
-    }
-
     fn check_len(&mut self, len: u64) -> Result<()> {
         if len > 0 { Ok(()) } else { Err(self.refuse("an allocation has no bytes")) }
     }
@@ -129,7 +122,7 @@ impl WholeDriver for SimDriver {
     fn allocate_from(&self, pool: &DriverPool, len: u64, stream: RawStream) -> Result<Range> {
         let mut machine = self.enter(Call::Allocate)?;
         machine.check_len(len)?;
-        let (pool, stream) = (machine.check_pool(pool)?, machine.stream_for_pool(stream)?);
+        let (pool, stream) = (machine.check_pool(pool)?, machine.running_stream(stream.0, NOT_SIMULATED)?);
         let at = self.take_from(&mut machine, pool, len, stream).ok_or_else(full)?;
         machine.claim(Range::new(at, rounded(len)), stream)?;
         Ok(Range::new(at, len))
@@ -137,7 +130,7 @@ impl WholeDriver for SimDriver {
 
     unsafe fn free_to(&self, pool: &DriverPool, range: Range, stream: RawStream) -> Result<()> {
         let mut machine = self.enter(Call::Free)?;
-        let (pool, stream) = (machine.check_pool(pool)?, machine.stream_for_pool(stream)?);
+        let (pool, stream) = (machine.check_pool(pool)?, machine.running_stream(stream.0, NOT_SIMULATED)?);
         if machine.memory.allocations.exactly(range, Owner::Pool(pool)).is_none() {
             return Err(machine.refuse("not one whole allocation of that pool"));
         }

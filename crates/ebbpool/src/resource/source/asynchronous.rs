@@ -2,8 +2,6 @@
 //!
 //! The driver wants a free ordered after its allocation, which a `Resource`'s caller need not see to. So each
 //! allocation leaves a fence, and a free on another stream waits for it on the device.
-//!
-//! The driver's pool must never see the legacy stream. A stream of ours stands in for it, behind events.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,17 +13,21 @@ use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::range::Range;
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::resource::interface::wait_and_free;
+use crate::resource::{After, Resource, Trimmed, Wait};
 use crate::stream::Stream;
 
 /// Device memory from the allocator behind `cudaMallocAsync`, in a driver pool of its own.
 ///
 /// Neither an allocation nor a free blocks the host. Freed memory stays held until a trim.
+///
+/// It shares a fault of driver 580 with `cudaMallocAsync` itself. If you use it on the legacy stream, or make that stream
+/// wait for one that has used it, synchronize each thread's per-thread stream before the thread exits.
 pub struct Async {
     ledger: Ledger<Receipt>,
     pool: DriverPool,
     frees: Frees,
-    /// Stands in for the legacy stream, and frees what no work uses.
+    /// For frees that need no stream of the caller's. The legacy stream would wait for others, and is shut during some captures.
     stream: Stream,
 }
 
@@ -53,22 +55,14 @@ impl Async {
         self.ledger.device.driver()
     }
 
-    fn own(&self) -> RawStream {
-        self.stream.driver_stream()
-    }
-
-    fn take(&self, request: Request, user: RawStream) -> Result<Taken<Receipt>> {
+    fn take(&self, request: Request, stream: RawStream) -> Result<Taken<Receipt>> {
         if request.padded() > self.ledger.device.capacity() {
             return Err(self.ledger.refusal(request.size));
         }
-        // The question fails where the legacy stream is shut for a capture.
-        let stream = if user.is_legacy() { self.driver().identify(user).map(|_| self.own())? } else { user };
         let (id, fence) = (self.driver().identify(stream)?, Fence::new(&self.ledger.device)?);
         let range = self.driver().allocate_from(&self.pool, request.padded(), stream)?;
         let receipt = Receipt { range, stream: id, fence };
-        let event = receipt.fence.event();
-        let hand_over = |()| if user.is_legacy() { self.driver().wait(user, event) } else { Ok(()) };
-        if let Err(error) = self.driver().record(event, stream).and_then(hand_over) {
+        if let Err(error) = self.driver().record(receipt.fence.event(), stream) {
             // On the allocating stream, this needs no fence.
             if self.give_back(&receipt, stream).is_err() {
                 self.ledger.keep_stray(receipt);
@@ -80,12 +74,6 @@ impl Async {
 
     fn give_back(&self, receipt: &Receipt, stream: RawStream) -> Result<()> {
         let id = self.driver().identify(stream)?;
-        if stream.is_legacy() {
-            let used = Fence::new(&self.ledger.device)?;
-            self.driver().record(used.event(), stream)?;
-            self.driver().wait(self.own(), used.event())?;
-            return self.give_back(receipt, self.own());
-        }
         if id != receipt.stream {
             self.driver().wait(stream, receipt.fence.event())?;
         }
@@ -97,7 +85,7 @@ impl Async {
 
     /// As `give_back`, for memory whose work is known to be over.
     fn give_back_idle(&self, receipt: &Receipt) -> Result<()> {
-        self.give_back(receipt, self.own())
+        self.give_back(receipt, self.stream.driver_stream())
     }
 
     /// Trims to at most `keep` bytes if it can, and returns what is held. The driver stops at *or above* the figure
@@ -134,6 +122,14 @@ unsafe impl Resource for Async {
 
     fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
         self.ledger.free(block, stream, |receipt| self.give_back(receipt, stream.driver_stream()))
+    }
+
+    /// A buffer with no lasting stream comes here with the legacy one, which its owner may never have used. Once that has
+    /// followed work of a driver's pool, driver 580 deadlocks any thread that exits with work on its per-thread stream.
+    fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
+        let is_legacy = stream.driver_stream().is_legacy() && stream.device() == self.device();
+        let stream = if is_legacy && matches!(others, After::Device) { &self.stream } else { stream };
+        wait_and_free(self, block, stream, others)
     }
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
