@@ -5,7 +5,7 @@ use super::GRAIN;
 /// Each doubling of size is cut into 2^5 bins, so the sizes in a bin differ by 3% at most.
 const STEPS_LOG2: u32 = 5;
 /// Enough bins for 2^52 bytes, which is more than any address space.
-const WORDS: usize = 20;
+pub(super) const WORDS: usize = 20;
 pub(super) const COUNT: usize = WORDS * 64;
 
 /// The bin of a range of `len` bytes. Longer ranges never have a lower bin.
@@ -17,13 +17,16 @@ pub(super) fn bin_of(len: u64) -> usize {
 }
 
 /// Which bins are not empty. A bit of `words_in_use` is set exactly when that word is not zero.
-#[derive(Default)]
-pub(super) struct Occupied {
+pub(super) struct Occupied<const WORDS: usize> {
     words_in_use: u32,
     words: [u64; WORDS],
 }
 
-impl Occupied {
+impl<const WORDS: usize> Occupied<WORDS> {
+    pub fn new() -> Self {
+        Self { words_in_use: 0, words: [0; WORDS] }
+    }
+
     #[inline(always)]
     pub fn set(&mut self, bin: usize) {
         self.words[bin / 64] |= 1 << (bin % 64);
@@ -36,6 +39,14 @@ impl Occupied {
         let word = &mut self.words[bin / 64];
         *word &= !(u64::from(empty) << (bin % 64));
         self.words_in_use &= !(u32::from(*word == 0) << (bin / 64));
+    }
+
+    /// Clears the lowest occupied bin, and returns it.
+    pub fn pop(&mut self) -> Option<usize> {
+        let word = self.words_in_use.trailing_zeros() as usize;
+        let bin = word * 64 + self.words.get(word)?.trailing_zeros() as usize;
+        self.clear_if(bin, true);
+        Some(bin)
     }
 
     /// The lowest occupied bin above `bin`.
@@ -64,10 +75,11 @@ mod tests {
 
     #[test]
     fn the_search_crosses_words_and_skips_cleared_bins() {
-        let mut occupied = Occupied::default();
+        let mut occupied = Occupied::<WORDS>::new();
         [3, 63, 64, 700].into_iter().for_each(|bin| occupied.set(bin));
         occupied.clear_if(3, false);
         occupied.clear_if(64, true);
         assert_eq!([0, 3, 63, 700].map(|bin| occupied.above(bin)), [Some(3), Some(63), Some(700), None]);
+        assert_eq!([(); 4].map(|()| occupied.pop()), [Some(3), Some(63), Some(700), None]);
     }
 }

@@ -7,6 +7,7 @@
 
 mod bins;
 mod lease;
+mod shelves;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,7 @@ use std::collections::BTreeMap;
 
 use bins::{Occupied, bin_of};
 pub(crate) use lease::FreeRange;
+pub(crate) use shelves::{LONGEST_SHELVED, Shelves};
 
 /// Every address and length is a multiple of this.
 pub(crate) const GRAIN: u64 = 256;
@@ -39,7 +41,7 @@ struct Node {
     right: NodeId,
     /// The node before this in its bin, or `FIRST_IN_BIN` plus the bin, or `TOP`, `GAP` or `LIVE`.
     prev: u32,
-    /// The node after this in its bin, or in the list of spare nodes.
+    /// The node after this in its bin, on its shelf, or in the list of spare nodes.
     next: NodeId,
 }
 
@@ -55,7 +57,7 @@ pub(crate) struct Fit {
     spare: NodeId,
     top: NodeId,
     frontier: u64,
-    occupied: Occupied,
+    occupied: Occupied<{ bins::WORDS }>,
     heads: [NodeId; bins::COUNT],
     /// The gaps by address. Only taking and giving up addresses looks here.
     gaps: BTreeMap<u64, NodeId>,
@@ -70,7 +72,7 @@ impl Fit {
             spare: NONE,
             top: NONE,
             frontier: 0,
-            occupied: Occupied::default(),
+            occupied: Occupied::new(),
             heads: [NONE; bins::COUNT],
             gaps: BTreeMap::from([(0, 1)]),
         }

@@ -105,7 +105,11 @@ impl Arena {
     /// The warm allocation, for the stream with this `key`.
     #[inline(always)]
     pub fn take_warm(&mut self, key: u64, request: Request) -> Option<Block> {
-        if self.warm_key == key && !self.is_pressed(request) { self.take(request) } else { None }
+        if self.warm_key != key || self.is_pressed(request) {
+            return None;
+        }
+        let placed = self.heap.take_quickly(request)?;
+        Some(self.issue(placed, request))
     }
 
     /// Whether the stream with this `key` may `put_back` `block` with nothing else to do.
@@ -114,7 +118,6 @@ impl Arena {
         self.warm_free_key == key && self.issued(block)
     }
 
-    #[inline(always)]
     pub fn take(&mut self, request: Request) -> Option<Block> {
         let placed = self.heap.take(request)?;
         Some(self.issue(placed, request))
@@ -143,11 +146,15 @@ impl Arena {
     #[inline(always)]
     pub fn put_back(&mut self, block: Block) {
         self.tally.freed(block.size);
-        self.heap.free(block.ticket, Class::of(block.size));
+        self.heap.free(block.ticket, block.size);
+        // Work that starts from nothing then lands where it did the last time, and so needs no more.
+        if self.tally.live == 0 {
+            self.heap.sweep();
+        }
     }
 
     /// Whether freeing `block` on this stream could leave a whole page or chunk free.
-    pub fn may_empty(&self, block: &Block, page: u64) -> bool {
+    pub fn may_empty(&mut self, block: &Block, page: u64) -> bool {
         self.fences_every_free()
             || !self.issued(block)
             || self.heap.may_empty(block.ticket, Class::of(block.size), page)

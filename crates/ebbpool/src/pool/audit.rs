@@ -7,7 +7,6 @@ use crate::resource::Trimmed;
 
 use super::arena::Arena;
 use super::central::Central;
-use super::request::Class;
 use super::stats::Stats;
 use super::table::Arenas;
 
@@ -49,7 +48,7 @@ impl Central {
     /// The bytes of the pages that live blocks touch. A chunk may start anywhere, so its pages count from there.
     pub fn touched(&mut self, arenas: &Arenas) -> u64 {
         self.settle(arenas);
-        let (page, free) = (self.policy.page, self.free_runs(&freeze(arenas)));
+        let (page, free) = (self.policy.page, self.free_runs(arenas));
         let touched_in = |unit: Range| {
             let mut counted = 0;
             let new_pages = range::parts_outside(unit, &free).map(|run| {
@@ -91,8 +90,7 @@ impl Central {
     /// Asserts `held = live + free + pending`: that those ranges tile the handles, with no overlap.
     pub fn check(&self, arenas: &Arenas) {
         let arenas = freeze(arenas);
-        let mut all = self.free_runs(&arenas);
-        all.extend(arenas.iter().flat_map(|arena| Class::ALL.map(|class| arena.heap.fit(class).check())).flatten());
+        let mut all = arenas.iter().flat_map(|arena| arena.heap.check()).chain(self.unowned.all_ranges(0)).collect();
         range::merge(&mut all);
         let mut units = self.units_over(Range::ALL).collect();
         range::merge(&mut units);
@@ -103,10 +101,9 @@ impl Central {
     }
 
     /// All free memory, whoever owns it and whatever it waits for, merged and by address.
-    fn free_runs(&self, arenas: &[BiasedGuard<'_, Arena>]) -> Vec<Range> {
-        let fits = arenas.iter().flat_map(|arena| Class::ALL.map(|class| arena.heap.fit(class)));
-        let mut runs =
-            fits.flat_map(|fit| fit.free_ranges(0)).map(Range::from).chain(self.unowned.all_ranges(0)).collect();
+    fn free_runs(&self, arenas: &Arenas) -> Vec<Range> {
+        let mut runs: Vec<_> = self.unowned.all_ranges(0).collect();
+        freeze(arenas).iter_mut().for_each(|arena| runs.extend(arena.heap.free_ranges(0)));
         range::merge(&mut runs);
         runs
     }

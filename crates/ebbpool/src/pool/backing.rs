@@ -88,9 +88,7 @@ impl Central {
     /// time, so it may be out of date at once.
     pub fn free_units(&self, arenas: &Arenas, min: u64) -> Vec<Range> {
         let mut free: Vec<_> = self.unowned.all_ranges(min).collect();
-        for arena in self.occupied.iter().map(|&slot| arenas.lock(slot)) {
-            free.extend(Class::ALL.iter().flat_map(|&class| arena.heap.fit(class).free_ranges(min)).map(Range::from));
-        }
+        self.occupied.iter().for_each(|&slot| free.extend(arenas.lock(slot).heap.free_ranges(min)));
         self.units_in(free)
     }
 
@@ -100,7 +98,7 @@ impl Central {
         let mut runs = units.to_vec();
         range::merge(&mut runs);
         for mut arena in self.occupied.iter().take_while(|_| !runs.is_empty()).map(|&slot| arenas.lock(slot)) {
-            let parts = Class::ALL.map(|class| (class, arena.heap.fit_mut(class).surrender_within(&runs, min)));
+            let parts = Class::ALL.map(|class| (class, arena.heap.fit(class).surrender_within(&runs, min)));
             if parts.iter().any(|(_, ranges)| !ranges.is_empty()) {
                 let mut batch = Batch::new(arena.fence().into_iter().collect());
                 for (class, ranges) in parts {

@@ -162,7 +162,7 @@ impl Central {
             let listing: Vec<_> = free.filter(|free| free.range.overlap(span).is_some()).collect();
             if !listing.is_empty() {
                 let batch = batch.get_or_insert_with(|| Batch::new(arena.fence().into_iter().collect()));
-                arena.heap.fit_mut(class).surrender(&listing, |range| batch.insert(class, range));
+                arena.heap.fit(class).surrender(&listing, |range| batch.insert(class, range));
             }
         }
         batch.into_iter().for_each(|batch| self.unowned.add(batch));

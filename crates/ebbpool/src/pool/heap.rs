@@ -1,8 +1,8 @@
-//! The memory of one arena: a fit for each class of size, and views. Knows nothing of streams.
+//! The memory of one arena: a fit for each class of size, shelves for the small class, and views. Knows nothing of streams.
 
 use rustc_hash::FxHashMap;
 
-use crate::fit::{Fit, FreeRange, GRAIN};
+use crate::fit::{Fit, FreeRange, GRAIN, Shelves};
 use crate::order::{Fence, Fences};
 use crate::range::Range;
 
@@ -17,32 +17,65 @@ pub(super) type Placed = (u32, u64);
 
 pub(super) struct Heap {
     fits: [Fit; 2],
+    shelves: Shelves,
     pub views: Views,
     listing: Vec<FreeRange>,
 }
 
 impl Heap {
     pub fn new() -> Self {
-        Self { fits: [Fit::new(), Fit::new()], views: Views::default(), listing: Vec::new() }
+        Self { fits: [Fit::new(), Fit::new()], shelves: Shelves::new(), views: Views::default(), listing: Vec::new() }
     }
 
-    pub fn fit(&self, class: Class) -> &Fit {
-        &self.fits[class as usize]
-    }
-
-    pub fn fit_mut(&mut self, class: Class) -> &mut Fit {
+    /// The fit, with all that has been freed in it. Only the warm path may go round this.
+    pub fn fit(&mut self, class: Class) -> &mut Fit {
+        if class == Class::Small {
+            self.sweep();
+        }
         &mut self.fits[class as usize]
     }
 
     #[inline(always)]
-    pub fn take(&mut self, request: Request) -> Option<Placed> {
-        let fit = self.fit_mut(request.class);
-        if request.align == GRAIN { fit.take(request.len) } else { fit.take_aligned(request.len, request.align) }
+    pub fn sweep(&mut self) {
+        self.shelves.sweep(&mut self.fits[Class::Small as usize]);
     }
 
+    /// The free ranges of both classes that have at least `min` bytes.
+    pub fn free_ranges(&mut self, min: u64) -> impl Iterator<Item = Range> {
+        self.sweep();
+        self.fits.iter().flat_map(move |fit| fit.free_ranges(min)).map(Range::from)
+    }
+
+    /// As `take`, for a request with no alignment of its own. It may overlook a place that needs a sweep.
     #[inline(always)]
-    pub fn free(&mut self, ticket: u32, class: Class) {
-        if ticket & IN_VIEW == 0 { self.fit_mut(class).free(ticket) } else { self.free_in_view(ticket, class) }
+    pub fn take_quickly(&mut self, request: Request) -> Option<Placed> {
+        debug_assert_eq!(request.align, GRAIN);
+        if request.class == Class::Small
+            && let Some(placed) = self.shelves.take(&self.fits[Class::Small as usize], request.size)
+        {
+            return Some(placed);
+        }
+        self.fits[request.class as usize].take(request.len)
+    }
+
+    pub fn take(&mut self, request: Request) -> Option<Placed> {
+        let Request { len, align, class, .. } = request;
+        let quick = if align == GRAIN {
+            self.take_quickly(request)
+        } else {
+            self.fits[class as usize].take_aligned(len, align)
+        };
+        quick.or_else(|| self.fit(class).take_aligned(len, align))
+    }
+
+    /// Frees a block of `size` bytes.
+    #[inline(always)]
+    pub fn free(&mut self, ticket: u32, size: u64) {
+        match Class::of(size) {
+            class if ticket & IN_VIEW != 0 => self.free_in_view(ticket, class),
+            Class::Small => self.shelves.put(&mut self.fits[Class::Small as usize], ticket, size),
+            Class::Large => self.fits[Class::Large as usize].free(ticket),
+        }
     }
 
     #[cold]
@@ -83,19 +116,21 @@ impl Heap {
     /// The home ranges of a live block.
     pub fn homes(&self, ticket: u32, class: Class) -> Vec<Range> {
         let nodes = if ticket & IN_VIEW == 0 { &[ticket] } else { self.views.nodes(ticket & !IN_VIEW) };
-        nodes.iter().map(|&node| self.fit(class).range(node)).collect()
+        nodes.iter().map(|&node| self.fits[class as usize].range(node)).collect()
     }
 
     /// Each live home range, with the address of its block.
-    pub fn live(&self) -> impl Iterator<Item = (Range, u64)> {
+    pub fn live(&mut self) -> impl Iterator<Item = (Range, u64)> {
+        self.sweep();
         Class::ALL.into_iter().flat_map(|class| {
-            let (fit, in_views) = (self.fit(class), self.views.all_nodes(class).collect::<FxHashMap<_, _>>());
+            let (fit, in_views) =
+                (&self.fits[class as usize], self.views.all_nodes(class).collect::<FxHashMap<_, _>>());
             fit.live_nodes().map(move |node| (fit.range(node), *in_views.get(&node).unwrap_or(&fit.range(node).at)))
         })
     }
 
     /// Whether freeing a live block could leave a whole page or chunk free.
-    pub fn may_empty(&self, ticket: u32, class: Class, page: u64) -> bool {
+    pub fn may_empty(&mut self, ticket: u32, class: Class, page: u64) -> bool {
         ticket & IN_VIEW != 0 || self.fit(class).would_open(ticket, page)
     }
 
@@ -108,6 +143,11 @@ impl Heap {
         let view = self.views.finish(ticket & !IN_VIEW, |node| given(fit.evict(node)));
         view.fences.settle(Fence::known_passed);
         view.fences.extend(fences.iter().cloned());
+    }
+
+    /// Checks the fits, and returns all their ranges, free or not. It leaves the shelves as they are.
+    pub fn check(&self) -> impl Iterator<Item = Range> {
+        self.fits.iter().flat_map(|fit| fit.free_ranges(0).map(Range::from).chain(fit.check()))
     }
 
     pub fn bookkeeping_bytes(&self) -> usize {

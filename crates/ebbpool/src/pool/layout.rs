@@ -6,7 +6,6 @@ use crate::range::Range;
 
 use super::Pool;
 use super::audit::freeze;
-use super::request::Class;
 
 /// A pool's memory at one moment, from [`Pool::layout`].
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -52,7 +51,7 @@ impl Pool {
             return Layout::default();
         }
         let central = self.shared.turn();
-        let arenas = freeze(&self.shared.arenas);
+        let mut arenas = freeze(&self.shared.arenas);
         let deferred = arenas.iter().flat_map(|arena| &arena.deferred);
         let mut freed: Vec<_> = deferred.map(|deferred| deferred.block.address()).collect();
         freed.sort_unstable();
@@ -61,15 +60,14 @@ impl Pool {
         let mut add = |range: Range, state, stream| {
             spans.push(Span { address: range.at & ADDRESS_MASK, bytes: range.len(), state, stream });
         };
-        for arena in &arenas {
+        for arena in &mut arenas {
             let stream = arena.tenancy.as_ref().and_then(|tenancy| tenancy.stream).map(RawStream::value);
             for (range, address) in arena.heap.live() {
                 let address = address & ADDRESS_MASK;
                 let is_freed = freed.binary_search(&address).is_ok();
                 add(range, if is_freed { SpanState::Pending } else { SpanState::Live(address) }, stream);
             }
-            let free = Class::ALL.into_iter().flat_map(|class| arena.heap.fit(class).free_ranges(0));
-            free.for_each(|free| add(free.range, SpanState::Free, stream));
+            arena.heap.free_ranges(0).for_each(|range| add(range, SpanState::Free, stream));
         }
         for (index, batch) in central.unowned.batches().enumerate() {
             let state = if index == 0 { SpanState::Free } else { SpanState::Pending };

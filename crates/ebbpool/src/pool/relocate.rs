@@ -221,7 +221,7 @@ impl Pass<'_, '_> {
         for &(index, range) in targets {
             let (size, align) = (self.blocks[index].size, self.blocks[index].align());
             let request = Request { size, len: range.len(), align, class: Class::of(size) };
-            let ticket = arena.heap.fit_mut(request.class).insert_live(range);
+            let ticket = arena.heap.fit(request.class).insert_live(range);
             self.moves.push((index, arena.block((ticket, range.at), request)));
         }
         Ok(())

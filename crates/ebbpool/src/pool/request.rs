@@ -1,11 +1,11 @@
 //! A request, checked and rounded.
 
 use crate::block::MAX_SIZE;
-use crate::fit::GRAIN;
+use crate::fit::{GRAIN, LONGEST_SHELVED};
 use crate::pages::Zone;
 
 /// Blocks below this size are kept together, on handles of one page, so that they pin no large handle.
-pub(super) const SMALL: u64 = 512 << 10;
+pub(super) const SMALL: u64 = LONGEST_SHELVED;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Class {

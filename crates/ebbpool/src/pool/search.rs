@@ -63,7 +63,7 @@ impl Search<'_> {
             return Ok(leased);
         }
         let mut arena = self.arenas.lock(self.tenant.slot());
-        let runs = self.survey(&arena, reach);
+        let runs = self.survey(&mut arena, reach);
         self.place_in(&mut arena, &runs)
     }
 
@@ -83,7 +83,7 @@ impl Search<'_> {
             (need <= len.next_multiple_of(page) && self.central.pages.room_at(class.zone(), run.end) >= need.max(1))
                 .then_some((need, run))
         };
-        let site = self.survey(&arena, reach).into_iter().filter_map(extension).min();
+        let site = self.survey(&mut arena, reach).into_iter().filter_map(extension).min();
         let need = site.map_or(len.next_multiple_of(page), |(need, _)| need);
         let step = self.central.policy.step(self.request, self.central.held(), self.demand);
         let room = self.central.room_for(need, ceiling, self.central.policy.headroom)?;
@@ -113,7 +113,7 @@ impl Search<'_> {
     /// The block, or the bytes by which the free ranges fall short.
     fn try_stitch(&mut self, reach: Reach) -> Result<Result<Block, u64>> {
         let mut arena = self.arenas.lock(self.tenant.slot());
-        let (request, free) = (self.request, self.survey(&arena, reach));
+        let (request, free) = (self.request, self.survey(&mut arena, reach));
         if let Some(block) = self.place_in(&mut arena, &free)? {
             return Ok(Ok(block));
         }
@@ -134,7 +134,7 @@ impl Search<'_> {
     /// Whether `join`, or `stitch` if `moving`, would find a block.
     pub fn would_fit(&self, reach: Reach, moving: bool) -> bool {
         self.central.unowned.fit(reach, self.request).is_some() && !moving || {
-            let free = self.survey(&self.arenas.lock(self.tenant.slot()), reach);
+            let free = self.survey(&mut self.arenas.lock(self.tenant.slot()), reach);
             free.iter().any(|run| run.place(self.request.len, self.request.align).is_some())
                 || moving && self.plan(&free).is_ok()
         }
@@ -172,7 +172,7 @@ impl Search<'_> {
     }
 
     /// The arena's free ranges and the unowned ones within `reach`, merged and by address.
-    fn survey(&self, arena: &Arena, reach: Reach) -> Vec<Range> {
+    fn survey(&self, arena: &mut Arena, reach: Reach) -> Vec<Range> {
         let fit = arena.heap.fit(self.request.class);
         let short_top = fit.top().filter(|top| top.len() < reach.min);
         let own = fit.free_ranges(reach.min).map(Range::from).chain(short_top);
@@ -198,7 +198,7 @@ impl Search<'_> {
             if free_of_charge { wanted } else { block }
         };
         if self.acquire(arena, &[lease])? && self.central.pages.room_at(class.zone(), lease.end) > 0 {
-            arena.heap.fit_mut(class).set_frontier(lease.end);
+            arena.heap.fit(class).set_frontier(lease.end);
         }
         let placed = arena.heap.claim(block, class);
         Ok(Some(arena.issue(placed, self.request)))
@@ -217,7 +217,7 @@ impl Search<'_> {
                 ranges.extend(self.central.unowned.covered_by(&fences, self.request.class, self.tenant));
             }
         }
-        let (fit, mut any) = (arena.heap.fit_mut(self.request.class), false);
+        let (fit, mut any) = (arena.heap.fit(self.request.class), false);
         self.central.unowned.remove(&ranges, |range| {
             fit.insert(range);
             any = true;
