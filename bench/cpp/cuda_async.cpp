@@ -1,4 +1,5 @@
 // cudaMallocAsync, on a pool of its own that keeps its memory until it is trimmed.
+#include <algorithm>
 #include <limits>
 
 #include "harness.hpp"
@@ -7,11 +8,14 @@ namespace {
 
 class CudaAsync {
  public:
-  CudaAsync() {
+  explicit CudaAsync(std::size_t limit) {
     cudaMemPoolProps properties{};
     properties.allocType = cudaMemAllocationTypePinned;
     properties.location.type = cudaMemLocationTypeDevice;
     properties.location.id = 0;
+    // It holds whole steps, so what is left of the limit beyond the last is of no use to it.
+    constexpr std::size_t kStep = 32 * bench::kMiB;
+    if (limit != bench::kNoLimit) properties.maxSize = std::max(limit / kStep * kStep, kStep);
     bench::check(cudaMemPoolCreate(&pool_, &properties), "cudaMemPoolCreate");
     // With the default threshold of 0, every synchronize would empty the pool.
     auto threshold = std::numeric_limits<std::uint64_t>::max();
@@ -31,7 +35,10 @@ class CudaAsync {
   void* allocate(std::size_t size, cudaStream_t stream) {
     void* pointer = nullptr;
     const cudaError_t status = cudaMallocFromPoolAsync(&pointer, size, pool_, stream);
-    if (status == cudaErrorMemoryAllocation) [[unlikely]] throw std::bad_alloc();
+    if (status == cudaErrorMemoryAllocation) [[unlikely]] {
+      cudaGetLastError();
+      throw std::bad_alloc();
+    }
     bench::check(status, "cudaMallocFromPoolAsync");
     return pointer;
   }

@@ -11,11 +11,16 @@
 
 namespace bench {
 
+constexpr std::size_t kMiB = std::size_t{1} << 20;
+
 inline void check(cudaError_t status, const char* call) {
   if (status != cudaSuccess) [[unlikely]] {
     throw std::runtime_error(std::string(call) + ": " + cudaGetErrorString(status));
   }
 }
+
+// Also makes its context current on this thread.
+inline void use_device() { check(cudaSetDevice(0), "cudaSetDevice"); }
 
 inline std::int64_t device_free_bytes() {
   std::size_t free = 0;

@@ -1,4 +1,4 @@
-// ebbpool itself, through libebbpool.so, with the default settings and every stream attached.
+// ebbpool itself, through libebbpool.so, with the default settings.
 #include <ebbpool.hpp>
 
 #include "harness.hpp"
@@ -7,6 +7,8 @@ namespace {
 
 class EbbpoolC {
  public:
+  explicit EbbpoolC(std::size_t limit) : pool_(ebbpool::pool::create(settings(limit))) {}
+
   void attach(cudaStream_t stream) { streams_.push_back(ebbpool::stream::attach(pool_, stream)); }
 
   void* allocate(std::size_t size, cudaStream_t stream) { return pool_.allocate(size, stream); }
@@ -14,8 +16,16 @@ class EbbpoolC {
   // On the stream that allocated it, as every free of the traces and the grid is.
   void free(void* pointer, std::size_t, cudaStream_t) { pool_.free(pointer); }
 
+  // With no stream named, this would be a free after the whole device.
+  void free_unattached(void* pointer, cudaStream_t stream) { pool_.free(pointer, stream); }
+
  private:
-  ebbpool::pool pool_ = ebbpool::pool::create();
+  static std::vector<std::string> settings(std::size_t limit) {
+    if (limit == bench::kNoLimit) return {};
+    return {"limit=" + std::to_string(limit)};
+  }
+
+  ebbpool::pool pool_;
   std::vector<ebbpool::stream> streams_;
 };
 

@@ -27,6 +27,7 @@ struct Input {
   std::size_t slots = 0;
   std::size_t streams = 0;
   std::uint64_t peak_live_bytes = 0;
+  std::uint64_t end_live_bytes = 0;
 };
 
 inline std::vector<Op> read_ops(const std::string& path) {
@@ -58,6 +59,7 @@ inline Input read_input(const std::string& path) {
     sizes[op.slot] = op.size;
     input.peak_live_bytes = std::max(input.peak_live_bytes, live_bytes);
   }
+  input.end_live_bytes = live_bytes;
   return input;
 }
 

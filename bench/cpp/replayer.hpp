@@ -18,8 +18,6 @@ struct Pass {
   Nanos time;
 };
 
-// `Peer` has `allocate(size, stream)`, which throws std::bad_alloc when out of memory, and
-// `free(pointer, size, stream)`.
 template <class Peer>
 class Replayer {
  public:
@@ -31,10 +29,27 @@ class Replayer {
     std::size_t done = 0;
     do {
       const auto stride = ops.subspan(done, std::min(watch.stride(), ops.size() - done));
-      for (const Op& op : stride) apply(op);
+      apply(stride);
       done += stride.size();
     } while (done < ops.size() && !watch.expired());
     return {done, watch.elapsed()};
+  }
+
+  // As `run`, but all the time counts, and the driver is not asked anything.
+  Pass run_within(std::span<const Op> ops, Nanos patience) {
+    constexpr std::size_t kStride = 256;
+    const auto start = Clock::now();
+    Pass pass{};
+    while (pass.ops < ops.size() && pass.time < patience) {
+      const auto stride = ops.subspan(pass.ops, std::min(kStride, ops.size() - pass.ops));
+      apply(stride);
+      pass = {pass.ops + stride.size(), Clock::now() - start};
+    }
+    return pass;
+  }
+
+  void apply(std::span<const Op> ops) {
+    for (const Op& op : ops) apply_one(op);
   }
 
   // Frees every live block. Returns false if it gave up, after which nothing more can be run.
@@ -59,7 +74,7 @@ class Replayer {
     cudaStream_t stream = nullptr;
   };
 
-  void apply(const Op& op) {
+  [[gnu::always_inline]] void apply_one(const Op& op) {
     Block& block = blocks_[op.slot];
     const cudaStream_t stream = streams_[op.stream];
     if (op.size != 0) {

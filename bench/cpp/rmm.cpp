@@ -9,26 +9,34 @@
 
 namespace {
 
-// Starts empty and has no maximum, as ebbpool does.
-rmm::mr::pool_memory_resource make_pool() {
+// With no limit it starts empty, as ebbpool does. It takes all of a limit at once, which suits it
+// best, as its chunks never merge.
+rmm::mr::pool_memory_resource make_pool(std::size_t limit) {
+  if (limit != bench::kNoLimit) {
+    return rmm::mr::pool_memory_resource{rmm::mr::cuda_memory_resource{}, limit, limit};
+  }
   return rmm::mr::pool_memory_resource{rmm::mr::cuda_memory_resource{}, 0};
 }
 
 // Fixed-size bins for the powers of two from 256 KiB to 4 MiB; larger blocks go to the pool.
-rmm::mr::binning_memory_resource make_binning() {
-  return rmm::mr::binning_memory_resource{make_pool(), 18, 22};
+rmm::mr::binning_memory_resource make_binning(std::size_t limit) {
+  return rmm::mr::binning_memory_resource{make_pool(limit), 18, 22};
 }
 
-// An arena cannot grow, so it gets far more than any row has live, if the device has that much.
-rmm::mr::arena_memory_resource make_arena() {
+// An arena cannot grow, so with no limit it gets far more than any row has live, if the device has
+// that much.
+rmm::mr::arena_memory_resource make_arena(std::size_t limit) {
   const auto free_mib = static_cast<std::size_t>(bench::device_free_bytes()) / bench::kMiB;
-  const std::size_t size = std::min<std::size_t>(70'000, free_mib * 9 / 10) * bench::kMiB;
+  const std::size_t ample = std::min<std::size_t>(70'000, free_mib * 9 / 10) * bench::kMiB;
+  const std::size_t size = limit == bench::kNoLimit ? ample : limit;
   return rmm::mr::arena_memory_resource{rmm::mr::cuda_memory_resource{}, size};
 }
 
 template <auto make>
 class Rmm {
  public:
+  explicit Rmm(std::size_t limit) : resource_(make(limit)) {}
+
   void* allocate(std::size_t size, cudaStream_t stream) {
     return resource_.allocate(cuda::stream_ref{stream}, size, rmm::CUDA_ALLOCATION_ALIGNMENT);
   }
@@ -38,7 +46,7 @@ class Rmm {
   }
 
  private:
-  decltype(make()) resource_ = make();
+  decltype(make(0)) resource_;
 };
 
 }  // namespace

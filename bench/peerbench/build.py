@@ -21,17 +21,17 @@ C_HEADERS = ROOT / "crates" / "ebbpool-c" / "include"
 
 @dataclass(frozen=True)
 class RustPrograms:
-    """The `ebbpool` command, and the examples that export its operations and time releases."""
+    """The `ebbpool` command, and the examples that export its operations and measure the rest."""
 
     ebbpool: Path
     export: Path
-    giving_back: Path
+    measure: Path
 
 
 def rust_programs(bin_dir: Path | None) -> RustPrograms:
     """Take the programs from `bin_dir`, or build them if it is None."""
     if bin_dir is not None:
-        paths = [bin_dir.resolve() / name for name in ("ebbpool", "export", "giving_back")]
+        paths = [bin_dir.resolve() / name for name in ("ebbpool", "export", "measure")]
         for path in paths:
             if not (path.is_file() and os.access(path, os.X_OK)):
                 raise SetupError(f"--bin-dir: {path} is missing or not executable")
@@ -41,7 +41,7 @@ def rust_programs(bin_dir: Path | None) -> RustPrograms:
     return RustPrograms(
         _cargo_build("--workspace", "--bin", "ebbpool"),
         _cargo_build("-p", "ebbpool-trace", "--example", "export"),
-        _cargo_build("-p", "ebbpool-cli", "--example", "giving_back"),
+        _cargo_build("-p", "ebbpool-cli", "--example", "measure"),
     )
 
 
@@ -76,7 +76,8 @@ def peer_programs(
 
 def compile_program(source: Path, libraries: Sequence[Library], work: Path) -> Path:
     """Compile `source`, unless its text, headers, flags, compiler and libraries are unchanged."""
-    command = [*_compiler(), "-std=c++20", "-O2", "-DNDEBUG", str(source), *flags_for(libraries)]
+    command = [*_compiler(), "-std=c++20", "-O2", "-DNDEBUG", "-pthread", str(source)]
+    command += flags_for(libraries)
     digest = hashlib.sha256(repr((command, libraries)).encode())
     digest.update(output_of([*_compiler(), "--version"]).encode())
     for file in (source, *sorted(source.parent.glob("*.hpp")), *sorted(C_HEADERS.iterdir())):

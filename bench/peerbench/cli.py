@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import docs, run, summary
-from .catalog import C_LIBRARY, PEERS, ROOT, SECTIONS
+from . import chart, docs, run, summary
+from .catalog import C_LIBRARY, EVERY_TRACE, HARNESS_SECTIONS, PEERS, ROOT, SECTIONS
 from .commands import SetupError
+from .plan import Plan
 from .results import Results, load
 
 WORK = ROOT / "target" / "peers"
@@ -31,8 +32,15 @@ def _run(options: argparse.Namespace) -> int:
     if options.saved:
         results = load(options.saved)
     else:
-        peers = [peer for peer in (C_LIBRARY, *PEERS) if peer.name in options.peers]
-        plan = run.Plan(options.sections, peers, options.cap, options.timeout)
+        plan = Plan(
+            sections=options.sections,
+            peer_names=options.peers,
+            trace_names=options.traces,
+            cap_s=options.cap,
+            timeout_s=options.timeout,
+            latency_s=options.latency,
+            floor=options.floor,
+        )
         programs = run.prepare(plan, options.bin_dir, options.wheels, WORK)
         if options.build_only:
             return int(any(isinstance(each, SetupError) for each in programs.peers.values()))
@@ -44,6 +52,9 @@ def _run(options: argparse.Namespace) -> int:
 def _present(results: Results, out: Path, *, write_docs: bool) -> None:
     tables = docs.render(results)
     (out / "tables.md").write_text(docs.page(tables), "utf-8")
+    drawing = chart.draw(results)
+    if drawing:
+        (out / chart.FILE).write_text(drawing, "utf-8")
     print("\n" + docs.page({name: tables[name] for name in ("machine", "warm", "headline")}))
     problems = summary.problems(results)
     for line in problems[:_MOST_PROBLEMS_SHOWN]:
@@ -53,11 +64,14 @@ def _present(results: Results, out: Path, *, write_docs: bool) -> None:
     print(f"All tables: {out / 'tables.md'}")
     if write_docs:
         PERFORMANCE.write_text(docs.fill_regions(PERFORMANCE.read_text("utf-8"), tables), "utf-8")
+        if drawing:
+            PERFORMANCE.with_name(chart.FILE).write_text(drawing, "utf-8")
         print(f"Updated {PERFORMANCE}")
 
 
 def _parser() -> argparse.ArgumentParser:
     peer_names = [peer.name for peer in (C_LIBRARY, *PEERS)]
+    trace_names = [row.name for row in EVERY_TRACE]
     parser = argparse.ArgumentParser(
         prog="bench/peers",
         description="Run ebbpool, RMM, cudaMallocAsync and PyTorch's allocator on the same "
@@ -78,7 +92,30 @@ def _parser() -> argparse.ArgumentParser:
         type=_names_from([*peer_names, "none"]),
         default=peer_names,
         metavar="A,B",
-        help=f"any of {', '.join(peer_names)}, or none (default: all)",
+        help=f"any of {', '.join(peer_names)}, or none (default: all). {C_LIBRARY.name} is "
+        f"ebbpool's C library, so that name runs ebbpool alone. {', '.join(HARNESS_SECTIONS)} "
+        "always run it",
+    )
+    add(
+        "--traces",
+        type=_names_from(trace_names),
+        default=trace_names,
+        metavar="A,B",
+        help="run only these of the recorded traces, in every section (default: all)",
+    )
+    add(
+        "--floor",
+        type=Path,
+        metavar="PROGRAM",
+        help="time this bare allocator too, on the rows of traces, held-out and grid. "
+        "peerbench/floor.py says what it must read and print",
+    )
+    add(
+        "--latency",
+        type=_seconds,
+        default=1.1,
+        metavar="SECONDS",
+        help="time single operations for this long on each trace (default: %(default)s)",
     )
     add(
         "--cap",
@@ -107,9 +144,13 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         default=WORK,
         metavar="DIR",
-        help="where results.json and tables.md go (default: target/peers)",
+        help="where results.json, tables.md and the chart go (default: target/peers)",
     )
-    add("--write-docs", action="store_true", help="fill the marked regions of docs/performance.md")
+    add(
+        "--write-docs",
+        action="store_true",
+        help="fill the marked regions of docs/performance.md, and put the chart beside it",
+    )
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--build-only", action="store_true", help="build, and measure nothing; needs no GPU")
     instead(

@@ -1,12 +1,16 @@
 """Puts the tables into documents: a page of their own, or the marked regions of another."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from . import chart
 from .commands import SetupError
+from .headline import headline
+from .limit_tables import LIMIT_TABLES
+from .load_tables import LOAD_TABLES
+from .losses import losses
 from .release_tables import RELEASE_TABLES
 from .results import Results
-from .summary import headline
 from .tables import TABLES
 
 _OPENING = re.compile(r"<!-- peers:([\w-]+) -->")
@@ -14,7 +18,9 @@ _OPENING = re.compile(r"<!-- peers:([\w-]+) -->")
 
 def render(results: Results) -> dict[str, str]:
     """Return every table by name. One whose section was not run is empty."""
-    tables = {"headline": headline, **TABLES, **RELEASE_TABLES}
+    tables: dict[str, Callable[[Results], str]]
+    tables = {"headline": headline, "chart": chart.link, "peer-wins": losses}
+    tables |= {**TABLES, **LIMIT_TABLES, **LOAD_TABLES, **RELEASE_TABLES}
     return {name: draw(results) for name, draw in tables.items()}
 
 

@@ -2,10 +2,11 @@
 
 import json
 import subprocess
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .catalog import Row
+from .catalog import COPY_MIB, Row
 from .commands import ending, last_words
 from .results import Outcome, failure
 
@@ -17,7 +18,7 @@ class Ebbpool:
     """The command, its companion example, and how long one run of either may take."""
 
     program: Path
-    giving_back: Path
+    example: Path
     timeout_s: float
 
     def replay(self, row: Row, *flags: str) -> Outcome:
@@ -31,11 +32,28 @@ class Ebbpool:
 
     def switches(self, row: Row) -> Outcome:
         """Time one row with automatic release and tracking on and off."""
-        return self._outcome_of([str(self.giving_back), "switches", str(row.log or row.name)])
+        return self._measure("switches", row.source)
 
     def burst(self) -> Outcome:
         """Time the return of a burst."""
-        return self._outcome_of([str(self.giving_back), "burst"])
+        return self._measure("burst")
+
+    def threads(self, cases: Sequence[str]) -> list[Outcome]:
+        """Measure the throughput of each case."""
+        return _each(self._measure("threads", *cases), cases)
+
+    def latency(self, rows: Sequence[Row], seconds: float) -> list[Outcome]:
+        """Time single warm operations, for `seconds` on each row."""
+        sources = [row.source for row in rows]
+        patient = replace(self, timeout_s=self.timeout_s + seconds * len(rows))
+        return _each(patient._measure("latency", str(round(seconds * 1000)), *sources), sources)
+
+    def copy(self) -> Outcome:
+        """Time a large copy in each kind of memory."""
+        return self._measure("copy", str(COPY_MIB))
+
+    def _measure(self, *arguments: str) -> Outcome:
+        return self._outcome_of([str(self.example), "--backend", "cuda", *arguments])
 
     def _run(self, *arguments: str) -> Outcome:
         return self._outcome_of([str(self.program), *arguments, "--backend", "cuda", "--json"])
@@ -62,6 +80,12 @@ class Ebbpool:
         if done.returncode != 0:
             return outcome | failure("failed", detail)
         return outcome
+
+
+def _each(outcome: Outcome, names: Sequence[str]) -> list[Outcome]:
+    """Split the outcome of a run over several names. If the run failed, each of them did."""
+    whole = outcome if "failure" in outcome else failure("failed", "it was not reported")
+    return [outcome.get(name, whole) for name in names]
 
 
 def grid_cell(bench: Outcome, row: Row) -> Outcome:

@@ -1,14 +1,18 @@
 """Ratios derived from outcomes. Wherever there is a choice, it goes against ebbpool."""
 
+import math
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from .catalog import C_LIBRARY, EBBPOOL
+from .catalog import C_LIBRARY, EBBPOOL, FLOOR, FLOOR_BY_ADDRESS, PEERS
 from .results import Outcome
 
 # The peers that grow page by page, as ebbpool does.
 PAGED_PEERS = ("cuda-async", "torch-expandable")
+FLOOR_OF = {EBBPOOL: FLOOR, C_LIBRARY.name: FLOOR_BY_ADDRESS}
+# What the driver may take for itself meanwhile, as for page tables and events.
+_DRIVERS_OWN_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,48 @@ def speedup(row: Mapping[str, Outcome], ours: str = EBBPOOL) -> float | None:
     """
     if was_cut(row.get(ours, {}), "warm_ops"):
         return None
-    peers = (outcome for name, outcome in row.items() if name not in (EBBPOOL, C_LIBRARY.name))
-    fastest = min((o["warm_ns_per_op"] for o in peers if "warm_ns_per_op" in o), default=None)
-    return ratio(fastest, clean(row.get(ours, {}), "warm_ns_per_op"))
+    return ratio(least(row, "warm_ns_per_op"), clean(row.get(ours, {}), "warm_ns_per_op"))
+
+
+def least(row: Mapping[str, Outcome], key: str) -> float | None:
+    """Return the lowest figure that any peer has under `key`, even one that failed later."""
+    return min((o[key] for o in _peers_of(row) if key in o), default=None)
+
+
+def slowdown(row: Mapping[str, Outcome], key: str) -> float | None:
+    """Return the C library's time under `key` over the fastest peer's."""
+    return ratio(clean(row.get(C_LIBRARY.name, {}), key), least(row, key))
+
+
+def throughput_gain(row: Mapping[str, Outcome], ours: str) -> float | None:
+    """Return the operations a second of `ours` over those of the fastest peer."""
+    most = max((o["ops_per_s"] for o in _peers_of(row) if "ops_per_s" in o), default=None)
+    return ratio(clean(row.get(ours, {}), "ops_per_s"), most)
+
+
+def over_floor(row: Mapping[str, Outcome], ours: str) -> float | None:
+    """Return the warm time of `ours` over that of the floor which frees in the same way."""
+    if was_cut(row.get(ours, {}), "warm_ops"):
+        return None
+    times = (clean(row.get(who, {}), "warm_ns_per_op") for who in (ours, FLOOR_OF[ours]))
+    return ratio(*times)
+
+
+def overran(outcome: Outcome) -> bool:
+    """Say whether the driver saw an allocator hold more than its limit."""
+    held: int = outcome.get("driver_held_bytes", 0)
+    return "limit_bytes" in outcome and held > outcome["limit_bytes"] + _DRIVERS_OWN_BYTES
+
+
+def needed_bytes(outcome: Outcome) -> float | None:
+    """Return the limit under which a pass completed, or what was held if it did not bind."""
+    return clean(outcome, "driver_held_bytes" if overran(outcome) else "limit_bytes")
+
+
+def peer_needs_less(row: Mapping[str, Outcome]) -> bool:
+    """Say whether any peer completes under a lower limit than the C library."""
+    ours = needed_bytes(row.get(C_LIBRARY.name, {})) or math.inf
+    return any((needed_bytes(outcome) or math.inf) < ours for outcome in _peers_of(row))
 
 
 def first_pass_speedup(row: Mapping[str, Outcome]) -> float | None:
@@ -66,3 +109,13 @@ def first_pass_speedup(row: Mapping[str, Outcome]) -> float | None:
 def held_over_live(outcome: Outcome, key: str) -> float | None:
     """Return the held bytes under `key` over peak live bytes."""
     return ratio(clean(outcome, key), outcome.get("peak_live_bytes"))
+
+
+def most_held_over_live(outcome: Outcome) -> float | None:
+    """Return the driver's figure over peak live bytes, or the pool's own peak if that is higher."""
+    ratios = (held_over_live(outcome, key) for key in ("driver_held_bytes", "peak_held_bytes"))
+    return max((value for value in ratios if value is not None), default=None)
+
+
+def _peers_of(row: Mapping[str, Outcome]) -> list[Outcome]:
+    return [row[peer.name] for peer in PEERS if peer.name in row]

@@ -20,7 +20,9 @@ def _gpu() -> str:
     first_visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0] or "0"
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
-        name, _, driver = output_of([*query, "-i", first_visible]).strip().rpartition(", ")
+        name, _, driver = (
+            output_of([*query, "-i", first_visible], timeout_s=30).strip().rpartition(", ")
+        )
     except SetupError:
         return "unknown GPU"
     return f"{name}, driver {driver}"

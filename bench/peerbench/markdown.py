@@ -33,3 +33,8 @@ def mean(value: Mean | None, digits: int, unit: str = "") -> str:
         return ABSENT
     partial = f" ({value.counted} of {value.rows} rows)" if value.counted < value.rows else ""
     return number(value.value, digits, unit) + partial
+
+
+def mean_row(group: str, cells: Iterable[str]) -> list[str]:
+    """Return the bold row that ends a group of rows."""
+    return [f"**{text}**" if text else "" for text in (f"{group}, geometric mean", *cells)]

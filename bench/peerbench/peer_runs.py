@@ -11,8 +11,8 @@ import select
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from .commands import ending, last_words
@@ -20,20 +20,28 @@ from .results import Outcome, failure
 
 Event = dict[str, Any]
 NOT_RUN = "not run"
+# Each hang costs all the patience, so after this many in one mode its other rows are given up.
+_MOST_HANGS = 2
 
 
 def run_peer(
-    command: Sequence[str], environment: Mapping[str, str], files: Sequence[Path], patience_s: float
+    command: Sequence[str], environment: Mapping[str, str], tasks: Sequence[str], patience_s: float
 ) -> Iterator[Outcome]:
-    """Yield one outcome for each file, in order. Silence for `patience_s` counts as a hang."""
+    """Yield one outcome for each task, in order. Silence for `patience_s` counts as a hang."""
     # The user's own settings would make it another allocator than the one named.
     settings = ("PYTORCH_", "EBBPOOL_")
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(settings)}
+    modes = [task.partition(":")[0] for task in tasks]
+    hangs: Counter[str] = Counter()
     done = 0
-    while done < len(files):
-        for outcome in _run_process(
-            command, {**inherited, **environment}, files[done:], patience_s
-        ):
+    while done < len(tasks):
+        outcomes: Iterable[Outcome]
+        if hangs[modes[done]] >= _MOST_HANGS:
+            outcomes = [failure(NOT_RUN, f"{_MOST_HANGS} rows like it have hung")]
+        else:
+            outcomes = _run_process(command, {**inherited, **environment}, tasks[done:], patience_s)
+        for outcome in outcomes:
+            hangs[modes[done]] += outcome.get("failure") == "hung"
             done += 1
             yield outcome
 
@@ -42,19 +50,20 @@ def outcome_of(events: Sequence[Event]) -> Outcome:
     """Reduce the events of one row to its figures, keeping all that came before any failure."""
     outcome: Outcome = {}
     for event in events:
-        if event["event"] == "setup":
-            outcome["ops"] = event["ops"]
-            outcome["peak_live_bytes"] = event["peak_live"]
+        if event["event"] == "figures":
+            outcome |= {key: value for key, value in event.items() if key != "event"}
+        elif event["event"] == "setup":
             outcome["setup_ms"] = event["ns"] / 1e6
             outcome["setup_bytes"] = event["held"]
-        elif event["event"] == "released":
-            outcome["end_held_bytes"] = event["held"]
         elif event["event"] == "failure":
             outcome |= failure(event["kind"], event["detail"])
+    if rounds := [event for event in events if event["event"] == "round"]:
+        outcome["ops_per_s"] = statistics.median_high(r["ops"] * 1e9 / r["ns"] for r in rounds)
     passes = [event for event in events if event["event"] == "pass"]
     if passes:
         outcome["first_pass_ms"] = passes[0]["ns"] / 1e6
         outcome["first_pass_ops"] = passes[0]["ops"]
+        outcome["mean_pass_ms"] = statistics.mean(each["ns"] for each in passes) / 1e6
         outcome["driver_held_bytes"] = max(each["held"] for each in passes)
     if warm := passes[1:]:
         # Passes of different lengths do not compare, and the longest say most about the row.
@@ -68,7 +77,7 @@ def outcome_of(events: Sequence[Event]) -> Outcome:
 
 
 def _run_process(
-    command: Sequence[str], environment: Mapping[str, str], files: Sequence[Path], patience_s: float
+    command: Sequence[str], environment: Mapping[str, str], tasks: Sequence[str], patience_s: float
 ) -> Iterator[Outcome]:
     """Yield the outcomes of one process: always at least one, so that the caller advances."""
     row: list[Event] | None = None
@@ -76,7 +85,7 @@ def _run_process(
     with (
         tempfile.TemporaryFile("w+", errors="replace") as stderr,
         subprocess.Popen(
-            [*command, *files], env=environment, stdout=subprocess.PIPE, stderr=stderr
+            [*command, *tasks], env=environment, stdout=subprocess.PIPE, stderr=stderr
         ) as process,
     ):
         try:
@@ -101,7 +110,7 @@ def _run_process(
     if row is not None:
         yield outcome_of(row) | failure("hung" if hung else "crashed", detail)
     elif not began:
-        yield from (failure(NOT_RUN, detail) for _ in files)
+        yield from (failure(NOT_RUN, detail) for _ in tasks)
 
 
 def _events(pipe: IO[bytes], patience_s: float) -> Iterator[Event]:

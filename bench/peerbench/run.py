@@ -3,49 +3,37 @@
 ebbpool goes before the peers, so that a run that is stopped early has its figures.
 """
 
+import os
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import build, machine
+from . import build, floor, machine
 from .catalog import (
     C_LIBRARY,
     EBBPOOL,
     GRID,
     IMMEDIATE,
-    LIMIT,
+    LIMIT_TEXT,
     RELEASE,
     RELEASE_STEPS,
     THRASHED,
+    THREAD_CASES,
+    THREAD_CONTROLS,
     TRACES,
     Peer,
-    Row,
 )
 from .commands import SetupError, output_of
 from .ebbpool_runs import Ebbpool, grid_cell
 from .libraries import find_libraries
 from .peer_runs import NOT_RUN, run_peer
+from .plan import Operations, Plan
 from .results import Outcome, Results, Section, failure, save
 
 _STARTED = time.monotonic()
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What to run, and for how long at most."""
-
-    sections: Sequence[str]
-    peers: Sequence[Peer]
-    cap_s: float
-    timeout_s: float
-
-    def peer_rows(self) -> list[Row]:
-        """Return the rows that the peers run."""
-        rows = (*TRACES, *GRID, *RELEASE) if self.peers else ()
-        return [row for row in rows if row.section in self.sections]
 
 
 @dataclass(frozen=True)
@@ -65,7 +53,9 @@ def progress(message: str) -> None:
 def prepare(plan: Plan, bin_dir: Path | None, wheels: Path | None, work: Path) -> Programs:
     """Build what the plan needs, and no more."""
     progress("building")
-    needed = sorted({peer.program for peer in plan.peers}) if plan.peer_rows() else []
+    if plan.floor and not (plan.floor.is_file() and os.access(plan.floor, os.X_OK)):
+        raise SetupError(f"--floor: {plan.floor} is missing or not executable")
+    needed = sorted({peer.program for peer in plan.peers()})
     libraries = find_libraries(needed, wheels, work)
     rust = build.rust_programs(bin_dir)
     versions = sorted({library.version for each in libraries.values() for library in each})
@@ -80,11 +70,17 @@ def prepare(plan: Plan, bin_dir: Path | None, wheels: Path | None, work: Path) -
 def measure(plan: Plan, programs: Programs, path: Path) -> Results:
     """Run the plan, saving the results to `path` after every row."""
     recorder = _Recorder(path, machine.describe(programs.versions), plan.cap_s)
+    floored = plan.speed_rows() if plan.floor else []
+    wanted = {task.operations for peer in plan.peers() for task in plan.tasks(peer)}
+    wanted |= set(map(floor.operations, floored))
     with tempfile.TemporaryDirectory() as folder:
-        files = _export(programs.rust.export, plan.peer_rows(), Path(folder))
-        ebbpool = Ebbpool(programs.rust.ebbpool, programs.rust.giving_back, plan.timeout_s)
-        _measure_ebbpool(plan, ebbpool, recorder)
-        for peer in plan.peers if files else ():
+        files = _export(programs.rust.export, wanted, Path(folder), plan.timeout_s)
+        ebbpool = Ebbpool(programs.rust.ebbpool, programs.rust.measure, plan.timeout_s)
+        _measure_speed(plan, ebbpool, recorder)
+        _measure_floor(plan, files, recorder)
+        _measure_extremes(plan, ebbpool, recorder)
+        _measure_giving_back(plan, ebbpool, recorder)
+        for peer in plan.peers():
             _measure_peer(plan, peer, programs.peers[peer.program], files, recorder)
     return recorder.results
 
@@ -100,34 +96,67 @@ class _Recorder:
         rows = self.results.setdefault(section, Section(self._machine, self._cap_s)).rows
         rows.setdefault(row, {})[column] = outcome
         save(self.results, self._path)
-        if "failure" in outcome:
-            news = f"{outcome['failure']}: {outcome['detail']}"
-        elif outcome.get("warm_ns_per_op"):
-            news = f"{outcome['warm_ns_per_op']:,.0f} ns"
-        else:
-            news = "done"
-        progress(f"{section} {row} {column}: {news}")
+        progress(f"{section} {row} {column}: {_news(outcome)}")
 
 
-def _export(export: Path, rows: Sequence[Row], folder: Path) -> dict[Row, Path]:
-    files = {row: folder / f"{row.name.replace(':', '-')}.ops" for row in rows}
+def _news(outcome: Outcome) -> str:
+    if "failure" in outcome:
+        return f"{outcome['failure']}: {outcome['detail']}"
+    if "thousandths" in outcome:
+        return f"{outcome['thousandths'] / 1000:g}x"
+    if "ops_per_s" in outcome:
+        return f"{outcome['ops_per_s'] / 1e6:,.2f} million a second"
+    if outcome.get("warm_ns_per_op"):
+        return f"{outcome['warm_ns_per_op']:,.0f} ns"
+    return "done"
+
+
+def _export(
+    export: Path, wanted: Collection[Operations], folder: Path, timeout_s: float
+) -> dict[Operations, Path]:
+    files = {operations: folder / f"{index}.ops" for index, operations in enumerate(wanted)}
+
+    def write(each: Operations) -> None:
+        output_of([export, each.row.source, files[each], *each.flags], timeout_s=timeout_s)
+
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda row: output_of([export, row.log or row.name, files[row]]), rows))
+        list(threads.map(write, wanted))
     return files
 
 
-def _measure_ebbpool(plan: Plan, ebbpool: Ebbpool, recorder: _Recorder) -> None:
-    if "traces" in plan.sections:
-        for row in TRACES:
-            recorder.record("traces", row.name, EBBPOOL, ebbpool.replay(row))
-    if "limit" in plan.sections:
-        for row in TRACES:
-            outcome = ebbpool.replay(row, "--limit", LIMIT, "--verify", "--passes", "2")
-            recorder.record("limit", row.name, EBBPOOL, outcome)
+def _measure_speed(plan: Plan, ebbpool: Ebbpool, recorder: _Recorder) -> None:
+    for row in plan.traces():
+        if row.section in plan.sections:
+            recorder.record(row.section, row.name, EBBPOOL, ebbpool.replay(row))
     if "grid" in plan.sections or "scaling" in plan.sections:
         progress("ebbpool bench")
         _record_bench(plan, ebbpool.bench(), recorder)
-    _measure_giving_back(plan, ebbpool, recorder)
+
+
+def _measure_floor(plan: Plan, files: Mapping[Operations, Path], recorder: _Recorder) -> None:
+    if plan.floor is None:
+        return
+    for row in plan.speed_rows():
+        outcomes = floor.run(plan.floor.resolve(), files[floor.operations(row)], plan.timeout_s)
+        for who, outcome in outcomes.items():
+            recorder.record(row.section, row.name, who, outcome)
+
+
+def _measure_extremes(plan: Plan, ebbpool: Ebbpool, recorder: _Recorder) -> None:
+    rows = plan.traces()
+    if "limit" in plan.sections:
+        for row in rows:
+            outcome = ebbpool.replay(row, "--limit", LIMIT_TEXT, "--verify", "--passes", "2")
+            recorder.record("limit", row.name, EBBPOOL, outcome)
+    if "threads" in plan.sections:
+        cases = (*THREAD_CASES, *THREAD_CONTROLS)
+        for case, outcome in zip(cases, ebbpool.threads(cases), strict=True):
+            recorder.record("threads", case, EBBPOOL, outcome)
+    if "latency" in plan.sections:
+        for row, outcome in zip(rows, ebbpool.latency(rows, plan.latency_s), strict=True):
+            recorder.record("latency", row.name, EBBPOOL, outcome)
+    if "copy" in plan.sections:
+        recorder.record("copy", "copy", EBBPOOL, ebbpool.copy())
 
 
 def _measure_giving_back(plan: Plan, ebbpool: Ebbpool, recorder: _Recorder) -> None:
@@ -137,10 +166,10 @@ def _measure_giving_back(plan: Plan, ebbpool: Ebbpool, recorder: _Recorder) -> N
                 outcome = ebbpool.replay(row, "--passes", "1", "--verify", "--then", step)
                 recorder.record("release", row.name, f"{EBBPOOL} {step}", outcome)
     if "switches" in plan.sections:
-        for row in (*TRACES, *GRID):
+        for row in plan.traces((*TRACES, *GRID)):
             recorder.record("switches", row.name, EBBPOOL, ebbpool.switches(row))
     if "thrashing" in plan.sections:
-        for row in THRASHED:
+        for row in plan.traces(THRASHED):
             for who, policy in ((EBBPOOL, "auto"), (IMMEDIATE, "immediate")):
                 outcome = ebbpool.replay(row, "--release", policy, "--passes", "2")
                 recorder.record("thrashing", row.name, who, outcome)
@@ -161,21 +190,18 @@ def _measure_peer(
     plan: Plan,
     peer: Peer,
     program: Path | SetupError,
-    files: Mapping[Row, Path],
+    files: Mapping[Operations, Path],
     recorder: _Recorder,
 ) -> None:
     # Between two events lie at most one pass and one round of frees, of ten caps each.
     patience_s = 15 + 20 * plan.cap_s
-    modes = {
-        "speed": [row for row in files if row.section != "release"],
-        "release": [row for row in files if row.section == "release" and peer.in_release_section],
-    }
-    for mode, rows in modes.items():
-        if isinstance(program, SetupError):
-            outcomes = iter([failure(NOT_RUN, f"{peer.program}.cpp did not build")] * len(rows))
-        else:
-            command = [str(program), peer.name, mode, str(plan.cap_s)]
-            outcomes = run_peer(command, peer.environment, [files[row] for row in rows], patience_s)
-        # Being strict also waits for the process to end, before the next one starts.
-        for row, outcome in zip(rows, outcomes, strict=True):
-            recorder.record(row.section, row.name, peer.name, outcome)
+    tasks = plan.tasks(peer)
+    if isinstance(program, SetupError):
+        outcomes = iter([failure(NOT_RUN, f"{peer.program}.cpp did not build")] * len(tasks))
+    else:
+        command = [str(program), peer.name, str(plan.cap_s)]
+        arguments = [task.argument(files[task.operations]) for task in tasks]
+        outcomes = run_peer(command, peer.environment, arguments, patience_s)
+    # Being strict also waits for the process to end, before the next one starts.
+    for task, outcome in zip(tasks, outcomes, strict=True):
+        recorder.record(task.section, task.name, peer.name, outcome)

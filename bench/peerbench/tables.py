@@ -1,14 +1,22 @@
-"""The tables of docs/performance.md. Each is a function of the results, and "" with no data."""
+"""The tables about speed and memory. Each is a function of the results, and "" with no data."""
 
 from collections.abc import Callable, Iterator, Mapping
 
 from . import figures
-from .catalog import C_LIBRARY, EBBPOOL, PEERS, Peer
+from .catalog import (
+    C_LIBRARY,
+    EBBPOOL,
+    EVERY_TRACE,
+    FLOOR,
+    PEERS,
+    SPEED_SECTIONS,
+    TRACE_SECTIONS,
+    Peer,
+)
 from .figures import clean, geometric_mean, held_over_live, was_cut
-from .markdown import ABSENT, mean, mebibytes, number, table
+from .markdown import ABSENT, mean, mean_row, mebibytes, number, table
 from .results import Outcome, Results
 
-SPEED_SECTIONS = ("traces", "grid")
 _CUT = "†"
 
 
@@ -16,6 +24,16 @@ def rows_of(results: Results, *sections: str) -> dict[str, dict[str, Outcome]]:
     """Return the rows of those of `sections` that were run."""
     present = (results[name] for name in sections if name in results)
     return {name: row for section in present for name, row in section.rows.items()}
+
+
+def groups_of(results: Results, section: str) -> dict[str, dict[str, dict[str, Outcome]]]:
+    """Split a section that runs every trace into the tuning ones and the held-out ones."""
+    rows = rows_of(results, section)
+    groups = {
+        group: {t.name: rows[t.name] for t in EVERY_TRACE if t.section == group and t.name in rows}
+        for group in TRACE_SECTIONS
+    }
+    return {group: members for group, members in groups.items() if members}
 
 
 def scaling(results: Results, key: str) -> list[Outcome]:
@@ -50,7 +68,7 @@ def warm(results: Results) -> str:
             body.append([name, *cells, *(number(each[name], 1, "x") for each in speedups)])
         if rows:
             means = (mean(geometric_mean(each[name] for name in rows), 1, "x") for each in speedups)
-            body.append([f"**{section}, geometric mean**", *blank, *(f"**{m}**" for m in means)])
+            body.append(mean_row(section, [*blank, *means]))
     for column, each in enumerate(speedups):
         if known := [(value, name) for name, value in each.items() if value is not None]:
             value, name = min(known)
@@ -62,17 +80,42 @@ def warm(results: Results) -> str:
     return table(header, body, _cut_note(results, "warm_ops", meaning))
 
 
+def floor(results: Results) -> str:
+    """Tabulate warm time beside that of the bare allocator, if one was run."""
+    body = []
+    for section in SPEED_SECTIONS:
+        rows = {name: row for name, row in rows_of(results, section).items() if FLOOR in row}
+        for name, row in rows.items():
+            body.append([name])
+            for ours, bare in figures.FLOOR_OF.items():
+                body[-1] += [_our_warm_cell(row.get(ours, {})), _warm_cell(row[bare])]
+                body[-1].append(number(figures.over_floor(row, ours), 2, "x"))
+        if rows:
+            means = []
+            for ours, bare in figures.FLOOR_OF.items():
+                for who in (ours, bare):
+                    times = (clean(row.get(who, {}), "warm_ns_per_op") for row in rows.values())
+                    means.append(mean(geometric_mean(times), 1))
+                ratios = (figures.over_floor(row, ours) for row in rows.values())
+                means.append(mean(geometric_mean(ratios), 2, "x"))
+            body.append(mean_row(section, means))
+    from_c = [C_LIBRARY.title, "floor, by address", "over it"]
+    return table(["warm ns per operation", EBBPOOL, "floor", "over it", *from_c], body)
+
+
 def first_pass(results: Results) -> str:
     """Tabulate the first pass, growth included."""
     peers = peers_in(results, *SPEED_SECTIONS)
-    body = [
-        [
-            name,
-            _cell(row.get(EBBPOOL, {}), "first_pass_ms", 1),
-            *(_first_pass_cell(row.get(peer.name, {})) for peer in peers),
-        ]
-        for name, row in rows_of(results, *SPEED_SECTIONS).items()
-    ]
+    body = []
+    for section in SPEED_SECTIONS:
+        rows = rows_of(results, section)
+        for name, row in rows.items():
+            cells = (_first_pass_cell(row.get(peer.name, {})) for peer in peers)
+            body.append([name, cell(row.get(EBBPOOL, {}), "first_pass_ms", 1), *cells])
+        if rows:
+            columns = (EBBPOOL, *(peer.name for peer in peers))
+            means = (_first_pass_mean([r.get(who, {}) for r in rows.values()]) for who in columns)
+            body.append(mean_row(section, means))
     meaning = "the time is for the share of the operations in brackets"
     notes = [*_cut_note(results, "first_pass_ops", meaning), *_setup_notes(results, peers)]
     return table(["first pass, ms", EBBPOOL, *titles(peers)], body, notes)
@@ -97,51 +140,24 @@ def held(results: Results) -> str:
                 geometric_mean(held_over_live(row.get(who, {}), key) for row in rows.values())
                 for who, key in columns
             )
-            cells = [f"**{mean(value, 3)}**" for value in means]
-            body.append([f"**{section}, geometric mean**", "", *cells])
+            body.append(mean_row(section, ["", *(mean(value, 3) for value in means)]))
     header = ["held / peak live", "peak live, MiB", "ebbpool, own figure", "ebbpool, driver's"]
     notes = _cut_note(results, "first_pass_ops", "the peer may hold more by the end of a pass")
     return table([*header, *titles(peers)], body, [*notes, *_setup_notes(results, peers)])
 
 
 def driver_calls(results: Results) -> str:
-    """Tabulate ebbpool's driver calls in a warm pass. Grid cells that make none share a line."""
+    """Tabulate ebbpool's driver calls in a warm pass. Rows that make none share a line."""
     ours = {name: row.get(EBBPOOL, {}) for name, row in rows_of(results, *SPEED_SECTIONS).items()}
-    grid = rows_of(results, "grid")
-    quiet = [name for name in grid if clean(ours[name], "driver_calls_warm") == 0]
+    quiet = [name for name in ours if clean(ours[name], "driver_calls_warm") == 0]
     body = [
-        [name, _cell(outcome, "driver_calls_warm"), _cell(outcome, "fence_calls_warm")]
+        [name, cell(outcome, "driver_calls_warm"), cell(outcome, "fence_calls_warm")]
         for name, outcome in ours.items()
         if name not in quiet
     ]
     if quiet:
-        body.append([f"{len(quiet)} of the {len(grid)} grid cells", "0", "0"])
+        body.append([f"{len(quiet)} of the {len(ours)} rows", "0", "0"])
     return table(["ebbpool, one warm pass", "driver calls", "for fences"], body)
-
-
-def limit(results: Results) -> str:
-    """Tabulate the verified runs under a tight limit."""
-    outcomes = {name: row[EBBPOOL] for name, row in rows_of(results, "limit").items()}
-    body = [
-        [
-            name,
-            outcome.get("failure", "completed, verified"),
-            number(held_over_live(outcome, "peak_held_bytes"), 3),
-            number(outcome.get("pages_moved")),
-            number(outcome.get("failed")),
-        ]
-        for name, outcome in outcomes.items()
-    ]
-    return table(["trace", "result", "held / peak live", "pages moved", "failed allocations"], body)
-
-
-def threads(results: Results) -> str:
-    """Tabulate throughput against the number of threads."""
-    body = [
-        [str(run["threads"]), number(run["ops_per_s"] / 1e6, 1), number(run["speedup"], 2, "x")]
-        for run in scaling(results, "threads")
-    ]
-    return table(["threads", "million operations a second", "over one thread"], body)
 
 
 def multi_stream(results: Results) -> str:
@@ -172,11 +188,10 @@ def live_blocks(results: Results) -> str:
 TABLES: Mapping[str, Callable[[Results], str]] = {
     "machine": machine,
     "warm": warm,
+    "floor": floor,
     "first-pass": first_pass,
     "held": held,
     "driver-calls": driver_calls,
-    "limit": limit,
-    "threads": threads,
     "multi-stream": multi_stream,
     "live-blocks": live_blocks,
 }
@@ -193,7 +208,8 @@ def titles(peers: list[Peer]) -> list[str]:
     return [peer.title for peer in peers]
 
 
-def _cell(outcome: Outcome, key: str, digits: int = 0) -> str:
+def cell(outcome: Outcome, key: str, digits: int = 0) -> str:
+    """Format a figure, or name the failure of the run that should have given it."""
     return str(outcome.get("failure") or number(outcome.get(key), digits))
 
 
@@ -205,7 +221,7 @@ def _share(outcome: Outcome, key: str) -> str:
 
 
 def _our_warm_cell(outcome: Outcome) -> str:
-    return _cell(outcome, "warm_ns_per_op", 1) + _share(outcome, "warm_ops")
+    return cell(outcome, "warm_ns_per_op", 1) + _share(outcome, "warm_ops")
 
 
 def _warm_cell(outcome: Outcome) -> str:
@@ -219,6 +235,11 @@ def _first_pass_cell(outcome: Outcome) -> str:
     if "first_pass_ms" not in outcome:
         return str(outcome.get("failure", ABSENT))
     return number(outcome["first_pass_ms"], 1) + _share(outcome, "first_pass_ops")
+
+
+def _first_pass_mean(outcomes: list[Outcome]) -> str:
+    mark = f" {_CUT}" if any(was_cut(outcome, "first_pass_ops") for outcome in outcomes) else ""
+    return mean(geometric_mean(clean(outcome, "first_pass_ms") for outcome in outcomes), 1) + mark
 
 
 def _held_cell(outcome: Outcome, key: str) -> str:

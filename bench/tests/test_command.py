@@ -12,7 +12,6 @@ from peerbench.results import load
 
 REPLAY = {"warm_ns_per_op": 42.0, "peak_live_bytes": 1000, "peak_held_bytes": 1020, "failed": 0}
 BENCH = {
-    "threads": [{"threads": 8, "ops_per_s": 3e6, "speedup": 6.5}],
     "multi_stream": [{"streams": 1, "ms": 2.0}, {"streams": 4, "ms": 3.0}],
     "live_blocks": [
         {"blocks": 10, "ns_per_op": 20.0, "bookkeeping_bytes_per_block": 50.0},
@@ -28,23 +27,23 @@ class CommandTest(unittest.TestCase):
         self.enterContext(contextlib.redirect_stdout(self.output))
         self.enterContext(contextlib.redirect_stderr(self.output))
 
-    def measure(self, out: str, sections: str, cases: str = "") -> int:
+    def measure(self, out: str, sections: str, cases: str = "", *more: str) -> int:
         """Run with an ebbpool whose answers the shell `cases` can change."""
         script = f"""#!/bin/sh
             case "$*" in {cases}
             bench*) echo '{json.dumps(BENCH)}';;
             *) echo '{json.dumps(REPLAY)}';;
             esac"""
-        for name in ("ebbpool", "export", "giving_back"):
+        for name in ("ebbpool", "export", "measure"):
             (self.folder / name).write_text(script)
             (self.folder / name).chmod(0o755)
         flags = ["--peers", "none", "--timeout", "2", "--bin-dir", str(self.folder)]
-        return main([*flags, "--sections", sections, "--out", str(self.folder / out)])
+        return main([*flags, *more, "--sections", sections, "--out", str(self.folder / out)])
 
     def test_scaling_is_tabulated(self) -> None:
         self.assertEqual(self.measure("out", "scaling"), 0)
         page = (self.folder / "out" / "tables.md").read_text()
-        for line in ("| 8 | 3.0 | 6.50x |", "| 4 | 3.000 | 1.50x |", "| 1,000 | 25.0 | 1.25x |"):
+        for line in ("| 4 | 3.000 | 1.50x |", "| 1,000 | 25.0 | 1.25x |"):
             self.assertIn(line, page)
 
     def test_each_way_of_failing_is_recorded_for_its_row(self) -> None:
@@ -57,10 +56,29 @@ class CommandTest(unittest.TestCase):
         rows = load([self.folder / "out" / "results.json"])["limit"].rows
         self.assertEqual(
             [row["ebbpool"].get("failure") for row in rows.values()],
-            ["out of memory", "failed", "failed", "hung", None, None],
+            ["out of memory", "failed", "failed", "hung", *[None] * 6],
         )
         self.assertIn("a mark was overwritten", self.output.getvalue())
-        self.assertIn("| 2 of 6 |", self.output.getvalue())
+        self.assertIn("| 6 of 10 |", self.output.getvalue())
+
+    def test_a_measurement_that_fails_loses_no_other(self) -> None:
+        rates = {"attached:1": {"ops_per_s": 2e6}, "attached:16": {"ops_per_s": 25e6}}
+        cases = f"*threads*) echo '{json.dumps(rates)}';; *latency*|*copy*) exit 3;;"
+        self.assertEqual(self.measure("out", "threads,latency,copy", cases), 1)
+        self.assertIn("| 12x | Rust 12.50x |", self.output.getvalue())
+        self.assertIn("ebbpool on latency gpt2-train and 10 more", self.output.getvalue())
+
+    def test_the_floor_is_tabulated_only_if_it_is_given(self) -> None:
+        floor = self.folder / "floor"
+        floor.write_text('#!/bin/sh\necho "floor x $1 ns=84"; echo "floor-by-address x $1 ns=90"')
+        floor.chmod(0o755)
+        flags = ("--traces", "graph-train", "--floor", str(floor))
+        self.assertEqual(self.measure("with", "held-out", "", *flags), 0)
+        page = (self.folder / "with" / "tables.md").read_text()
+        self.assertIn("| graph-train | 42.0 | 84 | 0.50x | n/a | 90 | n/a |", page)
+        self.assertNotIn("cupy-solver", page)
+        self.measure("without", "held-out")
+        self.assertNotIn("floor", (self.folder / "without" / "tables.md").read_text())
 
     def test_a_later_file_replaces_only_its_own_sections(self) -> None:
         self.assertEqual(self.measure("old", "traces,limit", "*--limit*) exit 3;;"), 1)
@@ -69,7 +87,7 @@ class CommandTest(unittest.TestCase):
         self.assertEqual(main(["--out", str(self.folder), "--from", *saved]), 0)
         page = (self.folder / "tables.md").read_text()
         self.assertIn("| gpt2-train | 42.0 |", page)
-        self.assertIn("| 6 of 6 |", page)
+        self.assertIn("| 10 of 10 |", page)
 
     def test_what_is_missing_or_malformed_is_named(self) -> None:
         out = ["--out", str(self.folder)]

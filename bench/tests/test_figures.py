@@ -4,13 +4,14 @@ import unittest
 
 from peerbench import docs, figures, summary, tables
 from peerbench.commands import SetupError
+from peerbench.headline import headline
 from peerbench.peer_runs import NOT_RUN, outcome_of
 from peerbench.results import Outcome, Results, Section, failure
 
 
 def peer(*passes: tuple[int, int], held: int = 3000) -> Outcome:
     """Return the outcome of passes, each (operations, ns), over a row of 100 operations."""
-    setup = {"event": "setup", "ops": 100, "peak_live": 1000, "ns": 0, "held": 0}
+    setup = {"event": "figures", "ops": 100, "peak_live_bytes": 1000}
     return outcome_of(
         [setup, *({"event": "pass", "ops": ops, "ns": ns, "held": held} for ops, ns in passes)]
     )
@@ -78,7 +79,7 @@ class TablesTest(unittest.TestCase):
         self.assertIn("| a | 10.0 | 20.0 | 40 | 4.0x | 2.0x |", text)
         self.assertIn("| b | 10.0 | 1.0 † (50%) | 160 † (25%) | 16.0x | n/a |", text)
         self.assertIn("**lowest row from C, a**", text)
-        self.assertRegex(summary.headline(self.results), r"from C over .* traces \| 2\.0x")
+        self.assertRegex(headline(self.results), r"from C over .* \| 6x \| traces 2\.0x")
         self.assertFalse(summary.is_sound(traces(a={"ebbpool-c": failure("crashed", "")})))
 
     def test_held_is_over_peak_live(self) -> None:

@@ -2,8 +2,10 @@
 //!
 //! It drives the pool through the public interface only, so its figures are those that users get.
 
+#[doc(hidden)]
 mod args;
 mod bench;
+#[doc(hidden)]
 mod failure;
 mod input;
 mod limit;
@@ -11,11 +13,24 @@ mod measure;
 mod output;
 mod progress;
 mod replay;
+#[doc(hidden)]
 mod replayer;
 mod report;
 mod settings;
+#[doc(hidden)]
 mod target;
 mod verify;
+
+/// What the `measure` example shares with the command. It is no part of the interface, and may change at any time.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::args::TargetArgs;
+    pub use crate::bench::threads::throughput;
+    pub use crate::failure::Failure;
+    pub use crate::measure::median;
+    pub use crate::replayer::{Replayer, Unwatched};
+    pub use crate::target::Target;
+}
 
 use std::ffi::OsString;
 use std::panic;

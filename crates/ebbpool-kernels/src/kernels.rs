@@ -81,6 +81,12 @@ impl Kernels {
         Ok(this)
     }
 
+    /// Runs `work` with the device's primary context current on this thread. Only for the command's benchmarks.
+    #[doc(hidden)]
+    pub fn in_context<T>(&self, work: impl FnOnce() -> T) -> Result<T, Error> {
+        self.context.enter(|_| Ok(work()))
+    }
+
     /// Queues a kernel that keeps one thread busy for `clocks` GPU clocks.
     ///
     /// # Safety

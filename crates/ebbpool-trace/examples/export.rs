@@ -1,25 +1,38 @@
 //! Writes a log's or a workload's operations to a flat file, for benchmarks in other languages.
 //!
-//! `export INPUT OUTFILE`, where INPUT is a log's path, `-` for standard input, or a workload's
-//! name. A record is 16 bytes, little-endian: `u64` size, `u32` slot, `u32` stream. Size 0 frees
-//! the slot. Blocks that the input leaves live are not freed.
+//! `export INPUT OUTFILE [--passes N] [--vary] [--one-stream]`, where INPUT is a log's path, `-` for standard input,
+//! or a workload's name. A record is 16 bytes, little-endian: `u64` size, `u32` slot, `u32` stream. Size 0 frees the
+//! slot. If OUTFILE ends in `.csv`, it is a log in RMM's format instead.
+//!
+//! - `--passes N` writes the input N times, and ends each pass by freeing what it leaves live. Without it, those
+//!   blocks are not freed.
+//! - `--vary` scales each distinct size by its own factor of 1.00 to 1.10, drawn afresh for each pass. The same input
+//!   always gives the same sizes.
+//! - `--one-stream` puts everything on stream 0.
 
 use std::error::Error;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
-use ebbpool_trace::{Action, ReadOptions, Trace, Workload};
+use ebbpool_trace::{Action, Op, ReadOptions, Trace, Workload};
+
+#[derive(Default)]
+struct Options {
+    passes: Option<u32>,
+    vary: bool,
+    one_stream: bool,
+}
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
-    let [input, output] = &args[..] else {
-        eprintln!("usage: export INPUT OUTFILE");
+    let Some((input, output, options)) = parse(&args) else {
+        eprintln!("usage: export INPUT OUTFILE [--passes N] [--vary] [--one-stream]");
         return ExitCode::from(2);
     };
     let result = load(input)
         .map_err(|error| format!("{input}: {error}"))
-        .and_then(|trace| write(&trace, output).map_err(|error| format!("{output}: {error}")));
+        .and_then(|trace| write(operations(&trace, &options), output).map_err(|error| format!("{output}: {error}")));
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(message) => {
@@ -27,6 +40,20 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn parse(args: &[String]) -> Option<(&str, &str, Options)> {
+    let mut args = args.iter().map(String::as_str);
+    let (input, output, mut options) = (args.next()?, args.next()?, Options::default());
+    while let Some(flag) = args.next() {
+        match flag {
+            "--passes" => options.passes = Some(args.next()?.parse().ok().filter(|&passes| passes > 0)?),
+            "--vary" => options.vary = true,
+            "--one-stream" => options.one_stream = true,
+            _ => return None,
+        }
+    }
+    Some((input, output, options))
 }
 
 fn load(input: &str) -> Result<Trace, Box<dyn Error>> {
@@ -41,16 +68,66 @@ fn load(input: &str) -> Result<Trace, Box<dyn Error>> {
     }
 }
 
-fn write(trace: &Trace, path: &str) -> io::Result<()> {
+fn operations(trace: &Trace, options: &Options) -> impl Iterator<Item = Op> {
+    let mut ops = trace.ops().to_vec();
+    if options.passes.is_some() {
+        ops.extend(last_frees(trace));
+    }
+    (0..options.passes.unwrap_or(1)).flat_map(move |pass| {
+        ops.clone().into_iter().map(move |mut op| {
+            op.size = if options.vary { varied(op.size, pass) } else { op.size };
+            op.stream = if options.one_stream { 0 } else { op.stream };
+            op
+        })
+    })
+}
+
+/// A free, on its own stream, for each block that the trace leaves live.
+fn last_frees(trace: &Trace) -> impl Iterator<Item = Op> {
+    let mut live = vec![None; trace.slots()];
+    for &op in trace.ops() {
+        live[op.slot as usize] = (op.action == Action::Allocate).then_some(op);
+    }
+    live.into_iter().flatten().map(|mut op| {
+        op.action = Action::Free;
+        op
+    })
+}
+
+/// The factor is a hash of the size and the pass, so blocks of one size stay alike, and a free matches its allocation.
+fn varied(size: u64, pass: u32) -> u64 {
+    let fraction = splitmix(splitmix(size) ^ u64::from(pass));
+    size.saturating_add(((u128::from(size) * u128::from(fraction)) >> 64) as u64 / 10)
+}
+
+/// The SplitMix64 generator's first output for this seed.
+fn splitmix(seed: u64) -> u64 {
+    let x = seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+fn write(mut ops: impl Iterator<Item = Op>, path: &str) -> io::Result<()> {
     let mut file = BufWriter::new(File::create(path)?);
-    for op in trace.ops() {
-        let size = match op.action {
-            Action::Allocate => op.size,
-            Action::Free => 0,
-        };
-        file.write_all(&size.to_le_bytes())?;
-        file.write_all(&op.slot.to_le_bytes())?;
-        file.write_all(&u32::from(op.stream).to_le_bytes())?;
+    if path.ends_with(".csv") {
+        writeln!(file, "Thread,Time,Action,Pointer,Size,Stream")?;
+        ops.try_for_each(|op| write_row(&mut file, op))?;
+    } else {
+        ops.try_for_each(|op| write_record(&mut file, op))?;
     }
     file.flush()
+}
+
+fn write_record(file: &mut impl Write, op: Op) -> io::Result<()> {
+    let size = if op.action == Action::Allocate { op.size } else { 0 };
+    file.write_all(&size.to_le_bytes())?;
+    file.write_all(&op.slot.to_le_bytes())?;
+    file.write_all(&u32::from(op.stream).to_le_bytes())
+}
+
+/// The pointer only names the slot, and there is no time.
+fn write_row(file: &mut impl Write, op: Op) -> io::Result<()> {
+    let action = if op.action == Action::Allocate { "allocate" } else { "free" };
+    writeln!(file, "0,00:00:00.000000,{action},{:#x},{},{:#x}", (u64::from(op.slot) + 1) << 8, op.size, op.stream)
 }

@@ -4,7 +4,7 @@
 mod grid;
 mod live_blocks;
 mod multi_stream;
-mod threads;
+pub mod threads;
 
 use std::fmt;
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, panic, slice, thread};
 
 use ebbpool::{Pool, Stream};
+use ebbpool_kernels::Kernels;
 use ebbpool_trace::{Trace, Workload};
 use serde::Serialize;
 
@@ -38,10 +39,11 @@ struct Stint {
 
 pub fn run(target: &Target, progress: &Progress) -> Result<Vec<Row>> {
     progress.label("threads".into());
-    let trace = WORKLOAD.parse::<Workload>().expect("the name is valid").generate();
+    let kernels = target.kernels()?;
     let mut rows: Vec<Row> = Vec::new();
     for threads in THREADS {
-        let (ops_per_s, driver_calls) = throughput(target, &trace, threads)?;
+        let streams = target.streams(threads)?;
+        let (ops_per_s, driver_calls) = throughput(&[Pool::new(&target.device)?], &streams, kernels.as_ref())?;
         let speedup = ops_per_s / rows.first().map_or(ops_per_s, |one| one.ops_per_s);
         rows.push(Row { threads, ops_per_s, speedup, driver_calls });
         progress.advance(1);
@@ -50,29 +52,34 @@ pub fn run(target: &Target, progress: &Progress) -> Result<Vec<Row>> {
 }
 
 /// The median of `ROUNDS` rounds' operations a second, and the driver calls in them all.
-fn throughput(target: &Target, trace: &Trace, threads: usize) -> Result<(f64, u64)> {
-    let streams = target.streams(threads)?;
-    let pool = Pool::new(&target.device)?;
+///
+/// Each of `streams` gets a thread, and the threads are dealt out over `pools`. On a GPU, each has the context of
+/// `kernels` current, as a thread that launches kernels does.
+pub fn throughput(pools: &[Pool], streams: &[Stream], kernels: Option<&Kernels>) -> Result<(f64, u64)> {
+    let trace = WORKLOAD.parse::<Workload>().expect("the name is valid").generate();
+    let round = || round(pools, streams, kernels, &trace);
+    let calls = || pools.iter().map(|pool| pool.stats().driver_calls).sum::<u64>();
     // One round is not enough: a thread that finishes early looks idle, and its memory goes to the others.
     for _ in 0..ROUNDS {
-        let calls = pool.stats().driver_calls;
-        round(&pool, &streams, trace)?;
-        if pool.stats().driver_calls == calls {
+        let before = calls();
+        round()?;
+        if calls() == before {
             break;
         }
     }
-    let calls = pool.stats().driver_calls;
-    let mut rates = (0..ROUNDS).map(|_| round(&pool, &streams, trace)).collect::<Result<Vec<_>>>()?;
+    let before = calls();
+    let mut rates = (0..ROUNDS).map(|_| round()).collect::<Result<Vec<_>>>()?;
     rates.sort_by(f64::total_cmp);
-    Ok((rates[ROUNDS / 2], pool.stats().driver_calls - calls))
+    Ok((rates[ROUNDS / 2], calls() - before))
 }
 
 /// Operations a second, from the first thread's start to the last one's end.
-fn round(pool: &Pool, streams: &[Stream], trace: &Trace) -> Result<f64> {
+fn round(pools: &[Pool], streams: &[Stream], kernels: Option<&Kernels>, trace: &Trace) -> Result<f64> {
     let barrier = &Barrier::new(streams.len());
     let stints = thread::scope(|scope| {
-        let workers: Vec<_> =
-            streams.iter().map(|stream| scope.spawn(move || work(pool, stream, trace, barrier))).collect();
+        let workers: Vec<_> = (pools.iter().cycle().zip(streams))
+            .map(|(pool, stream)| scope.spawn(move || work(pool, stream, kernels, trace, barrier)))
+            .collect();
         let join =
             |worker: thread::ScopedJoinHandle<_>| worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause));
         workers.into_iter().map(join).collect::<Result<Vec<_>>>()
@@ -84,18 +91,25 @@ fn round(pool: &Pool, streams: &[Stream], trace: &Trace) -> Result<f64> {
     Ok(all.ops as f64 / (all.end - all.start).as_secs_f64())
 }
 
-fn work(pool: &Pool, stream: &Stream, trace: &Trace, barrier: &Barrier) -> Result<Stint> {
+fn work(pool: &Pool, stream: &Stream, kernels: Option<&Kernels>, trace: &Trace, barrier: &Barrier) -> Result<Stint> {
     let mut replayer = Replayer::new(pool, slice::from_ref(stream), trace, Unwatched);
-    barrier.wait();
-    let (start, mut ops) = (Instant::now(), 0);
-    loop {
-        replayer.run(trace.ops())?;
-        ops += trace.ops().len() + replayer.free_leftovers()?;
-        replayer.tally.require_no_failure()?;
-        let end = Instant::now();
-        if end - start >= ROUND {
-            return Ok(Stint { ops, start, end });
+    let mut stint = || {
+        let (start, mut ops) = (Instant::now(), 0);
+        loop {
+            replayer.run(trace.ops())?;
+            ops += trace.ops().len() + replayer.free_leftovers()?;
+            replayer.tally.require_no_failure()?;
+            let end = Instant::now();
+            if end - start >= ROUND {
+                return Ok(Stint { ops, start, end });
+            }
         }
+    };
+    // Before anything that can fail, or the other threads would wait for ever.
+    barrier.wait();
+    match kernels {
+        Some(kernels) => kernels.in_context(stint)?,
+        None => stint(),
     }
 }
 

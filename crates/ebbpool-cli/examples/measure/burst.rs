@@ -9,9 +9,6 @@ use serde_json::{Value, json};
 
 use crate::Result;
 
-/// The argument that starts the second process.
-pub const NEIGHBOUR: &str = "neighbour";
-
 const BURST: u64 = 10 << 30;
 const BLOCK: u64 = 64 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -19,7 +16,9 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub fn measure(device: &Device) -> Result<Value> {
     let (pool, stream) = (Pool::new(device)?, Stream::new(device)?);
     let mut command = Command::new(std::env::current_exe()?);
-    let mut neighbour = command.arg(NEIGHBOUR).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    // This process's own arguments, so that it opens the same device.
+    command.args(std::env::args_os().skip(1)).arg("--neighbour");
+    let mut neighbour = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let mut questions = neighbour.stdin.take().ok_or("no pipe")?;
     let mut answers = BufReader::new(neighbour.stdout.take().ok_or("no pipe")?).lines();
     let mut fits = |bytes: u64| -> Result<bool> {
