@@ -1,5 +1,5 @@
-// The modes with no limit and no queued work: `speed` times passes, and `release` makes one and then
-// the peer's own release call.
+// The modes with no limit and no queued work: `speed` times passes, and `release` makes one and
+// then the peer's own release call.
 #pragma once
 
 #include <algorithm>

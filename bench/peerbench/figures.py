@@ -84,8 +84,8 @@ def over_floor(row: Mapping[str, Outcome], ours: str) -> float | None:
 
 def overran(outcome: Outcome) -> bool:
     """Say whether the driver saw an allocator hold more than its limit."""
-    held: int = outcome.get("driver_held_bytes", 0)
-    return "limit_bytes" in outcome and held > outcome["limit_bytes"] + _DRIVERS_OWN_BYTES
+    held, limit = outcome.get("driver_held_bytes"), outcome.get("limit_bytes")
+    return held is not None and limit is not None and held > limit + _DRIVERS_OWN_BYTES
 
 
 def needed_bytes(outcome: Outcome) -> float | None:

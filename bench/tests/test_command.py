@@ -11,6 +11,7 @@ from peerbench.cli import main
 from peerbench.results import load
 
 REPLAY = {"warm_ns_per_op": 42.0, "peak_live_bytes": 1000, "peak_held_bytes": 1020, "failed": 0}
+NULLS = {"limit_bytes": None, "driver_held_bytes": None}
 BENCH = {
     "multi_stream": [{"streams": 1, "ms": 2.0}, {"streams": 4, "ms": 3.0}],
     "live_blocks": [
@@ -32,7 +33,7 @@ class CommandTest(unittest.TestCase):
         script = f"""#!/bin/sh
             case "$*" in {cases}
             bench*) echo '{json.dumps(BENCH)}';;
-            *) echo '{json.dumps(REPLAY)}';;
+            *) echo '{json.dumps(REPLAY | NULLS)}';;
             esac"""
         for name in ("ebbpool", "export", "measure"):
             (self.folder / name).write_text(script)

@@ -126,8 +126,9 @@ fn write_record(file: &mut impl Write, op: Op) -> io::Result<()> {
     file.write_all(&u32::from(op.stream).to_le_bytes())
 }
 
-/// The pointer only names the slot, and there is no time.
+/// The pointer only names the slot, and there is no time. No stream gets a value of the default streams.
 fn write_row(file: &mut impl Write, op: Op) -> io::Result<()> {
     let action = if op.action == Action::Allocate { "allocate" } else { "free" };
-    writeln!(file, "0,00:00:00.000000,{action},{:#x},{},{:#x}", (u64::from(op.slot) + 1) << 8, op.size, op.stream)
+    let [pointer, stream] = [op.slot.into(), op.stream.into()].map(|index: u64| (index + 1) << 8);
+    writeln!(file, "0,00:00:00.000000,{action},{pointer:#x},{},{stream:#x}", op.size)
 }
