@@ -79,15 +79,20 @@ impl Fit {
     }
 
     /// Makes `len` bytes live, and returns their node and address.
+    pub fn take(&mut self, len: u64) -> Option<(NodeId, u64)> {
+        self.take_if(len, |_| true)
+    }
+
+    /// As `take`, but from the top only if `allows_top` accepts its address.
     ///
     /// The head of the request's own bin goes first, as it is the closest fit if it fits at all.
     #[inline(always)]
-    pub fn take(&mut self, len: u64) -> Option<(NodeId, u64)> {
+    pub fn take_if(&mut self, len: u64, allows_top: impl FnOnce(u64) -> bool) -> Option<(NodeId, u64)> {
         let bin = bin_of(len);
         let mut id = self.heads[bin];
         if self.node(id).len < len {
             id = self.occupied.above(bin).map_or(self.top, |bin| self.heads[bin]);
-            if self.node(id).len < len {
+            if self.node(id).len < len || (id == self.top && !allows_top(self.node(id).at)) {
                 return None;
             }
         }

@@ -27,6 +27,11 @@ impl Shelves {
         Self { count: 0, used: Occupied::new(), heads: [NONE; SHELVES] }
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
     /// The node and address of the last block of `size` bytes to be put here, rounded up to the grain.
     #[inline(always)]
     pub fn take(&mut self, fit: &Fit, size: u64) -> Option<(NodeId, u64)> {

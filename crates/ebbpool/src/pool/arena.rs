@@ -11,7 +11,7 @@ use crate::order::{Fence, Tenant, Timeline};
 use crate::stream::Stream;
 
 use super::heap::{Heap, Placed};
-use super::policy::Ration;
+use super::ration::Takings;
 use super::request::{Class, Request};
 use super::stats::Tally;
 
@@ -30,7 +30,7 @@ pub(super) struct Tenancy {
     pub timeline: Timeline,
     /// Each free gets a fence of its own, so freed ranges must not merge in the heap.
     pub fences_every_free: bool,
-    pub ration: Ration,
+    pub takings: Takings,
     /// The thread that last missed on it.
     pub thread: u64,
 }
@@ -51,7 +51,7 @@ pub(super) struct Arena {
     pub warm_free_key: u64,
     pub tenant: Tenant,
     pub issuer: Issuer,
-    /// A request that would take the tally's live bytes past this must look at the pressure first.
+    /// A request that would take the tally's live bytes past this must look at the whole pool first.
     pub pressure_mark: i64,
     pub tally: Tally,
     pub heap: Heap,
@@ -61,6 +61,8 @@ pub(super) struct Arena {
     pub key: u64,
     /// A capture is announced, so every call must ask whether its stream is in it.
     paused: bool,
+    /// How many more times it makes the pool look whether it can start afresh.
+    pub looks_left: u8,
     pub tenancy: Option<Tenancy>,
     pub deferred: Vec<Deferred>,
     /// The last fences of earlier tenants, until they pass.
@@ -80,6 +82,7 @@ impl Arena {
             sheds: false,
             key: Stream::NO_KEY,
             paused: false,
+            looks_left: 0,
             tenancy: None,
             deferred: Vec::new(),
             former: Vec::new(),
@@ -150,6 +153,7 @@ impl Arena {
         // Work that starts from nothing then lands where it did the last time, and so needs no more.
         if self.tally.live == 0 {
             self.heap.sweep();
+            self.leave_warm_path_if_due();
         }
     }
 

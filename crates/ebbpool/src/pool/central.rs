@@ -16,6 +16,7 @@ use super::arena::Arena;
 use super::ebb::Ebb;
 use super::graphs::Graphs;
 use super::policy::{self, Policy};
+use super::ration::Mappings;
 use super::reclaim::Reclaim;
 use super::relocate::Packed;
 use super::request::Class;
@@ -52,6 +53,9 @@ pub(super) struct Central {
     pub departed: Tally,
     /// The most that is known to have been live at once: never above the true peak, nor above what a release left.
     pub demand: u64,
+    /// As of the last census.
+    pub allocations: u64,
+    pub mappings: Mappings,
     /// Never below the true peak, as of the last census.
     pub peak_live: u64,
     pub peak_held: u64,
@@ -84,6 +88,8 @@ impl Central {
             retired_views: VecDeque::new(),
             departed: Tally::default(),
             demand: 0,
+            allocations: 0,
+            mappings: Mappings::default(),
             peak_live: 0,
             peak_held: 0,
             small_bytes: 0,
@@ -104,7 +110,7 @@ impl Central {
         // The streams' peaks add up to the true one if only one stream did anything.
         let peak = (sum.highest() as u64).min(self.peak_held);
         self.ebb.saw_live(sum.peak as u64);
-        self.peak_live = self.peak_live.max(peak);
+        (self.peak_live, self.allocations) = (self.peak_live.max(peak), sum.allocations);
         self.demand = self.demand.max(if active > 1 { sum.live as u64 } else { peak.min(self.held()) });
         sum.live as u64
     }
@@ -154,8 +160,8 @@ impl Central {
     }
 
     /// Takes `arena`'s free ranges that have at least `min` bytes and overlap `span`, behind a fence on its
-    /// stream.
-    pub fn collect(&mut self, arena: &mut Arena, classes: &[Class], min: u64, span: Range) {
+    /// stream. Says whether there were any.
+    pub fn collect(&mut self, arena: &mut Arena, classes: &[Class], min: u64, span: Range) -> bool {
         let mut batch = None;
         for &class in classes {
             let free = arena.heap.fit(class).free_ranges(min);
@@ -165,7 +171,7 @@ impl Central {
                 arena.heap.fit(class).surrender(&listing, |range| batch.insert(class, range));
             }
         }
-        batch.into_iter().for_each(|batch| self.unowned.add(batch));
+        batch.map(|batch| self.unowned.add(batch)).is_some()
     }
 
     /// Takes in every free range of every stream.

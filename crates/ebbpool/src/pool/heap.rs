@@ -12,6 +12,9 @@ use super::views::{Views, Window};
 /// Set in a ticket that is the index of a block in a view, and clear in one that is a node.
 const IN_VIEW: u32 = 1 << 31;
 
+/// The page size of every known device. Another would only cost a repeated workload a little growth.
+const PAGE: u64 = 2 << 20;
+
 /// A live block's ticket and address.
 pub(super) type Placed = (u32, u64);
 
@@ -50,12 +53,14 @@ impl Heap {
     #[inline(always)]
     pub fn take_quickly(&mut self, request: Request) -> Option<Placed> {
         debug_assert_eq!(request.align, GRAIN);
-        if request.class == Class::Small
-            && let Some(placed) = self.shelves.take(&self.fits[Class::Small as usize], request.size)
-        {
+        let is_small = request.class == Class::Small;
+        if is_small && let Some(placed) = self.shelves.take(&self.fits[Class::Small as usize], request.size) {
             return Some(placed);
         }
-        self.fits[request.class as usize].take(request.len)
+        // Where a smaller pool would have missed and so swept, this one sweeps too. Then blocks land alike in both.
+        let stays_in_page = |at: u64| (at - 1) / PAGE == (at + request.len - 1) / PAGE;
+        let allows_top = |at| !is_small || self.shelves.is_empty() || stays_in_page(at);
+        self.fits[request.class as usize].take_if(request.len, allows_top)
     }
 
     pub fn take(&mut self, request: Request) -> Option<Placed> {

@@ -9,11 +9,6 @@ use super::search::Search;
 use super::unowned::Reach;
 
 impl Search<'_> {
-    /// Whether this stream's heap competes with others for the same addresses.
-    pub fn shares_addresses(&self) -> bool {
-        self.central.occupied.len() > 1 && !self.arenas.lock(self.tenant.slot()).fences_every_free()
-    }
-
     /// The slots of the streams worth taking from before the pool grows, and the addresses to take.
     ///
     /// For a large block, that is the lowest run of free ranges that holds it, whoever owns them, or else the
@@ -41,7 +36,7 @@ impl Search<'_> {
 
     /// The other streams, without those that another thread is busy with if the request is modest. Threads
     /// that took from each other would never stop missing, and so would take turns at the central lock.
-    fn approachable(&self) -> Vec<usize> {
+    pub fn approachable(&self) -> Vec<usize> {
         // A thread that only queues at the central lock looks quiet until each of the others has had its turn.
         let (thread, quiet) = (thread_number(), 2 * self.central.occupied.len() as u64);
         let mut slots: Vec<_> = self.central.occupied.iter().copied().collect();
@@ -61,7 +56,7 @@ impl Search<'_> {
     pub fn pay_ration(&self) -> bool {
         let arena = &mut *self.arenas.lock(self.tenant.slot());
         let shares = self.demand / self.request.len;
-        arena.tenancy.as_mut().is_some_and(|tenancy| tenancy.ration.pay(arena.tally.allocations, shares))
+        arena.tenancy.as_mut().is_some_and(|tenancy| tenancy.takings.pay(arena.tally.allocations, shares))
     }
 
     /// Takes the other class's free ranges, if so much of it is idle that this request should use it.
@@ -91,8 +86,11 @@ impl Search<'_> {
     pub fn collect_from(&mut self, slots: Vec<usize>, classes: &[Class], min: u64, span: Range) {
         let others: Vec<_> = classes.iter().copied().filter(|&class| class != self.request.class).collect();
         for &slot in &slots {
-            let classes = if slot == self.tenant.slot() { &others } else { classes };
-            self.central.collect(&mut self.arenas.lock(slot), classes, min, span);
+            let (mut arena, is_own) = (self.arenas.lock(slot), slot == self.tenant.slot());
+            if self.central.collect(&mut arena, if is_own { &others } else { classes }, min, span) && !is_own {
+                arena.note_trade();
+                self.arenas.lock(self.tenant.slot()).note_trade();
+            }
         }
         if !slots.is_empty() {
             self.central.unowned.poll();

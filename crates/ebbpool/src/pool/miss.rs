@@ -8,11 +8,12 @@ use crate::block::Block;
 use crate::error::Result;
 use crate::fit::GRAIN;
 use crate::order::{Fence, Tenant};
+use crate::range::Range;
 use crate::stream::Stream;
 
 use super::Shared;
 use super::arena::Identity;
-use super::policy;
+use super::policy::{self, Policy};
 use super::request::{Class, Request, SMALL};
 use super::search::{Search, Stop};
 use super::turn::Turn;
@@ -107,16 +108,10 @@ impl Search<'_> {
             min: policy::least_useful(request.class),
         };
 
-        // 1. Memory that belongs to no stream, or that has come free since we last looked. Large blocks of
-        // several streams pack better if they go to the lowest free run, whoever has it.
-        let lowest_first = request.class == Class::Large && self.shares_addresses();
-        if !lowest_first {
-            attempt!(self.lease(near));
-        }
+        // 1. Memory that belongs to no stream, or that has come free since we last looked.
+        attempt!(self.lease(near));
         self.central.settle(self.arenas);
-        if !lowest_first {
-            attempt!(self.join(near));
-        }
+        attempt!(self.join(near));
 
         let wanted = self.central.census(self.arenas) + request.size;
         if wanted > policy.most {
@@ -130,17 +125,17 @@ impl Search<'_> {
 
         // 2. Other streams' memory whose fence has passed, unless this stream has been taking it too often.
         let (lenders, span) = self.lenders(near);
-        if !lenders.is_empty() && !self.pay_ration() {
-            attempt!(self.join(near));
-            if may_grow {
+        if !lenders.is_empty() {
+            if !self.pay_ration() && may_grow {
                 attempt!(self.grow(near, reasonable));
             }
+            self.collect_from(lenders, &[request.class], near.min, span);
+            attempt!(self.join(near));
         }
-        self.collect_from(lenders, &[request.class], near.min, span);
-        attempt!(self.join(near));
 
-        // 3. Growth, while held memory is reasonable.
+        // 3. Growth while the pool is snug, a view if that needs no wait, and growth while held memory is reasonable.
         if may_grow {
+            attempt!(self.stay_snug(near, reasonable));
             attempt!(self.grow(near, reasonable));
         }
 
@@ -157,6 +152,23 @@ impl Search<'_> {
         if policy.chunked { self.swap_chunks(near) } else { Ok(self.move_pages(near)?) }
     }
 
+    /// Serves a long block with little more held than peak demand, while the ration of views lasts.
+    fn stay_snug(&mut self, near: Reach, reasonable: u64) -> Result<Option<Block>, Stop> {
+        let (streams, central) = (self.central.occupied.len(), &mut *self.central);
+        let snug = central.policy.snug(self.request, self.demand, streams);
+        let Some(snug) = snug.filter(|_| central.mappings.allow(central.allocations, self.demand, streams)) else {
+            return Ok(None);
+        };
+        attempt!(self.grow(near, snug));
+        // What a later pass would add bit by bit, and need other views for, comes now.
+        self.fill_up_to(snug)?;
+        let scattered = Reach { min: SMALL, ..near };
+        attempt!(self.join(near));
+        attempt!(self.stitch(scattered));
+        self.collect_from(self.approachable(), &[self.request.class], SMALL, Range::ALL);
+        Ok(self.grow_and_stitch(scattered, reasonable, self.central.policy.headroom)?)
+    }
+
     /// Chunks cannot move. But free ones that are too short can go upstream, and a longer one come back.
     fn swap_chunks(&mut self, near: Reach) -> Result<Option<Block>, Stop> {
         self.collect(&Class::ALL, GRAIN);
@@ -169,16 +181,16 @@ impl Search<'_> {
 
     /// Moves pages: of this class, then of both, then with every fragment.
     fn move_pages(&mut self, near: Reach) -> Result<Option<Block>> {
-        let (request, headroom) = (self.request, self.central.policy.headroom);
+        let (request, Policy { most, headroom, .. }) = (self.request, self.central.policy);
         self.collect(&[request.class], SMALL);
         attempt!(self.by_age(Reach { min: SMALL, ..near }, true));
         for min in [SMALL, GRAIN] {
             self.collect(&Class::ALL, min);
             let all = Reach { class: None, min, ..near };
             attempt!(self.by_age(all, true));
-            attempt!(self.grow_and_stitch(Reach { waits: usize::MAX, ..all }, headroom));
+            attempt!(self.grow_and_stitch(Reach { waits: usize::MAX, ..all }, most, headroom));
         }
-        self.grow_and_stitch(Reach { class: None, min: GRAIN, waits: usize::MAX, ..near }, 0)
+        self.grow_and_stitch(Reach { class: None, min: GRAIN, waits: usize::MAX, ..near }, most, 0)
     }
 
     /// Serves the request behind the fewest waits, oldest batch first. An older fence passes sooner, and a

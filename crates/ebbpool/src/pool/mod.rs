@@ -2,6 +2,7 @@
 //!
 //! A warm operation locks the stream's own arena, and touches nothing else. All the rest is a miss.
 
+mod afresh;
 mod arena;
 mod at_once;
 mod audit;
@@ -20,6 +21,7 @@ mod lenders;
 mod limits;
 mod miss;
 mod policy;
+mod ration;
 mod reclaim;
 mod relocate;
 mod request;

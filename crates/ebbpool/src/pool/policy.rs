@@ -17,6 +17,12 @@ const ALLOWANCE: u64 = 64 * MIB;
 /// Less than this is not worth disturbing another stream for, unless the pool is short.
 pub(super) const WORTH_TAKING: u64 = 8 * MIB;
 
+/// Less than this is not worth a view, unless the pool is short.
+const WORTH_A_VIEW: u64 = 16 * MIB;
+
+/// What a snug pool allows for each stream after the first, as their free ranges do not merge.
+const APART: u64 = 128 * MIB;
+
 /// How many views with no block in them an arena keeps.
 pub(super) const IDLE_VIEWS: usize = 128;
 
@@ -94,12 +100,21 @@ impl Policy {
         }
     }
 
+    /// Up to here, the pool grows for `request` rather than map a view. `None` if it should map one only when it must: a
+    /// slack says how much to hold, and a low limit makes handles small, and so views dear.
+    pub fn snug(&self, request: Request, demand: u64, streams: usize) -> Option<u64> {
+        let views_are_cheap = self.limit.is_none() || self.handle_len(Class::Large, demand) >= LARGEST_HANDLE / 4;
+        let applies = request.len >= WORTH_A_VIEW && !self.chunked && self.slack.is_none() && views_are_cheap;
+        let apart = (APART * streams.saturating_sub(1) as u64).min(demand / 8);
+        applies.then(|| self.reasonable(demand, streams).min(demand + demand / 50 + ALLOWANCE + apart))
+    }
+
     /// Up to here, the pool grows rather than make a stream wait, or let streams take from each other often.
     pub fn reasonable(&self, demand: u64, streams: usize) -> u64 {
         self.ceiling(demand).min(demand + demand / 10 * 3 + ALLOWANCE + streams as u64 * WORTH_TAKING)
     }
 
-    /// Up to here, the pool grows rather than move pages.
+    /// Up to here, the pool grows rather than fail or move pages that it must wait for.
     pub fn ceiling(&self, demand: u64) -> u64 {
         self.slack.map_or(self.most, |slack| self.most.min((demand as f64 * (1.0 + slack)) as u64))
     }
@@ -123,30 +138,6 @@ pub(super) fn least_useful(class: Class) -> u64 {
     if class == Class::Small { SMALL } else { GRAIN }
 }
 
-/// Rations how often a stream takes memory from others, which costs as much as a hundred warm operations and
-/// may make the other stream take it back. Each allocation earns credit, and a small request costs the most.
-#[derive(Debug, Default)]
-pub(super) struct Ration {
-    /// The stream's count of allocations at which it owes nothing.
-    clear_at: u64,
-}
-
-impl Ration {
-    const PER_SHARE: u64 = 4;
-    const DEAREST: u64 = 256;
-    const MOST_DEBT: u64 = 2 * Self::DEAREST;
-
-    /// Pays for a request of which peak demand holds `shares`, if there is credit for it.
-    pub fn pay(&mut self, allocations: u64, shares: u64) -> bool {
-        let clear_at = self.clear_at.max(allocations) + (Self::PER_SHARE * shares).min(Self::DEAREST);
-        let affordable = clear_at - allocations <= Self::MOST_DEBT;
-        if affordable {
-            self.clear_at = clear_at;
-        }
-        affordable
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -161,10 +152,18 @@ mod tests {
     }
 
     #[test]
-    fn a_ration_runs_out_and_is_earned_back() {
-        let mut ration = Ration::default();
-        assert_eq!((0..100).filter(|_| ration.pay(0, 256)).count(), 2);
-        assert!(!ration.pay(Ration::DEAREST - 1, 256));
-        assert!(ration.pay(Ration::DEAREST, 256));
+    fn the_pool_is_snug_only_for_long_blocks_and_where_no_setting_says_how_much_to_hold() {
+        let roomy = Policy { page: 2 * MIB, most: 80 << 30, ..Policy::default() };
+        let snug = |policy: Policy, len, streams| {
+            policy.snug(Request::new(len, GRAIN).unwrap(), 4000 * MIB, streams).map(|bytes| bytes / MIB)
+        };
+        assert_eq!([1, 2, 99].map(|streams| snug(roomy, 16 * MIB, streams)), [4144, 4272, 4644].map(Some));
+        assert_eq!(snug(roomy, 16 * MIB - GRAIN, 1), None);
+        assert_eq!(snug(Policy { most: 4100 * MIB, ..roomy }, 16 * MIB, 1), Some(4100));
+        let within = |limit| Policy { limit: Some(limit), most: limit, ..roomy };
+        assert_eq!([31 << 30, 32 << 30].map(|limit| snug(within(limit), 16 * MIB, 1)), [None, Some(4144)]);
+        for other in [Policy { chunked: true, ..roomy }, Policy { slack: Some(0.5), ..roomy }] {
+            assert_eq!(snug(other, 16 * MIB, 1), None);
+        }
     }
 }

@@ -63,7 +63,7 @@ impl Turn<'_> {
 }
 
 impl Shared {
-    /// Collects if that is due, for a request that would pass its arena's mark or has no arena, and sets the next mark.
+    /// Starts afresh or collects if that is due, for a request that would pass its arena's mark or has no arena, and sets the next mark.
     #[cold]
     pub(super) fn relieve(&self, size: u64, stream: &Stream, identity: Identity) {
         // The mark stays low, so that each of a hook's allocations is counted.
@@ -71,6 +71,9 @@ impl Shared {
             return;
         }
         let mut turn = self.turn();
+        if self.find(stream, identity).is_some_and(|mut arena| arena.take_look()) {
+            turn.start_afresh_if_empty();
+        }
         let room = turn.reclaim.watching.then(|| size + self.look(&mut turn, size));
         if let Some(mut arena) = self.find(stream, identity) {
             arena.pressure_mark = room.map_or(i64::MAX, |room| arena.tally.live.saturating_add_unsigned(room));

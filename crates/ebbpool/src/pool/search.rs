@@ -91,19 +91,27 @@ impl Search<'_> {
         Ok(self.place_in(&mut arena, &[Range { at: site.map_or(grown.at, |(_, run)| run.at), end: grown.end }])?)
     }
 
+    /// Grows by as many whole handles as there is room for under `ceiling`.
+    pub fn fill_up_to(&mut self, ceiling: u64) -> Result<()> {
+        let handle = self.central.policy.handle_len(self.request.class, self.demand);
+        let room = self.central.room_for(handle, ceiling, self.central.policy.headroom)?;
+        self.add_memory(None, handle, room / handle * handle, room).map(drop)
+    }
+
     /// As `join`, or from scattered ranges, seen side by side in a view.
     pub fn stitch(&mut self, reach: Reach) -> Result<Option<Block>> {
         self.try_stitch(reach).map(Result::ok)
     }
 
-    /// As `stitch`, with new memory for what is missing, if that leaves `headroom` free on the device.
-    pub fn grow_and_stitch(&mut self, reach: Reach, headroom: u64) -> Result<Option<Block>> {
+    /// As `stitch`, with new memory for what is missing, if that stays within `ceiling` and leaves `headroom` free on the
+    /// device.
+    pub fn grow_and_stitch(&mut self, reach: Reach, ceiling: u64, headroom: u64) -> Result<Option<Block>> {
         loop {
             let need = match self.try_stitch(reach)? {
                 Ok(block) => return Ok(Some(block)),
                 Err(shortfall) => shortfall.next_multiple_of(self.central.policy.page),
             };
-            let room = self.central.room_for(need, self.central.policy.most, headroom)?;
+            let room = self.central.room_for(need, ceiling, headroom)?;
             if self.add_memory(None, need, need, room)?.is_none() {
                 return Ok(None);
             }
@@ -152,6 +160,7 @@ impl Search<'_> {
         let segments: Vec<_> = pieces.iter().map(|p| Range { at: under(p.at).at, end: under(p.end - 1).end }).collect();
         let offsets = Range::new(pieces[0].at - segments[0].at, self.request.len);
         let view = pages.map_view(&segments, self.request.align)?;
+        self.central.mappings.charge(self.central.allocations);
         self.central.pages_moved += view.1.len() / self.central.policy.page;
         Ok(arena.heap.views.add(view, segments, offsets))
     }

@@ -16,7 +16,7 @@ use crate::stream::{Fencing, Landlord, Stream, check_slot};
 use super::Shared;
 use super::arena::{Arena, Identity, Tenancy};
 use super::central::Central;
-use super::policy::Ration;
+use super::ration::Takings;
 use super::request::Class;
 
 /// Nobody tells us when a raw stream is destroyed. So only this many have an arena at once, and a new one
@@ -121,7 +121,7 @@ impl Shared {
             stream: stream.is_lasting().then(|| stream.driver_stream()),
             timeline: Timeline::new(arena.tenant, lazy, central.events.clone()),
             fences_every_free: fencing == Some(Fencing::EveryFree),
-            ration: Ration::default(),
+            takings: Takings::default(),
             thread: thread_number(),
         });
         Ok(arena)
@@ -166,7 +166,7 @@ impl Shared {
             arena.former.push(fence);
         }
         arena.set_keys(Stream::NO_KEY, false);
-        (arena.tenant, arena.tenancy) = (Tenant::NONE, None);
+        (arena.tenant, arena.tenancy, arena.looks_left) = (Tenant::NONE, None, 0);
         central.retire_views(&mut arena, 0);
         central.departed.add(&std::mem::take(&mut arena.tally));
         central.occupied.remove(&slot);

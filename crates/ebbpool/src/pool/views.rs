@@ -71,12 +71,12 @@ impl Views {
         Window { view, offsets }
     }
 
-    /// The best place for `request` in any view, given the `free` home ranges by address.
+    /// The best place for `request` in the first view that has one, given the `free` home ranges by address.
     pub fn find<F: Copy + Into<Range>>(&self, free: &[F], request: Request) -> Option<Window> {
-        let roomy = self.iter().filter(|(_, view)| !view.stale && view.distinct_len() - view.live_bytes >= request.len);
-        let fits =
-            roomy.filter_map(|(i, view)| Some((i, view, stitch::window(&view.segments, free, request.padded())?)));
-        let (i, view, room) = fits.min_by_key(|(_, _, room)| room.len())?;
+        let mut roomy =
+            self.iter().filter(|(_, view)| !view.stale && view.distinct_len() - view.live_bytes >= request.len);
+        let (i, view, room) =
+            roomy.find_map(|(i, view)| Some((i, view, stitch::window(&view.segments, free, request.padded())?)))?;
         let at = (view.range.at + room.at).next_multiple_of(request.align) - view.range.at;
         Some(Window { view: i, offsets: Range::new(at, request.len) })
     }

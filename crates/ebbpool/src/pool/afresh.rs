@@ -1,0 +1,50 @@
+//! Starting afresh: when nothing is live, streams that have taken memory from each other give up all that they have.
+//!
+//! Who owns which range decides where later blocks land. Left as it is, work that repeats would land somewhere new each
+//! time, and keep needing new views. Streams share no counter, so the pool looks only when one that has lent or
+//! borrowed is about to allocate with nothing live, and only a few times for each such trade.
+
+use super::arena::Arena;
+use super::request::Class;
+use super::turn::Turn;
+
+const LOOKS_PER_TRADE: u8 = 16;
+
+impl Arena {
+    pub fn note_trade(&mut self) {
+        self.looks_left = LOOKS_PER_TRADE;
+        self.leave_warm_path_if_due();
+    }
+
+    /// Whether the pool should look now, which is then counted.
+    pub fn take_look(&mut self) -> bool {
+        let due = self.is_look_due();
+        self.looks_left -= u8::from(due);
+        due
+    }
+
+    #[inline(always)]
+    fn is_look_due(&self) -> bool {
+        self.looks_left > 0 && self.tally.live == 0
+    }
+
+    #[inline(always)]
+    pub fn leave_warm_path_if_due(&mut self) {
+        if self.is_look_due() {
+            self.pressure_mark = i64::MIN;
+        }
+    }
+}
+
+impl Turn<'_> {
+    pub fn start_afresh_if_empty(&mut self) {
+        let arenas = self.arenas();
+        if self.census(arenas) == 0 {
+            self.collect_all(arenas);
+            for mut arena in self.occupied.iter().map(|&slot| arenas.lock(slot)) {
+                arena.looks_left = 0;
+                Class::ALL.into_iter().for_each(|class| arena.heap.fit(class).set_frontier(0));
+            }
+        }
+    }
+}
