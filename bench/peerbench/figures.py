@@ -63,9 +63,9 @@ def least(row: Mapping[str, Outcome], key: str) -> float | None:
     return min((o[key] for o in _peers_of(row) if key in o), default=None)
 
 
-def slowdown(row: Mapping[str, Outcome], key: str) -> float | None:
-    """Return the C library's time under `key` over the fastest peer's."""
-    return ratio(clean(row.get(C_LIBRARY.name, {}), key), least(row, key))
+def pass_speedup(row: Mapping[str, Outcome], key: str) -> float | None:
+    """Return the fastest peer's time under `key` over the C library's."""
+    return ratio(least(row, key), clean(row.get(C_LIBRARY.name, {}), key))
 
 
 def throughput_gain(row: Mapping[str, Outcome], ours: str) -> float | None:

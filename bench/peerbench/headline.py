@@ -52,7 +52,7 @@ def _threads(results: Results) -> Iterator[Line]:
         ("shared:16", "16 threads on one stream"),
     ):
         gains = ((way, figures.throughput_gain(rows.get(case, {}), ours)) for ours, way in _WAYS)
-        yield f"throughput of {what}, over the fastest peer's", "at least 1x", _named(gains)
+        yield f"throughput of {what}, over the fastest peer's", "above 1x", _named(gains)
     scales = [(way, scale_up(results, "attached", ours)) for ours, way in _WAYS]
     scales.append(("a pool for each thread", scale_up(results, "private", EBBPOOL)))
     yield "throughput of 16 threads on attached streams, over one", "12x", _named(scales)
@@ -64,7 +64,7 @@ def _latency(results: Results) -> Iterator[Line]:
         clock = worst_latency([outcome["clock"] for outcome in timed])[0]
         yield (
             f"one warm operation, worst of {len(timed)} traces: median, 99%, 99.9%, longest",
-            _NO_TARGET,
+            "99.9% under 1,000 ns",
             f"{' / '.join(worst_latency(timed))} ns, with {clock} for the clock",
         )
 
@@ -89,12 +89,12 @@ def _limits(results: Results) -> Iterator[Line]:
         target = "1.01x peak live + 32 MiB, and no peer lower"
         yield "smallest limit that completes", target, _join(parts)
     rows = rows_of(results, "limit-time")
-    worst = (_extreme(max, rows, partial(figures.slowdown, key=key), 2) for key in PASS_TIMES)
+    worst = (_extreme(min, rows, partial(figures.pass_speedup, key=key), 2) for key in PASS_TIMES)
     parts = [f"{kind} {text}" for kind, text in zip(("first", "warm"), worst, strict=True) if text]
     if failed := sum("failure" in row.get(C_LIBRARY.name, {}) for row in rows.values()):
         parts.append(f"ebbpool failed on {failed}")
-    what = f"time of a pass at {LIMIT_TEXT} over the fastest peer that completes, highest trace"
-    yield what, "at most 3x", _join(parts)
+    what = f"speed-up of a pass at {LIMIT_TEXT} over the fastest peer that completes, lowest trace"
+    yield what, "3x", _join(parts)
     if rows := rows_of(results, "limit"):
         passed = sum("failure" not in row[EBBPOOL] for row in rows.values())
         what = f"traces that complete, verified, at `--limit {LIMIT_TEXT}`"

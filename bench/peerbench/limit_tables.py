@@ -38,20 +38,22 @@ def limit(results: Results) -> str:
     for group, rows in (timed or groups_of(results, "limit")).items():
         for name, row in rows.items():
             cells = [_times_cell(row.get(who.name, {})) for who in columns]
-            slowdowns = (number(figures.slowdown(row, key), 2, "x") for key in PASS_TIMES)
-            body.append([name, *cells, *slowdowns] if timed else [name])
+            speedups = (number(figures.pass_speedup(row, key), 2, "x") for key in PASS_TIMES)
+            body.append([name, *cells, *speedups] if timed else [name])
             if verified:
                 body[-1].append(_verified_cell(verified.get(name, {}).get(EBBPOOL, {})))
         if timed:
             means = (
-                mean(geometric_mean(figures.slowdown(row, key) for row in rows.values()), 2, "x")
+                mean(
+                    geometric_mean(figures.pass_speedup(row, key) for row in rows.values()), 2, "x"
+                )
                 for key in PASS_TIMES
             )
             body.append(mean_row(group, [*[""] * len(columns), *means, *[""] * bool(verified)]))
     header = [f"at {LIMIT_TEXT}"]
     if timed:
         header = [f"ms at {LIMIT_TEXT}: first pass, warm", *titles(columns)]
-        header += ["first, over the fastest peer", "warm, over the fastest peer"]
+        header += ["speed-up, first", "speed-up, warm"]
     if verified:
         header.append("pages moved in two verified passes")
     return table(header, body, _overran_note(results, "limit-time"))

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use ebbpool::Bytes;
+use ebbpool::internal::Bytes;
 use serde::Serialize;
 
 use crate::census::{Census, Live};

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use ebbpool::{Bytes, Layout, Stats};
+use ebbpool::internal::Bytes;
+use ebbpool::{Layout, Stats};
 use ebbpool_trace::{Format, Op, Trace};
 use serde::Serialize;
 

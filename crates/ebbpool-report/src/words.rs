@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ebbpool::Bytes;
+use ebbpool::internal::Bytes;
 use ebbpool_trace::Format;
 
 use crate::diagnosis::{Cause, Diagnosis, first_and_last};

@@ -1,9 +1,8 @@
-//! Devices: choosing a backend, and counting the calls made to it.
+//! Devices: choosing a backend, and what is known of it.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::backend::cuda::{self, Cuda};
 use crate::backend::host::{self, Host};
@@ -224,43 +223,5 @@ impl Size {
     /// The bytes that this size means on `device`.
     pub fn bytes_on(self, device: &Device) -> u64 {
         self.of(device.0.total)
-    }
-}
-
-/// One pool's way to the driver. Each use of it counts as one call.
-pub(crate) struct Meter {
-    pub device: Device,
-    memory_calls: AtomicU64,
-    fence_calls: AtomicU64,
-    background_calls: AtomicU64,
-}
-
-impl Meter {
-    pub fn new(device: Device) -> Self {
-        let (memory_calls, fence_calls, background_calls) = Default::default();
-        Self { device, memory_calls, fence_calls, background_calls }
-    }
-
-    pub fn memory_call(&self) -> &dyn Driver {
-        self.count(&self.memory_calls)
-    }
-
-    pub fn fence_call(&self) -> &dyn Driver {
-        self.count(&self.fence_calls)
-    }
-
-    pub fn synchronize_device(&self) -> Result<()> {
-        self.fence_call();
-        self.device.synchronize()
-    }
-
-    fn count(&self, calls: &AtomicU64) -> &dyn Driver {
-        if clock::in_task() { &self.background_calls } else { calls }.fetch_add(1, Relaxed);
-        self.device.driver()
-    }
-
-    /// The calls about memory, those about streams and events, and apart from both, those of automatic release.
-    pub fn counts(&self) -> [u64; 3] {
-        [&self.memory_calls, &self.fence_calls, &self.background_calls].map(|calls| calls.load(Relaxed))
     }
 }

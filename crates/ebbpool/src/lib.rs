@@ -35,6 +35,7 @@ mod error;
 mod fit;
 mod fork;
 mod lock;
+mod meter;
 mod order;
 mod pacing;
 mod packing;
@@ -58,16 +59,17 @@ pub use pool::{
 };
 pub use release::Release;
 pub use resource::{After, Resource, Trimmed, Wait, adaptor, source};
-pub use size::{Bytes, Size};
+pub use size::Size;
 pub use stream::{Fencing, Stream};
 
-/// For `ebbpool-capi`, which depends on exactly this version. Any release may change what is here, as it may every other
+/// For the project's other crates, which depend on exactly this version. Any release may change what is here, as it may every other
 /// item that the documentation hides.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::fork::ProcessLocal;
     pub use crate::lock::BiasedLock;
     pub use crate::resource::Log;
+    pub use crate::size::Bytes;
 }
 
 /// The manual's programs are doctests.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ebbpool::Bytes;
+use ebbpool::internal::Bytes;
 use ebbpool_trace::Workload;
 use serde::Serialize;
 

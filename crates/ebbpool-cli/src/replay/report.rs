@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ebbpool::Bytes;
+use ebbpool::internal::Bytes;
 use ebbpool_report::Input;
 use serde::Serialize;
 

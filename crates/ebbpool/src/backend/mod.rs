@@ -79,7 +79,7 @@ impl RawStream {
 
 /// Names one stream for the life of the process, whatever value it goes by.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct StreamId(u64);
+pub(crate) struct StreamId(pub u64);
 
 /// Names one graph capture for the life of the process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

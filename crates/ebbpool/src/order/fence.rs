@@ -8,10 +8,10 @@ use std::sync::{Arc, OnceLock};
 
 use super::Tenant;
 use crate::backend::{Await, Event, RawStream};
-use crate::device::Meter;
 use crate::error::Result;
 use crate::lock::locked;
 use crate::lock::sync::{AtomicBool, Mutex};
+use crate::meter::Meter;
 
 /// Unused events beyond this many are destroyed.
 const SPARE_EVENTS: usize = 256;

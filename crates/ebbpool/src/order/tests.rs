@@ -1,7 +1,7 @@
 //! Fences on a simulated device. A stream is busy for as long as a gate on it is closed.
 
 use super::*;
-use crate::device::Meter;
+use crate::meter::Meter;
 use crate::sim::{Call, Outcome, Sim};
 use crate::stream::Stream;
 

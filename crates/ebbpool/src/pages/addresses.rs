@@ -1,7 +1,7 @@
 //! Reserved address space, and which parts of it are vacant.
 
-use crate::device::Meter;
 use crate::error::Result;
+use crate::meter::Meter;
 use crate::range::{Range, RangeSet};
 
 /// Addresses for one purpose, reserved a region at a time as they are needed.

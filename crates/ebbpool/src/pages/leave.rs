@@ -3,8 +3,8 @@
 use super::chores::Chore;
 use super::{Pages, ViewId};
 use crate::backend::Handle;
-use crate::device::Meter;
 use crate::error::Result;
+use crate::meter::Meter;
 use crate::range::Range;
 
 /// A handle that the pages have let go of. It still counts as held, and its addresses as taken.

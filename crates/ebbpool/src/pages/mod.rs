@@ -20,8 +20,8 @@ use chores::Chore;
 pub(crate) use leave::Leaving;
 
 use crate::backend::{Handle, Peer};
-use crate::device::Meter;
 use crate::error::Result;
+use crate::meter::Meter;
 use crate::range::{self, Range};
 
 /// Parts of the address space that are kept apart.

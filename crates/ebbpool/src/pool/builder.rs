@@ -5,15 +5,17 @@ use std::sync::{Arc, Weak};
 
 use crate::block::Issuer;
 use crate::capture::Listener;
-use crate::device::{Device, Meter};
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::lock::enable_bias;
 use crate::lock::sync::Mutex;
+use crate::meter::Meter;
 use crate::release::Release;
 use crate::resource::Resource;
 use crate::size::{Bytes, Size};
 
 use super::central::Central;
+use super::directory::Directory;
 use super::limits::most_held;
 use super::policy::Policy;
 use super::request::Class;
@@ -142,7 +144,7 @@ impl PoolBuilder {
         enable_bias();
         let (meter, arenas, issuer) = (Arc::new(Meter::new(self.device)), Arenas::new(), Issuer::new()?);
         let central = Mutex::new(Central::new(meter.clone(), policy, self.shareable));
-        let (transferred, raw, alarm, hooks, side_stream) = Default::default();
+        let (transferred, alarm, hooks, side_stream) = Default::default();
         let shared = Arc::new(Shared {
             side_stream,
             process,
@@ -152,7 +154,7 @@ impl PoolBuilder {
             meter,
             central,
             transferred,
-            raw,
+            raw: Directory::new(),
             upstream,
             alarm,
         });

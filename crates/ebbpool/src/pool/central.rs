@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use crate::chunks::Chunks;
-use crate::device::Meter;
+use crate::meter::Meter;
 use crate::order::{Events, Fence, Fences, Tenant, Timeline};
 use crate::pages::{Pages, ViewId};
 use crate::range::Range;

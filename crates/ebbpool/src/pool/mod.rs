@@ -10,6 +10,7 @@ mod backing;
 mod builder;
 mod central;
 mod compact;
+mod directory;
 mod ebb;
 mod graph_memory;
 mod graphs;
@@ -52,12 +53,13 @@ use tenancy::State;
 
 use crate::block::{Block, FreeError, Issuer, check_align};
 use crate::clock::Alarm;
-use crate::device::{Device, Meter};
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::fit::GRAIN;
 use crate::fork::Process;
 use crate::lock::locked;
 use crate::lock::sync::{Condvar, Mutex};
+use crate::meter::Meter;
 use crate::order::Tenant;
 use crate::resource::{After, Resource, Trimmed, Wait};
 use crate::stream::Stream;
@@ -94,7 +96,7 @@ struct Shared {
     central: Mutex<Central>,
     /// Signalled when a transfer ends.
     transferred: Condvar,
-    raw: tenancy::Directory,
+    raw: directory::Directory,
     upstream: Option<upstream::Upstream>,
     alarm: OnceLock<Alarm>,
     hooks: hooks::Hooks,

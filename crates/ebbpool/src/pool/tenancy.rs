@@ -1,38 +1,19 @@
 //! Streams moving into arenas and out of them.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
-use rustc_hash::FxHashMap;
-
-use crate::backend::{CaptureId, RawStream, StreamId, thread_number};
+use crate::backend::{CaptureId, RawStream, thread_number};
 use crate::error::{Error, Result};
-use crate::lock::sync::RwLock;
 use crate::lock::{BiasedGuard, locked};
-use crate::order::{Slot, Tenant, Timeline};
+use crate::order::{Tenant, Timeline};
 use crate::range::Range;
-use crate::stream::{Fencing, Landlord, Stream, check_slot};
+use crate::stream::{Fencing, Landlord, Stream};
 
 use super::Shared;
 use super::arena::{Arena, Identity, Tenancy};
 use super::central::Central;
 use super::ration::Takings;
 use super::request::Class;
-
-/// Nobody tells us when a raw stream is destroyed. So only this many have an arena at once, and a new one
-/// takes the place of one that has been quiet.
-const RAW_ARENAS: usize = 128;
-
-/// The raw streams that have an arena. It changes only under the lock of `Central`.
-#[derive(Default)]
-pub(super) struct Directory(RwLock<RawStreams>);
-
-#[derive(Default)]
-struct RawStreams {
-    slots: FxHashMap<StreamId, Slot>,
-    /// The order of eviction, and each one's count of operations when it was last spared.
-    queue: VecDeque<(StreamId, u64)>,
-}
 
 /// What a stream is doing.
 pub(super) enum State {
@@ -85,7 +66,7 @@ impl Shared {
     pub(super) fn find(&self, stream: &Stream, identity: Identity) -> Option<BiasedGuard<'_, Arena>> {
         let slot = match identity {
             Identity::Known(_) => stream.slot,
-            Identity::Raw(id) => self.raw.0.read().unwrap_or_else(PoisonError::into_inner).slots.get(&id)?.index(),
+            Identity::Raw(id) => self.raw.slot_of(id)?,
         };
         Some(self.arenas.get(slot)?.lock()).filter(|arena| arena.serves(identity))
     }
@@ -127,31 +108,8 @@ impl Shared {
         Ok(arena)
     }
 
-    fn slot_for_raw(&self, central: &mut Central, id: StreamId) -> Result<usize> {
-        let mut raw = self.raw.0.write().unwrap_or_else(PoisonError::into_inner);
-        let mut spared = 0;
-        while raw.queue.len() >= RAW_ARENAS
-            && let Some((old, seen)) = raw.queue.pop_front()
-        {
-            let slot = raw.slots[&old].index();
-            let tally = self.arenas.lock(slot).tally;
-            if tally.allocations + tally.frees != seen && spared < RAW_ARENAS {
-                raw.queue.push_back((old, tally.allocations + tally.frees));
-                spared += 1;
-            } else {
-                self.evict(central, slot);
-                raw.slots.remove(&old);
-            }
-        }
-        let slot = Slot::new();
-        let index = check_slot(&slot)?;
-        raw.slots.insert(id, slot);
-        raw.queue.push_back((id, 0));
-        Ok(index)
-    }
-
     /// Ends the tenancy in `slot`. Its free memory goes behind a last fence, and its live blocks stay.
-    fn evict(&self, central: &mut Central, slot: usize) {
+    pub(super) fn evict(&self, central: &mut Central, slot: usize) {
         // A raw stream may be in use meanwhile. Once nothing is deferred, keep it out to the end.
         let mut arena = loop {
             central.take_deferred(&self.arenas, slot);

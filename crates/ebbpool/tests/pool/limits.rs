@@ -1,6 +1,7 @@
 //! How much a pool holds: its initial size, limit and slack, a full device, and the error at the end.
 
-use ebbpool::{Bytes, Error, Pool, Size};
+use ebbpool::internal::Bytes;
+use ebbpool::{Error, Pool, Size};
 
 use crate::rig::{Rig, out_of_memory};
 use crate::{GIB, KIB, MIB};

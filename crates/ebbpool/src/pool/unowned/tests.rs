@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::device::Meter;
+use crate::meter::Meter;
 use crate::order::{Events, Timeline};
 use crate::sim::{Call, Outcome, Sim};
 use crate::stream::Stream;

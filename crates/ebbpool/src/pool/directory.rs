@@ -1,0 +1,82 @@
+//! The raw streams that have an arena. It changes only under the lock of `Central`.
+
+use std::collections::VecDeque;
+use std::sync::PoisonError;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustc_hash::FxHashMap;
+
+use crate::backend::StreamId;
+use crate::error::Result;
+use crate::lock::sync::RwLock;
+use crate::order::{Slot, Tenant};
+use crate::stream::check_slot;
+
+use super::Shared;
+use super::central::Central;
+
+/// Nobody tells us when a raw stream is destroyed. So only this many have an arena at once, and a new one
+/// takes the place of one that has been quiet.
+const RAW_ARENAS: usize = 128;
+
+const HINTS: usize = 4 * RAW_ARENAS;
+const NO_HINT: u64 = u64::MAX;
+const SLOTS: u64 = Tenant::SLOTS as u64;
+
+pub(super) struct Directory {
+    streams: RwLock<RawStreams>,
+    /// Copies of entries, each `id * SLOTS + slot`, so that threads need not share even a read lock.
+    hints: [AtomicU64; HINTS],
+}
+
+#[derive(Default)]
+struct RawStreams {
+    slots: FxHashMap<StreamId, Slot>,
+    /// The order of eviction, and each one's count of operations when it was last spared.
+    queue: VecDeque<(StreamId, u64)>,
+}
+
+impl Directory {
+    pub fn new() -> Self {
+        Self { streams: RwLock::default(), hints: [const { AtomicU64::new(NO_HINT) }; HINTS] }
+    }
+
+    /// Without the lock of `Central` it may be out of date, so the arena has the last word.
+    pub fn slot_of(&self, id: StreamId) -> Option<usize> {
+        match self.hint(id).load(Relaxed) {
+            hint if hint != NO_HINT && hint / SLOTS == id.0 => Some((hint % SLOTS) as usize),
+            _ => self.streams.read().unwrap_or_else(PoisonError::into_inner).slots.get(&id).map(Slot::index),
+        }
+    }
+
+    fn hint(&self, id: StreamId) -> &AtomicU64 {
+        &self.hints[id.0 as usize % HINTS]
+    }
+}
+
+impl Shared {
+    pub(super) fn slot_for_raw(&self, central: &mut Central, id: StreamId) -> Result<usize> {
+        let mut raw = self.raw.streams.write().unwrap_or_else(PoisonError::into_inner);
+        let mut spared = 0;
+        while raw.queue.len() >= RAW_ARENAS
+            && let Some((old, seen)) = raw.queue.pop_front()
+        {
+            let slot = raw.slots[&old].index();
+            let tally = self.arenas.lock(slot).tally;
+            if tally.allocations + tally.frees != seen && spared < RAW_ARENAS {
+                raw.queue.push_back((old, tally.allocations + tally.frees));
+                spared += 1;
+            } else {
+                self.evict(central, slot);
+                self.raw.hint(old).store(NO_HINT, Relaxed);
+                raw.slots.remove(&old);
+            }
+        }
+        let slot = Slot::new();
+        let index = check_slot(&slot)?;
+        raw.slots.insert(id, slot);
+        raw.queue.push_back((id, 0));
+        self.raw.hint(id).store(id.0.checked_mul(SLOTS).map_or(NO_HINT, |high| high + index as u64), Relaxed);
+        Ok(index)
+    }
+}
