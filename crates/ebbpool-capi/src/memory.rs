@@ -89,7 +89,7 @@ pub unsafe extern "C" fn ebbpool_free_on(
             Some(on) => free_with(pool, pointer, Some(stream), #[inline(always)] |block| pool.pool.free(block, on)),
             // SAFETY: the caller's promise.
             None => free_any(pool, pointer, Some(stream), &|block| unsafe {
-                pool.pool.free(block, &pool.streams.get(stream))
+                pool.streams.with(stream, |on| pool.pool.free(block, on))
             }),
         }
     })
@@ -142,9 +142,9 @@ unsafe fn allocate_in_general(
     align: usize,
     stream: ebbpool_stream,
 ) -> Result<*mut c_void> {
+    let allocate = |on: &Stream| hand_out(pool, size, on, pool.pool.allocate_aligned(size as u64, align as u64, on));
     // SAFETY: the caller's promise.
-    let stream = unsafe { ebbpool_pool::usable(Some(pool))?.streams.get(stream) };
-    hand_out(pool, size, &stream, pool.pool.allocate_aligned(size as u64, align as u64, &stream))
+    unsafe { ebbpool_pool::usable(Some(pool))?.streams.with(stream, allocate) }
 }
 
 /// Logs the `outcome` of a request for `size` bytes, and lists its block, so that any of the free functions takes it.

@@ -25,7 +25,8 @@ struct Table(BiasedLock<BlockMap>);
 
 pub struct Pointers {
     tables: Box<[Table; TABLES]>,
-    /// By page, the table that last listed a block there. It only spares other threads a search.
+    /// By page, the table in which a search last found a block there. An allocation does not write it, as threads whose
+    /// blocks share a page would then share a cache line.
     hints: Box<[AtomicU8; HINTS]>,
 }
 
@@ -36,11 +37,7 @@ impl Pointers {
 
     #[inline(always)]
     pub fn insert(&self, block: Block) {
-        let (mine, hint) = (my_table(), self.hint(block.address()));
-        if hint.load(Relaxed) != mine {
-            hint.store(mine, Relaxed);
-        }
-        self.tables[usize::from(mine)].0.lock().insert(block);
+        self.tables[usize::from(my_table())].0.lock().insert(block);
     }
 
     /// Looks only among the blocks that this thread allocated.
@@ -49,15 +46,16 @@ impl Pointers {
         self.tables[usize::from(my_table())].0.lock().remove(address)
     }
 
+    #[inline(always)]
     pub fn remove(&self, address: u64) -> Option<Block> {
-        let remove = |table: &Table| table.0.lock().remove(address);
-        remove(&self.tables[usize::from(self.hint(address).load(Relaxed))])
-            .or_else(|| self.tables.iter().take(THREADS.load(Relaxed)).find_map(remove))
+        self.remove_mine(address).or_else(|| self.remove_theirs(address))
     }
 
-    #[inline(always)]
-    fn hint(&self, address: u64) -> &AtomicU8 {
-        &self.hints[(address >> PAGE_BITS) as usize % HINTS]
+    fn remove_theirs(&self, address: u64) -> Option<Block> {
+        let hint = &self.hints[(address >> PAGE_BITS) as usize % HINTS];
+        let remove = |table: u8| self.tables[usize::from(table)].0.lock().remove(address);
+        let search = |table: u8| remove(table).inspect(|_| hint.store(table, Relaxed));
+        remove(hint.load(Relaxed)).or_else(|| (0..=u8::MAX).take(THREADS.load(Relaxed)).find_map(search))
     }
 }
 

@@ -72,6 +72,21 @@ impl Streams {
         unsafe { self.seated(stream).map_or_else(|| Cow::Owned(self.get_unseated(stream as usize)), Cow::Borrowed) }
     }
 
+    /// As `get`, with no count taken of a raw stream's device.
+    ///
+    /// # Safety
+    /// As for `get`.
+    #[inline(always)]
+    pub unsafe fn with<T>(&self, stream: ebbpool_stream, work: impl FnOnce(&Stream) -> T) -> T {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.seated(stream).is_none() && self.standing.load(Relaxed) == 0 {
+                return Stream::with_raw(self.device(), stream as usize, work);
+            }
+            work(&self.get(stream))
+        }
+    }
+
     /// The stream, if it can be found with no lock.
     ///
     /// # Safety

@@ -79,13 +79,13 @@ fn a_trace_gives_its_figures_on_each_backend() {
                 "backend": backend, "allocations": 2220, "frees": 2187, "failed": 0, "streams": 1,
                 "recorded_failures": 0, "unmatched_frees": 0, "passes": 5, "limit_bytes": null,
                 "peak_live_bytes": 5_836_368_400_u64, "end_live_bytes": 419_891_304,
-                "driver_calls_warm": 0, "fence_calls_warm": 0, "driver_held_bytes": null, "pages_moved": 0,
+                "driver_calls_warm": 0, "fence_calls_warm": 0, "driver_held_bytes": null,
             }),
         );
         let rising = ["end_live_bytes", "end_touched_bytes", "end_held_bytes", "peak_held_bytes"];
         assert!(rising.map(|key| number(&report, key)).is_sorted(), "{report:#}");
         assert!(number(&report, "peak_held_bytes") >= number(&report, "peak_live_bytes"));
-        assert!(number(&report, "driver_calls_first_pass") > 0);
+        assert!(number(&report, "driver_calls_first_pass") > 0 && number(&report, "pages_moved") > 0);
         assert!(report["first_pass_ms"].is_number() && report["warm_ns_per_op"].is_number());
         assert!(report["device_name"].is_string());
     }

@@ -60,6 +60,7 @@ impl Timeline {
     }
 
     /// Makes the next fence cover everything queued on `stream` so far.
+    #[inline]
     pub fn mark(&mut self, stream: RawStream) -> Result<()> {
         match &self.open {
             _ if self.lazy.is_some() => Ok(()),

@@ -48,3 +48,21 @@ impl Turn<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::block::Issuer;
+
+    #[test]
+    fn a_trade_earns_a_few_looks_and_only_an_empty_arena_spends_them() {
+        let mut arena = Arena::new(Issuer::ANYONE);
+        assert!(!arena.take_look());
+        arena.tally.allocated(1);
+        arena.note_trade();
+        assert!(!arena.take_look() && arena.pressure_mark == i64::MAX);
+        arena.tally.freed(1);
+        arena.leave_warm_path_if_due();
+        assert_eq!((arena.pressure_mark, (0..99).filter(|_| arena.take_look()).count()), (i64::MIN, 16));
+    }
+}

@@ -165,6 +165,7 @@ impl Arena {
     }
 
     /// Frees any of the pool's blocks, after `mark`.
+    #[inline(always)]
     pub fn accept(&mut self, block: Block) {
         let fence = if self.fences_every_free() { self.fence() } else { None };
         if fence.is_none() && self.issued(&block) {

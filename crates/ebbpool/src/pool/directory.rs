@@ -42,11 +42,17 @@ impl Directory {
     }
 
     /// Without the lock of `Central` it may be out of date, so the arena has the last word.
+    #[inline(always)]
     pub fn slot_of(&self, id: StreamId) -> Option<usize> {
         match self.hint(id).load(Relaxed) {
             hint if hint != NO_HINT && hint / SLOTS == id.0 => Some((hint % SLOTS) as usize),
-            _ => self.streams.read().unwrap_or_else(PoisonError::into_inner).slots.get(&id).map(Slot::index),
+            _ => self.look_up(id),
         }
+    }
+
+    #[cold]
+    fn look_up(&self, id: StreamId) -> Option<usize> {
+        self.streams.read().unwrap_or_else(PoisonError::into_inner).slots.get(&id).map(Slot::index)
     }
 
     fn hint(&self, id: StreamId) -> &AtomicU64 {

@@ -63,14 +63,15 @@ impl Heap {
         self.fits[request.class as usize].take_if(request.len, allows_top)
     }
 
+    #[inline(always)]
     pub fn take(&mut self, request: Request) -> Option<Placed> {
-        let Request { len, align, class, .. } = request;
-        let quick = if align == GRAIN {
-            self.take_quickly(request)
-        } else {
-            self.fits[class as usize].take_aligned(len, align)
-        };
-        quick.or_else(|| self.fit(class).take_aligned(len, align))
+        let quick = if request.align == GRAIN { self.take_quickly(request) } else { None };
+        quick.or_else(|| self.take_after_sweep(request))
+    }
+
+    #[inline(never)]
+    fn take_after_sweep(&mut self, request: Request) -> Option<Placed> {
+        self.fit(request.class).take_aligned(request.len, request.align)
     }
 
     /// Frees a block of `size` bytes.

@@ -139,10 +139,14 @@ impl Search<'_> {
             attempt!(self.grow(near, reasonable));
         }
 
-        // 4. Memory behind a wait, and the other class's if much of that is idle.
+        // 4. Memory behind a wait, the other class's if much of that is idle, and a view behind a wait.
         attempt!(self.by_age(near, false));
         if self.mix() {
             attempt!(self.by_age(Reach { class: None, ..near }, false));
+        }
+
+        if self.central.unowned.pending_batches() > 0 && self.snug(policy::RATIONS_WHILE_BUSY).is_some() {
+            attempt!(self.stitch_by_age(near));
         }
 
         // 5. Growth, up to the limit or the slack.
@@ -152,13 +156,16 @@ impl Search<'_> {
         if policy.chunked { self.swap_chunks(near) } else { Ok(self.move_pages(near)?) }
     }
 
+    /// What a snug pool holds, if this request may have a view and fewer than `rations` of them are spent.
+    fn snug(&mut self, rations: u64) -> Option<u64> {
+        let (streams, central) = (self.central.occupied.len(), &mut *self.central);
+        let snug = central.policy.snug(self.request, self.demand, streams)?;
+        (central.mappings.spent(central.allocations, self.demand, streams) < rations).then_some(snug)
+    }
+
     /// Serves a long block with little more held than peak demand, while the ration of views lasts.
     fn stay_snug(&mut self, near: Reach, reasonable: u64) -> Result<Option<Block>, Stop> {
-        let (streams, central) = (self.central.occupied.len(), &mut *self.central);
-        let snug = central.policy.snug(self.request, self.demand, streams);
-        let Some(snug) = snug.filter(|_| central.mappings.allow(central.allocations, self.demand, streams)) else {
-            return Ok(None);
-        };
+        let Some(snug) = self.snug(1) else { return Ok(None) };
         attempt!(self.grow(near, snug));
         // What a later pass would add bit by bit, and need other views for, comes now.
         self.fill_up_to(snug)?;
@@ -181,9 +188,8 @@ impl Search<'_> {
 
     /// Moves pages: of this class, then of both, then with every fragment.
     fn move_pages(&mut self, near: Reach) -> Result<Option<Block>> {
-        let (request, Policy { most, headroom, .. }) = (self.request, self.central.policy);
-        self.collect(&[request.class], SMALL);
-        attempt!(self.by_age(Reach { min: SMALL, ..near }, true));
+        let Policy { most, headroom, .. } = self.central.policy;
+        attempt!(self.stitch_by_age(near));
         for min in [SMALL, GRAIN] {
             self.collect(&Class::ALL, min);
             let all = Reach { class: None, min, ..near };
@@ -191,6 +197,12 @@ impl Search<'_> {
             attempt!(self.grow_and_stitch(Reach { waits: usize::MAX, ..all }, most, headroom));
         }
         self.grow_and_stitch(Reach { class: None, min: GRAIN, waits: usize::MAX, ..near }, most, 0)
+    }
+
+    /// Serves the request from all the free memory of its class, whoever has it.
+    fn stitch_by_age(&mut self, near: Reach) -> Result<Option<Block>> {
+        self.collect(&[self.request.class], SMALL);
+        self.by_age(Reach { min: SMALL, ..near }, true)
     }
 
     /// Serves the request behind the fewest waits, oldest batch first. An older fence passes sooner, and a

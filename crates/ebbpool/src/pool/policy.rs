@@ -20,6 +20,9 @@ pub(super) const WORTH_TAKING: u64 = 8 * MIB;
 /// Less than this is not worth a view, unless the pool is short.
 const WORTH_A_VIEW: u64 = 16 * MIB;
 
+/// Views cost less while the device has work queued, as it does not wait for the mapping.
+pub(super) const RATIONS_WHILE_BUSY: u64 = 4;
+
 /// What a snug pool allows for each stream after the first, as their free ranges do not merge.
 const APART: u64 = 128 * MIB;
 

@@ -54,12 +54,13 @@ impl Mappings {
     /// Demand that rises by one part in this many clears the debt.
     const RISE: u64 = 16;
 
-    pub fn allow(&mut self, allocations: u64, demand: u64, streams: usize) -> bool {
+    /// How many rations are used up.
+    pub fn spent(&mut self, allocations: u64, demand: u64, streams: usize) -> u64 {
         if demand > self.demand + self.demand / Self::RISE {
             *self = Self { debt: Debt::default(), demand };
         }
         self.demand = self.demand.min(demand);
-        self.debt.owed(allocations) < (Self::AT_ONCE + Self::PER_STREAM * streams as u64) * Self::PRICE
+        self.debt.owed(allocations) / ((Self::AT_ONCE + Self::PER_STREAM * streams as u64) * Self::PRICE)
     }
 
     pub fn charge(&mut self, allocations: u64) {
@@ -84,7 +85,7 @@ mod tests {
     fn mappings_run_out_and_are_earned_back_by_allocations_or_a_new_peak() {
         let mut mappings = Mappings::default();
         let mut burst = |allocations, demand, streams| {
-            let mut map = || mappings.allow(allocations, demand, streams).then(|| mappings.charge(allocations));
+            let mut map = || (mappings.spent(allocations, demand, streams) == 0).then(|| mappings.charge(allocations));
             (0..1000).map_while(|_| map()).count()
         };
         assert_eq!([burst(0, 1600, 1), burst(0, 1700, 1), burst(0, 1700, 3)], [24, 0, 16]);

@@ -23,21 +23,32 @@ pub(super) enum State {
 
 impl Shared {
     /// As `identify`, for a call that can serve a capture.
+    #[inline(always)]
     pub(super) fn inspect(&self, stream: &Stream) -> Result<State> {
         stream.check_device(&self.meter.device)?;
-        let raw = stream.driver_stream();
-        match stream.lifetime() {
-            Some(_) if self.meter.device.captures().is_announced() => Ok(self
-                .announced_capture_of(raw)?
-                .map_or(State::Running(Identity::Known(stream.key)), State::Capturing)),
-            Some(_) => self.identify(stream).map(State::Running),
-            None => match self.identify(stream) {
-                Ok(identity) => Ok(State::Running(identity)),
-                Err(error @ Error::Unavailable(_)) => {
-                    self.meter.fence_call().capture_of(raw)?.map(State::Capturing).ok_or(error)
-                }
-                Err(error) => Err(error),
-            },
+        if stream.lifetime().is_some() {
+            return self.inspect_known(stream);
+        }
+        match self.meter.fence_call().identify(stream.driver_stream()) {
+            Ok(id) => Ok(State::Running(Identity::Raw(id))),
+            Err(error) => self.capture_behind(error, stream.driver_stream()),
+        }
+    }
+
+    fn inspect_known(&self, stream: &Stream) -> Result<State> {
+        if !self.meter.device.captures().is_announced() {
+            return self.identify(stream).map(State::Running);
+        }
+        let running = State::Running(Identity::Known(stream.key));
+        Ok(self.announced_capture_of(stream.driver_stream())?.map_or(running, State::Capturing))
+    }
+
+    /// The capture that kept a raw stream from being identified, if that is what did.
+    #[cold]
+    fn capture_behind(&self, error: Error, stream: RawStream) -> Result<State> {
+        match error {
+            Error::Unavailable(_) => self.meter.fence_call().capture_of(stream)?.map(State::Capturing).ok_or(error),
+            _ => Err(error),
         }
     }
 
@@ -63,6 +74,7 @@ impl Shared {
     }
 
     /// The stream's arena, if it has one.
+    #[inline(always)]
     pub(super) fn find(&self, stream: &Stream, identity: Identity) -> Option<BiasedGuard<'_, Arena>> {
         let slot = match identity {
             Identity::Known(_) => stream.slot,

@@ -4,6 +4,7 @@ mod contents;
 
 use std::any::Any;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -141,8 +142,24 @@ impl Stream {
     /// During each call that is given the result, `raw` must be a stream of `device`.
     pub unsafe fn raw(device: &Device, raw: usize) -> Self {
         // SAFETY: it is used only in those calls.
-        let raw = unsafe { RawStream::new(raw) };
-        Self { key: Self::RAW_KEY, slot: usize::MAX, raw, device: device.clone(), known: None }
+        Self::raw_on(device.clone(), unsafe { RawStream::new(raw) })
+    }
+
+    /// Lends a [`raw`](Self::raw) stream that takes no count of the device, for which threads would compete. For the C
+    /// interface, and not part of this crate's.
+    ///
+    /// # Safety
+    /// As for `raw`.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn with_raw<T>(device: &Device, raw: usize, work: impl FnOnce(&Self) -> T) -> T {
+        // SAFETY: the caller's promise. The copy of `device` is never dropped, and does not outlive it.
+        work(&ManuallyDrop::new(unsafe { Self::raw_on(std::ptr::read(device), RawStream::new(raw)) }))
+    }
+
+    #[inline(always)]
+    fn raw_on(device: Device, raw: RawStream) -> Self {
+        Self { key: Self::RAW_KEY, slot: usize::MAX, raw, device, known: None }
     }
 
     /// The legacy default stream, as a raw one.
@@ -275,12 +292,15 @@ impl Stream {
         self.known.as_deref()
     }
 
+    #[inline(always)]
     pub(crate) fn check_device(&self, device: &Device) -> Result<()> {
-        if self.device == *device {
-            return device.process().check();
-        }
+        if self.device == *device { device.process().check() } else { Err(self.foreign_to(device)) }
+    }
+
+    #[cold]
+    fn foreign_to(&self, device: &Device) -> Error {
         let (mine, wanted) = (self.device.name(), device.name());
-        Err(Error::InvalidArgument(format!("the stream belongs to another device ({mine}) than this one ({wanted})")))
+        Error::InvalidArgument(format!("the stream belongs to another device ({mine}) than this one ({wanted})"))
     }
 }
 

@@ -79,7 +79,8 @@ fn above_the_soft_limit_busy_memory_goes_soon_after_its_work() {
 fn pages_move_before_the_headroom_is_taken_and_it_is_taken_before_failing() {
     for (headroom, free_bytes) in [(0, 128 * MIB), (200 * MIB, 256 * MIB)] {
         Rig::sim_of(GIB, |rig| {
-            let (pool, stream) = (rig.builder().headroom(headroom).build().unwrap(), rig.stream());
+            // With so much slack, only the headroom can make pages move.
+            let (pool, stream) = (rig.builder().headroom(headroom).slack(9.0).build().unwrap(), rig.stream());
             let [freed, mut kept] = rig.stripes(&pool, 12, 64 * MIB, &stream);
             rig.free_all(&pool, freed, &stream);
             kept.push(rig.filled(&pool, 128 * MIB, &stream));

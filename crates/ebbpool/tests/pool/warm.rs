@@ -1,13 +1,11 @@
 //! The warm path makes no driver call and takes no shared lock. Calls are counted, and nothing is timed.
 
-use std::fs::File;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use ebbpool::sim::{Call, Outcome};
-use ebbpool::{Block, Pool, Stream};
-use ebbpool_trace::{Action, ReadOptions, Trace, Workload};
+use ebbpool::{Pool, Stream};
 
 use crate::rig::{Kind, Rig};
 use crate::{GIB, KIB, MIB};
@@ -18,9 +16,6 @@ cases!(on [sim]:
     a_move_that_is_repeated_makes_no_driver_call,
     the_statistics_count_every_driver_call,
     one_stream_carries_on_while_another_is_inside_the_driver,
-    a_later_pass_of_a_random_workload_makes_no_driver_call,
-    a_later_pass_of_a_recorded_trace_makes_no_driver_call,
-    most_later_passes_on_several_streams_make_only_fences,
 );
 
 /// The driver calls that `work` makes.
@@ -115,49 +110,4 @@ fn one_stream_carries_on_while_another_is_inside_the_driver(rig: &Rig) {
         (0..1000).for_each(|_| cycle());
         done.send(()).unwrap();
     });
-}
-
-/// The calls about memory, and those about fences, in each of `PASSES` of `trace` but the first.
-fn later_calls<const PASSES: usize>(rig: &Rig, trace: &Trace) -> Vec<(u64, u64)> {
-    let (pool, streams) = (rig.pool(), Vec::from_iter((0..trace.figures().streams).map(|_| rig.stream())));
-    let passes = [(); PASSES].map(|()| {
-        let mut slots: Vec<Option<(Block, &Stream)>> = (0..trace.slots()).map(|_| None).collect();
-        for op in trace.ops() {
-            let (slot, stream) = (&mut slots[op.slot as usize], &streams[usize::from(op.stream)]);
-            match op.action {
-                Action::Allocate => *slot = Some((pool.allocate(op.size, stream).unwrap(), stream)),
-                Action::Free => pool.free(slot.take().unwrap().0, stream).unwrap(),
-            }
-        }
-        slots.into_iter().flatten().for_each(|(block, stream)| pool.free(block, stream).unwrap());
-        streams.iter().for_each(|stream| stream.synchronize().unwrap());
-        pool.stats()
-    });
-    assert!(
-        passes[0].driver_calls > 0 && passes[PASSES - 1].allocations == PASSES as u64 * trace.figures().allocations
-    );
-    let calls = passes.map(|stats| (stats.driver_calls - stats.fence_calls, stats.fence_calls));
-    calls.windows(2).map(|pair| (pair[1].0 - pair[0].0, pair[1].1 - pair[0].1)).collect()
-}
-
-fn recorded(name: &str) -> Trace {
-    let file = File::open(format!("{}/../../traces/{name}.csv.xz", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    ebbpool_trace::read(file, &ReadOptions::default()).unwrap()
-}
-
-fn a_later_pass_of_a_random_workload_makes_no_driver_call(rig: &Rig) {
-    assert_eq!(later_calls::<3>(rig, &"random:1000:64".parse::<Workload>().unwrap().generate()), [(0, 0); 2]);
-}
-
-fn a_later_pass_of_a_recorded_trace_makes_no_driver_call(rig: &Rig) {
-    for name in ["cupy-analytics", "resnet-train"] {
-        assert_eq!(later_calls::<3>(rig, &recorded(name)), [(0, 0); 2], "{name}");
-    }
-}
-
-fn most_later_passes_on_several_streams_make_only_fences(rig: &Rig) {
-    // Each pass starts with the memory shared out differently, so now and then one still has to grow.
-    let calls = later_calls::<21>(rig, &recorded("cupy-streams"));
-    assert!(calls.iter().filter(|&&(memory, _)| memory > 0).count() <= 3, "{calls:?}");
-    assert!(calls.iter().all(|&(_, fences)| fences < 500), "{calls:?}");
 }

@@ -282,16 +282,18 @@ impl Driver for Cuda {
     }
 
     fn identify(&self, stream: RawStream) -> Result<StreamId> {
-        let _entered = self.enter()?;
         let (mut capture, mut id) = (0, 0);
         // SAFETY: a `RawStream` is alive, and the pointers are to locals.
         unsafe {
             // First, because asking a capturing stream for its id ends the capture.
-            call!(self.api, cuStreamIsCapturing(stream.0, &mut capture))?;
+            call_on_stream!(self, stream, cuStreamIsCapturing(stream.0, &mut capture))?;
             if capture != 0 {
                 return Err(Error::capturing());
             }
-            call!(self.api, cuStreamGetId(stream.0, &mut id))?;
+            // The call before has looked for a reset.
+            if stream.is_default() || (self.api.cuStreamGetId)(stream.0, &mut id) != api::SUCCESS {
+                call_in_context!(self, cuStreamGetId(stream.0, &mut id))?;
+            }
         }
         Ok(StreamId(id))
     }
