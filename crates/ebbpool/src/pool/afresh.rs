@@ -1,7 +1,7 @@
 //! Starting afresh: when nothing is live, streams that have taken memory from each other give up all that they have.
 //!
 //! Who owns which range decides where later blocks land. Left as it is, work that repeats would land somewhere new each
-//! time, and keep needing new views. Streams share no counter, so the pool looks only when one that has lent or
+//! time, and keep needing new views, so only a pool that has mapped one does this. Streams share no counter, so the pool looks only when one that has lent or
 //! borrowed is about to allocate with nothing live, and only a few times for each such trade.
 
 use super::arena::Arena;

@@ -87,7 +87,8 @@ impl Search<'_> {
         let others: Vec<_> = classes.iter().copied().filter(|&class| class != self.request.class).collect();
         for &slot in &slots {
             let (mut arena, is_own) = (self.arenas.lock(slot), slot == self.tenant.slot());
-            if self.central.collect(&mut arena, if is_own { &others } else { classes }, min, span) && !is_own {
+            let took = self.central.collect(&mut arena, if is_own { &others } else { classes }, min, span);
+            if took && !is_own && self.central.pages_moved > 0 {
                 arena.note_trade();
                 self.arenas.lock(self.tenant.slot()).note_trade();
             }
