@@ -39,7 +39,7 @@ impl Arena {
 impl Turn<'_> {
     pub fn start_afresh_if_empty(&mut self) {
         let arenas = self.arenas();
-        if self.census(arenas) == 0 {
+        if self.occupied.iter().all(|&slot| arenas.lock(slot).tally.live == 0) {
             self.collect_all(arenas);
             for mut arena in self.occupied.iter().map(|&slot| arenas.lock(slot)) {
                 arena.looks_left = 0;

@@ -96,6 +96,9 @@ impl Heap {
             return None;
         }
         self.fits[request.class as usize].survey(SMALL, &mut self.listing);
+        if self.listing.iter().map(|free| free.range.len()).sum::<u64>() < request.len {
+            return None;
+        }
         let window = self.views.find(&self.listing, request)?;
         Some(self.claim_listed(window, request.class))
     }
