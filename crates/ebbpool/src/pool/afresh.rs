@@ -10,6 +10,10 @@ use super::turn::Turn;
 
 const LOOKS_PER_TRADE: u8 = 16;
 
+/// The allocations for each stream from one fresh start to the next. Streams trade again after one, and in short rounds
+/// would do so for ever.
+const BETWEEN: u64 = 32;
+
 impl Arena {
     pub fn note_trade(&mut self) {
         self.looks_left = LOOKS_PER_TRADE;
@@ -39,7 +43,9 @@ impl Arena {
 impl Turn<'_> {
     pub fn start_afresh_if_empty(&mut self) {
         let arenas = self.arenas();
-        if self.occupied.iter().all(|&slot| arenas.lock(slot).tally.live == 0) {
+        let is_empty = self.occupied.iter().all(|&slot| arenas.lock(slot).tally.live == 0);
+        if is_empty && self.census(arenas) == 0 && self.allocations >= self.next_fresh_start {
+            self.next_fresh_start = self.allocations + BETWEEN * self.occupied.len() as u64;
             self.collect_all(arenas);
             for mut arena in self.occupied.iter().map(|&slot| arenas.lock(slot)) {
                 arena.looks_left = 0;

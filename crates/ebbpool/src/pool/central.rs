@@ -55,6 +55,8 @@ pub(super) struct Central {
     pub demand: u64,
     /// As of the last census.
     pub allocations: u64,
+    /// The count of allocations before which the pool does not start afresh.
+    pub next_fresh_start: u64,
     pub mappings: Mappings,
     /// Never below the true peak, as of the last census.
     pub peak_live: u64,
@@ -89,6 +91,7 @@ impl Central {
             departed: Tally::default(),
             demand: 0,
             allocations: 0,
+            next_fresh_start: 0,
             mappings: Mappings::default(),
             peak_live: 0,
             peak_held: 0,

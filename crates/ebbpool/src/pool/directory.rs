@@ -52,7 +52,11 @@ impl Directory {
 
     #[cold]
     fn look_up(&self, id: StreamId) -> Option<usize> {
-        self.streams.read().unwrap_or_else(PoisonError::into_inner).slots.get(&id).map(Slot::index)
+        // The hint is written under the lock, so that it cannot outlast the entry.
+        let streams = self.streams.read().unwrap_or_else(PoisonError::into_inner);
+        let slot = streams.slots.get(&id)?.index();
+        self.hint(id).store(id.0.checked_mul(SLOTS).map_or(NO_HINT, |high| high + slot as u64), Relaxed);
+        Some(slot)
     }
 
     fn hint(&self, id: StreamId) -> &AtomicU64 {
@@ -82,7 +86,6 @@ impl Shared {
         let index = check_slot(&slot)?;
         raw.slots.insert(id, slot);
         raw.queue.push_back((id, 0));
-        self.raw.hint(id).store(id.0.checked_mul(SLOTS).map_or(NO_HINT, |high| high + index as u64), Relaxed);
         Ok(index)
     }
 }

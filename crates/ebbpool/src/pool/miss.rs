@@ -31,6 +31,15 @@ macro_rules! attempt {
     };
 }
 
+/// As `attempt`, for a step that only saves memory. If it fails, a later one may not, or will report the cause.
+macro_rules! attempt_if_possible {
+    ($step:expr) => {
+        if let Ok(Some(block)) = $step {
+            return Ok(Some(block));
+        }
+    };
+}
+
 impl Shared {
     #[cold]
     pub(super) fn miss(self: &Arc<Self>, request: Request, stream: &Stream, identity: Identity) -> Result<Block> {
@@ -135,7 +144,10 @@ impl Search<'_> {
 
         // 3. Growth while the pool is snug, a view if that needs no wait, and growth while held memory is reasonable.
         if may_grow {
-            attempt!(self.stay_snug(near, reasonable));
+            if let Some(snug) = self.snug(1) {
+                attempt!(self.grow(near, snug));
+                attempt_if_possible!(self.stitch_without_waiting(near, snug, reasonable));
+            }
             attempt!(self.grow(near, reasonable));
         }
 
@@ -144,9 +156,8 @@ impl Search<'_> {
         if self.mix() {
             attempt!(self.by_age(Reach { class: None, ..near }, false));
         }
-
         if self.central.unowned.pending_batches() > 0 && self.snug(policy::RATIONS_WHILE_BUSY).is_some() {
-            attempt!(self.stitch_by_age(near));
+            attempt_if_possible!(self.stitch_by_age(near));
         }
 
         // 5. Growth, up to the limit or the slack.
@@ -163,17 +174,15 @@ impl Search<'_> {
         (central.mappings.spent(central.allocations, self.demand, streams) < rations).then_some(snug)
     }
 
-    /// Serves a long block with little more held than peak demand, while the ration of views lasts.
-    fn stay_snug(&mut self, near: Reach, reasonable: u64) -> Result<Option<Block>, Stop> {
-        let Some(snug) = self.snug(1) else { return Ok(None) };
-        attempt!(self.grow(near, snug));
+    /// Serves a long block from scattered memory that needs no wait, once the pool holds all that a `snug` one may.
+    fn stitch_without_waiting(&mut self, near: Reach, snug: u64, reasonable: u64) -> Result<Option<Block>> {
         // What a later pass would add bit by bit, and need other views for, comes now.
         self.fill_up_to(snug)?;
         let scattered = Reach { min: SMALL, ..near };
         attempt!(self.join(near));
         attempt!(self.stitch(scattered));
         self.collect_from(self.approachable(), &[self.request.class], SMALL, Range::ALL);
-        Ok(self.grow_and_stitch(scattered, reasonable, self.central.policy.headroom)?)
+        self.grow_and_stitch(scattered, reasonable, self.central.policy.headroom)
     }
 
     /// Chunks cannot move. But free ones that are too short can go upstream, and a longer one come back.

@@ -104,10 +104,11 @@ impl Policy {
     }
 
     /// Up to here, the pool grows for `request` rather than map a view. `None` if it should map one only when it must: a
-    /// slack says how much to hold, and a low limit makes handles small, and so views dear.
+    /// slack or a soft limit says how much to hold, and a low limit makes handles small, and so views dear.
     pub fn snug(&self, request: Request, demand: u64, streams: usize) -> Option<u64> {
         let views_are_cheap = self.limit.is_none() || self.handle_len(Class::Large, demand) >= LARGEST_HANDLE / 4;
-        let applies = request.len >= WORTH_A_VIEW && !self.chunked && self.slack.is_none() && views_are_cheap;
+        let is_ours_to_say = self.slack.is_none() && self.soft_limit == u64::MAX;
+        let applies = request.len >= WORTH_A_VIEW && !self.chunked && is_ours_to_say && views_are_cheap;
         let apart = (APART * streams.saturating_sub(1) as u64).min(demand / 8);
         applies.then(|| self.reasonable(demand, streams).min(demand + demand / 50 + ALLOWANCE + apart))
     }
@@ -156,7 +157,7 @@ mod tests {
 
     #[test]
     fn the_pool_is_snug_only_for_long_blocks_and_where_no_setting_says_how_much_to_hold() {
-        let roomy = Policy { page: 2 * MIB, most: 80 << 30, ..Policy::default() };
+        let roomy = Policy { page: 2 * MIB, most: 80 << 30, soft_limit: u64::MAX, ..Policy::default() };
         let snug = |policy: Policy, len, streams| {
             policy.snug(Request::new(len, GRAIN).unwrap(), 4000 * MIB, streams).map(|bytes| bytes / MIB)
         };

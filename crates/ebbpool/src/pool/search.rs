@@ -91,11 +91,15 @@ impl Search<'_> {
         Ok(self.place_in(&mut arena, &[Range { at: site.map_or(grown.at, |(_, run)| run.at), end: grown.end }])?)
     }
 
-    /// Grows by as many whole handles as there is room for under `ceiling`.
+    /// Grows by as many whole handles as there is room for under `ceiling`. It takes none from a device that is too
+    /// short for all of them, where the request may be about to fail.
     pub fn fill_up_to(&mut self, ceiling: u64) -> Result<()> {
         let handle = self.central.policy.handle_len(self.request.class, self.demand);
         let room = self.central.room_for(handle, ceiling, self.central.policy.headroom)?;
-        self.add_memory(None, handle, room / handle * handle, room).map(drop)
+        if room == self.central.room_under(ceiling) {
+            self.add_memory(None, handle, room / handle * handle, room)?;
+        }
+        Ok(())
     }
 
     /// As `join`, or from scattered ranges, seen side by side in a view.
@@ -155,12 +159,13 @@ impl Search<'_> {
 
     /// Maps the handles under `pieces` side by side, and returns the window that shows just the pieces.
     fn map_view(&mut self, arena: &mut Arena, pieces: &[Range]) -> Result<Window> {
+        // First, so that a driver that keeps refusing is not asked for ever.
+        self.central.mappings.charge(self.central.allocations);
         let pages = &mut self.central.pages;
         let under = |address| pages.handles_over(Range::new(address, 1)).next().expect("free ranges are mapped");
         let segments: Vec<_> = pieces.iter().map(|p| Range { at: under(p.at).at, end: under(p.end - 1).end }).collect();
         let offsets = Range::new(pieces[0].at - segments[0].at, self.request.len);
         let view = pages.map_view(&segments, self.request.align)?;
-        self.central.mappings.charge(self.central.allocations);
         self.central.pages_moved += view.1.len() / self.central.policy.page;
         Ok(arena.heap.views.add(view, segments, offsets))
     }

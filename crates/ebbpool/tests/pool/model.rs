@@ -228,7 +228,12 @@ impl Model<'_> {
     }
 
     fn compact(&mut self) {
-        let Some(report) = self.report(|model| compact(&model.pool)) else { return };
+        let Some(report) = self.report(|model| compact(&model.pool)) else {
+            // If the driver refused every wait, a copy that is to be thrown away still reads live pages, and `sim` would
+            // call the next write to them unordered. A trim first waits for it.
+            self.pool.try_trim(u64::MAX).unwrap();
+            return;
+        };
         self.coverage.split += report.copied_bytes;
         if !self.pool.stats().chunked {
             assert_eq!(report.held_bytes, self.pool.touched_bytes() + report.skipped_bytes);

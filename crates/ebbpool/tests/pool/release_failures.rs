@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ebbpool::sim::{Call, Outcome};
+use ebbpool::sim::{Call, Outcome, Sim, Violation};
 use ebbpool::{Error, Pool, Result, Stream};
 
 use crate::MIB;
@@ -83,6 +83,32 @@ fn a_compaction_that_fails_loses_nothing() {
     for setup in [sparse as Setup, stitched] {
         loses_nothing(setup, |pool, _, _| compact(pool).map(drop), Pool::touched_bytes, &expected);
     }
+}
+
+#[test]
+fn a_copy_that_a_compaction_could_not_wait_for_changes_no_byte_and_outlives_no_page() {
+    let sim = Sim::new(80 << 30);
+    let (pool, stream) = (Pool::new(&sim.device()).unwrap(), Stream::new(&sim.device()).unwrap());
+    let [large, kept] = [63 * MIB, MIB].map(|size| pool.allocate(size, &stream).unwrap());
+    pool.free(large, &stream).unwrap();
+    let copying = AtomicBool::new(false);
+    sim.intercept(move |call| {
+        let is_copying = copying.fetch_or(call == Call::Submit, Relaxed);
+        if is_copying && call == Call::Synchronize { Outcome::Fail } else { Outcome::Proceed }
+    });
+    assert!(matches!(compact(&pool), Err(Error::Driver(_))));
+    sim.intercept(|_| Outcome::Proceed);
+
+    let mut found = [0; 2];
+    // SAFETY: the block is live on that stream.
+    unsafe { stream.fill(kept.address(), MIB, 7) }.unwrap();
+    sim.run();
+    // SAFETY: as above.
+    unsafe { stream.read(kept.address(), &mut found) }.unwrap();
+    // The write races only with the copy's read, whose result nothing uses.
+    let race = Violation::UnorderedUse { address: kept.address(), len: MIB };
+    pool.free(kept, &stream).unwrap();
+    assert_eq!((found, pool.trim(0).unwrap().held_bytes, sim.violations()), ([7; 2], 0, vec![race]));
 }
 
 #[test]
