@@ -40,12 +40,12 @@ fn random_programs_on_sim_lose_no_byte_and_no_fence() {
             break;
         }
     }
-    tally.require(&["injected failures", "automatic releases"]);
+    tally.require(&["injected failures", "automatic releases", "pages moved with room to grow"]);
     assert_eq!(failed, 0, "programs failed");
 }
 
 #[test]
-fn eight_threads_at_a_tight_limit_corrupt_nothing_on_cuda() {
+fn eight_threads_corrupt_nothing_on_cuda() {
     Rig::cuda(|rig| {
         let (mut tally, end) = (Tally::default(), Instant::now() + Duration::from_secs(setting("SECONDS", 10)));
         for seed in (setting("SEED", 0)..).take_while(|_| Instant::now() < end) {

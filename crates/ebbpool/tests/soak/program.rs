@@ -19,7 +19,10 @@ pub struct Plan {
     /// For each thread.
     pub steps: u64,
     pub shape: Shape,
+    /// Unless `limited`, it only scales the blocks.
     pub limit: u64,
+    /// A pool with no limit maps views by its own choice.
+    pub limited: bool,
     pub device_bytes: u64,
     pub release: Release,
     pub slack: Option<f64>,
@@ -33,6 +36,7 @@ impl Plan {
         // Above 8 GiB, handles have several pages.
         let limit = [24 * MIB, 96 * MIB, 96 * MIB, 512 * MIB, 17 * GIB][dice.below(5) as usize];
         Self {
+            limited: limit < 512 * MIB || dice.below(2) == 0,
             threads: 2 + dice.below(3),
             steps: if limit > GIB { 300 } else { 2500 },
             limit,
@@ -46,13 +50,15 @@ impl Plan {
     pub fn on_cuda(seed: u64, steps: u64) -> Self {
         use Shape::*;
         let mut dice = Dice(!seed);
+        let limited = seed % 4 != 2;
         let shapes = [Pages, Adaptors, Pages, OverPool, Pages, Bins, Chunks, Pages, OverAsync];
         Self {
             seed,
             threads: 8,
             steps,
             shape: shapes[seed as usize % shapes.len()],
-            limit: [128 * MIB, 512 * MIB][dice.below(2) as usize],
+            limit: if limited { [128 * MIB, 512 * MIB][dice.below(2) as usize] } else { 2 * GIB },
+            limited,
             device_bytes: 0,
             release: [Release::Auto, Release::Auto, Release::Never, Release::Immediate][dice.below(4) as usize],
             slack: (dice.below(4) == 0).then_some(0.03),
@@ -97,7 +103,8 @@ pub struct Commons {
 }
 
 pub fn run(rig: &Rig, plan: &Plan, tally: &mut Tally) {
-    let builder = rig.builder().limit(plan.limit).release(plan.release);
+    let builder = rig.builder().release(plan.release);
+    let builder = if plan.limited { builder.limit(plan.limit) } else { builder };
     let builder = plan.slack.into_iter().fold(builder, |builder, slack| builder.slack(slack));
     let stack = Stack::new(plan.shape, builder, &rig.device).unwrap();
     let (offered, garbage, capturing) = Default::default();
@@ -124,7 +131,11 @@ pub fn run(rig: &Rig, plan: &Plan, tally: &mut Tally) {
     check_the_end(rig, &stack, &commons);
     tally.absorb(std::mem::take(&mut commons.tally.lock().unwrap()));
     tally.add("programs", 1);
-    tally.add("pages moved", stack.pool.stats().pages_moved);
+    let is_by_choice = !plan.limited && plan.slack.is_none() && plan.device_bytes != plan.limit / 4 * 3;
+    tally.add(
+        if is_by_choice { "pages moved with room to grow" } else { "pages moved" },
+        stack.pool.stats().pages_moved,
+    );
 }
 
 /// A collector frees half of the garbage, and the last resort frees the rest.

@@ -48,7 +48,7 @@ impl<'a> Worker<'a> {
             965..973 => self.replace_stream(),
             973..977 => self.capture(),
             977..981 if self.stack.is_bare => self.relocate(),
-            981..985 => self.change_limit(),
+            981..985 if self.plan.limited => self.change_limit(),
             _ => self.pass_time(),
         }
     }
