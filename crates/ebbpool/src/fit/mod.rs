@@ -79,6 +79,7 @@ impl Fit {
     }
 
     /// Makes `len` bytes live, and returns their node and address.
+    #[inline(always)]
     pub fn take(&mut self, len: u64) -> Option<(NodeId, u64)> {
         self.take_if(len, |_| true)
     }
@@ -91,10 +92,11 @@ impl Fit {
         let bin = bin_of(len);
         let mut id = self.heads[bin];
         if self.node(id).len < len {
-            id = self.occupied.above(bin).map_or(self.top, |bin| self.heads[bin]);
-            if self.node(id).len < len || (id == self.top && !allows_top(self.node(id).at)) {
-                return None;
-            }
+            id = match self.occupied.above(bin) {
+                Some(bin) => self.heads[bin],
+                None if self.node(self.top).len >= len && allows_top(self.node(self.top).at) => self.top,
+                None => return None,
+            };
         }
         Some(self.take_front(id, len))
     }

@@ -53,14 +53,16 @@ impl Heap {
     #[inline(always)]
     pub fn take_quickly(&mut self, request: Request) -> Option<Placed> {
         debug_assert_eq!(request.align, GRAIN);
-        let is_small = request.class == Class::Small;
-        if is_small && let Some(placed) = self.shelves.take(&self.fits[Class::Small as usize], request.size) {
+        let [small, large] = &mut self.fits;
+        if request.class == Class::Large {
+            return large.take(request.len);
+        }
+        if let Some(placed) = self.shelves.take(small, request.size) {
             return Some(placed);
         }
         // Where a smaller pool would have missed and so swept, this one sweeps too. Then blocks land alike in both.
         let stays_in_page = |at: u64| (at - 1) / PAGE == (at + request.len - 1) / PAGE;
-        let allows_top = |at| !is_small || self.shelves.is_empty() || stays_in_page(at);
-        self.fits[request.class as usize].take_if(request.len, allows_top)
+        small.take_if(request.len, |top| self.shelves.is_empty() || stays_in_page(top))
     }
 
     #[inline(always)]
