@@ -123,10 +123,12 @@ impl Pool {
     /// While `stream` captures a graph, the memory comes from a [`GraphPool`] of that graph's own.
     #[inline(always)]
     pub fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
-        match self.allocate_warm(size, stream) {
-            Some(block) => Ok(block),
-            None => self.allocate_aligned(size, GRAIN, stream).map(Block::by_fields),
-        }
+        // One `Ok` for both, so that the block does not meet an error in memory.
+        let block = match self.allocate_warm(size, stream) {
+            Some(block) => block,
+            None => self.allocate_aligned(size, GRAIN, stream)?.by_fields(),
+        };
+        Ok(block)
     }
 
     /// The warm path alone, whose block can stay in registers. For the C interface, and not part of this crate's.
