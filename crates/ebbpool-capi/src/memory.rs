@@ -88,9 +88,7 @@ pub unsafe extern "C" fn ebbpool_free_on(
         match unsafe { pool.streams.seated(stream) } {
             Some(on) => free_with(pool, pointer, Some(stream), #[inline(always)] |block| pool.pool.free(block, on)),
             // SAFETY: the caller's promise.
-            None => free_any(pool, pointer, Some(stream), &|block| unsafe {
-                pool.streams.with(stream, |on| pool.pool.free(block, on))
-            }),
+            None => unsafe { free_unseated(pool, pointer, stream) },
         }
     })
 }
@@ -147,7 +145,16 @@ unsafe fn allocate_in_general(
     unsafe { ebbpool_pool::usable(Some(pool))?.streams.with(stream, allocate) }
 }
 
+/// # Safety
+/// `stream` is alive.
+#[inline(never)]
+unsafe fn free_unseated(pool: &ebbpool_pool, pointer: *mut c_void, stream: ebbpool_stream) -> Result<()> {
+    // SAFETY: the caller's promise.
+    free_with(pool, pointer, Some(stream), |block| unsafe { pool.streams.with(stream, |on| pool.pool.free(block, on)) })
+}
+
 /// Logs the `outcome` of a request for `size` bytes, and lists its block, so that any of the free functions takes it.
+#[inline(always)]
 pub(crate) fn hand_out(
     pool: &ebbpool_pool,
     size: usize,

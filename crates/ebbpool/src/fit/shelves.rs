@@ -11,8 +11,8 @@ const SHELVES: usize = 2048;
 /// The longest block that has a shelf.
 pub(crate) const LONGEST_SHELVED: u64 = SHELVES as u64 * GRAIN;
 
-/// Bounds the time that one sweep takes.
-const MOST_SHELVED: u32 = 2048;
+/// Keeps a sweep under a microsecond. More would serve hardly any more requests.
+const MOST_SHELVED: u32 = 64;
 
 pub(crate) struct Shelves {
     count: u32,
@@ -44,17 +44,17 @@ impl Shelves {
         Some((std::mem::replace(head, node.next), node.at))
     }
 
-    /// Takes a live node, whose block has `size` bytes.
+    /// Takes a live node, whose block has `size` bytes, or frees it if the shelves are full.
     #[inline(always)]
     pub fn put(&mut self, fit: &mut Fit, id: NodeId, size: u64) {
         debug_assert!(size <= LONGEST_SHELVED && fit.node(id).len == size.next_multiple_of(GRAIN));
+        if self.count == MOST_SHELVED {
+            return fit.free(id);
+        }
         let shelf = shelf_of(size);
         fit.node_mut(id).next = std::mem::replace(&mut self.heads[shelf], id);
         self.used.set(shelf);
         self.count += 1;
-        if self.count == MOST_SHELVED {
-            self.sweep(fit);
-        }
     }
 
     /// Frees every shelved node in `fit`.
@@ -102,17 +102,16 @@ mod tests {
     }
 
     #[test]
-    fn full_shelves_are_swept_and_then_all_has_merged() {
+    fn full_shelves_take_no_more_and_after_a_sweep_all_has_merged() {
         let (mut fit, mut shelves) = empty();
         for _ in 0..2 {
-            let sizes = (0..u64::from(MOST_SHELVED)).map(|i| (1 + i * i % SHELVES as u64) * GRAIN);
+            let sizes = (0..100).map(|i| (1 + i * i % 97 * 21) * GRAIN);
             let blocks: Vec<_> = sizes.map(|size| (fit.take(size).unwrap().0, size)).collect();
-            for &(id, size) in &blocks {
-                assert_eq!(fit.live_nodes().count(), blocks.len());
-                shelves.put(&mut fit, id, size);
-            }
+            blocks.into_iter().for_each(|(id, size)| shelves.put(&mut fit, id, size));
+            assert_eq!((fit.live_nodes().count(), shelves.is_empty()), (64, false));
+            shelves.sweep(&mut fit);
             assert!(fit.free_ranges(0).map(Range::from).eq([ALL]) && fit.check().is_empty());
-            assert_eq!(shelves.take(&fit, GRAIN), None);
+            assert_eq!((shelves.take(&fit, GRAIN), shelves.is_empty()), (None, true));
         }
     }
 }
