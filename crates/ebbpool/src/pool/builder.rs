@@ -76,6 +76,8 @@ impl PoolBuilder {
 
     /// Makes the pool move free pages rather than hold more than this share above its peak live bytes:
     /// 0.03 is 3%. It still grows past that when moving is not enough.
+    ///
+    /// With no slack, it stays within a few percent for as long as that takes few moves. So a large slack saves those.
     pub fn slack(self, slack: f64) -> Self {
         Self { slack: Some(slack), ..self }
     }
