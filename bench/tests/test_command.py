@@ -92,7 +92,8 @@ class CommandTest(unittest.TestCase):
 
     def test_what_is_missing_or_malformed_is_named(self) -> None:
         out = ["--out", str(self.folder)]
-        self.assertEqual(main([*out, "--peers", "none", "--bin-dir", str(self.folder)]), 2)
+        without_cuda = ["--peers", "none", "--sections", "scaling"]
+        self.assertEqual(main([*out, *without_cuda, "--bin-dir", str(self.folder)]), 2)
         self.assertIn("ebbpool is missing", self.output.getvalue())
         (self.folder / "other.json").write_text("[]")
         self.assertEqual(main([*out, "--from", str(self.folder / "other.json")]), 2)

@@ -46,11 +46,11 @@ class TargetsTest(unittest.TestCase):
         self.assertFalse(summary.is_sound(results))
         self.assertIn("held more than its limit", summary.problems(results)[0])
 
-    def test_time_under_a_limit_is_over_the_fastest_that_completes(self) -> None:
+    def test_speed_up_under_a_limit_is_over_the_fastest_that_completes(self) -> None:
         row = {"ebbpool-c": timed(50, first_ms=80), "rmm-pool": OOM, "torch": timed(100, 1000, 20)}
         tables = docs.render(section("limit-time", {"gpt2-train": row}))
-        self.assertIn("| 80.0, 50.0 | out of memory | 20.0, 100.0 | 4.00x | 0.50x", tables["limit"])
-        self.assertIn("first 4.00x on gpt2-train; warm 0.50x on", tables["headline"])
+        self.assertIn("| 80.0, 50.0 | out of memory | 20.0, 100.0 | 0.25x | 2.00x", tables["limit"])
+        self.assertIn("first 0.25x on gpt2-train; warm 2.00x on", tables["headline"])
         self.assertIn("**First pass at 1.03x.** PyTorch: gpt2-train 4.0x.", tables["peer-wins"])
         self.assertIn("**No peer wins** in: warm pass at 1.03x.", tables["peer-wins"])
 
