@@ -59,7 +59,7 @@ impl<'a, R: Resource, W: Watcher> Replayer<'a, R, W> {
     /// `streams` has one for each of the trace's.
     pub fn new(pool: &'a R, streams: &'a [Stream], trace: &Trace, watcher: W) -> Self {
         let blocks = (0..trace.slots()).map(|_| None).collect();
-        Self { pool, streams, watcher, blocks, leftovers: leftovers(trace), tally: Tally::default() }
+        Self { pool, streams, watcher, blocks, leftovers: trace.leftovers(), tally: Tally::default() }
     }
 
     /// Replays `ops`, and returns the time that they took.
@@ -133,17 +133,4 @@ impl Tally {
         self.first_failure.get_or_insert(error);
         Ok(())
     }
-}
-
-fn leftovers(trace: &Trace) -> Vec<Op> {
-    let mut last_in_slot = vec![None; trace.slots()];
-    for op in trace.ops() {
-        last_in_slot[op.slot as usize] = Some(op);
-    }
-    let live = last_in_slot.into_iter().flatten().filter(|op| op.action == Action::Allocate);
-    live.map(|&(mut op)| {
-        op.action = Action::Free;
-        op
-    })
-    .collect()
 }

@@ -71,7 +71,7 @@ fn load(input: &str) -> Result<Trace, Box<dyn Error>> {
 fn operations(trace: &Trace, options: &Options) -> impl Iterator<Item = Op> {
     let mut ops = trace.ops().to_vec();
     if options.passes.is_some() {
-        ops.extend(last_frees(trace));
+        ops.extend(trace.leftovers());
     }
     (0..options.passes.unwrap_or(1)).flat_map(move |pass| {
         ops.clone().into_iter().map(move |mut op| {
@@ -79,18 +79,6 @@ fn operations(trace: &Trace, options: &Options) -> impl Iterator<Item = Op> {
             op.stream = if options.one_stream { 0 } else { op.stream };
             op
         })
-    })
-}
-
-/// A free, on its own stream, for each block that the trace leaves live.
-fn last_frees(trace: &Trace) -> impl Iterator<Item = Op> {
-    let mut live = vec![None; trace.slots()];
-    for &op in trace.ops() {
-        live[op.slot as usize] = (op.action == Action::Allocate).then_some(op);
-    }
-    live.into_iter().flatten().map(|mut op| {
-        op.action = Action::Free;
-        op
     })
 }
 

@@ -83,6 +83,16 @@ impl Trace {
         self.slots
     }
 
+    /// A free, on its own stream, for each block that the operations leave live.
+    pub fn leftovers(&self) -> Vec<Op> {
+        let mut last_in_slot = vec![None; self.slots];
+        for op in &self.ops {
+            last_in_slot[op.slot as usize] = Some(op);
+        }
+        let live = last_in_slot.into_iter().flatten().filter(|op| op.action == Action::Allocate);
+        live.map(|&op| Op { action: Action::Free, ..op }).collect()
+    }
+
     /// The input's figures.
     pub fn figures(&self) -> &Figures {
         &self.figures
