@@ -1,8 +1,10 @@
 //! Starting afresh: when nothing is live, streams that have taken memory from each other give up all that they have.
 //!
 //! Who owns which range decides where later blocks land. Left as it is, work that repeats would land somewhere new each
-//! time, and keep needing new views, so only a pool that has mapped one does this. Streams share no counter, so the pool looks only when one that has lent or
-//! borrowed is about to allocate with nothing live, and only a few times for each such trade.
+//! time, and keep needing new views, so only a pool that has mapped one does this.
+//!
+//! Streams share no counter. So the pool looks only when one that has lent or borrowed is about to allocate with nothing
+//! live, and only a few times for each such trade.
 
 use super::arena::Arena;
 use super::request::Class;
@@ -43,6 +45,7 @@ impl Arena {
 impl Turn<'_> {
     pub fn start_afresh_if_empty(&mut self) {
         let arenas = self.arenas();
+        // This settles most looks. The census locks all arenas at once, and also counts the streams that are gone.
         let is_empty = self.occupied.iter().all(|&slot| arenas.lock(slot).tally.live == 0);
         if is_empty && self.census(arenas) == 0 && self.allocations >= self.next_fresh_start {
             self.next_fresh_start = self.allocations + BETWEEN * self.occupied.len() as u64;

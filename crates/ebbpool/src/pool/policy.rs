@@ -118,7 +118,7 @@ impl Policy {
         self.ceiling(demand).min(demand + demand / 10 * 3 + ALLOWANCE + streams as u64 * WORTH_TAKING)
     }
 
-    /// Up to here, the pool grows rather than fail or move pages that it must wait for.
+    /// Up to here, the pool grows once it has nothing cheaper to try. Past it, pages move at any cost.
     pub fn ceiling(&self, demand: u64) -> u64 {
         self.slack.map_or(self.most, |slack| self.most.min((demand as f64 * (1.0 + slack)) as u64))
     }

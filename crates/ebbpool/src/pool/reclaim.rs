@@ -63,7 +63,8 @@ impl Turn<'_> {
 }
 
 impl Shared {
-    /// Starts afresh or collects if that is due, for a request that would pass its arena's mark or has no arena, and sets the next mark.
+    /// Starts afresh or collects if that is due, for a request that would pass its arena's mark or has no arena, and
+    /// sets the next mark.
     #[cold]
     pub(super) fn relieve(&self, size: u64, stream: &Stream, identity: Identity) {
         // The mark stays low, so that each of a hook's allocations is counted.
