@@ -2,9 +2,10 @@
 
 use ebbpool::Device;
 
+use crate::entry::ordinal;
 use crate::pools::ebbpool_pool;
 use crate::reports::EBBPOOL_NONE;
-use crate::status::{Failure, ebbpool_status};
+use crate::status::ebbpool_status;
 
 /// Changes the most that the pool may hold. `EBBPOOL_NONE` removes the limit. If more is held, it trims what it can,
 /// waiting as `ebbpool_trim` does, and does not grow until it is under the limit.
@@ -29,8 +30,7 @@ pub unsafe extern "C" fn ebbpool_reset_peaks(pool: Option<&ebbpool_pool>) -> ebb
 pub unsafe extern "C" fn ebbpool_share_with(pool: Option<&ebbpool_pool>, peer_device: i32) -> ebbpool_status {
     entry!(ebbpool_share_with(pool, peer_device) {
         let pool = ebbpool_pool::usable(pool)?;
-        let negative = |_| Failure::invalid(format!("{peer_device} is not the number of a GPU"));
-        let ordinal = u32::try_from(peer_device).map_err(negative)?;
+        let ordinal = ordinal(peer_device)?;
         if pool.info.on_gpu == 1 { Ok(pool.pool.share_with(&Device::cuda(ordinal)?)?) } else { Ok(()) }
     })
 }

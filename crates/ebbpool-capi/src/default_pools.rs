@@ -4,12 +4,14 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use ebbpool::Backend;
+
 use crate::choice::Choice;
-use crate::entry::given;
+use crate::entry::{given, ordinal};
 use crate::globals::{globals, locked};
 use crate::pools::ebbpool_pool;
 use crate::settings::Settings;
-use crate::status::{Failure, ebbpool_status};
+use crate::status::ebbpool_status;
 
 /// For a `device`: the one that `EBBPOOL_DEVICE` names, or else the calling thread's current one. The
 /// variable is not read again once it has led to a default pool.
@@ -24,25 +26,29 @@ pub unsafe extern "C" fn ebbpool_default_pool(
 ) -> ebbpool_status {
     entry!(ebbpool_default_pool(device, out) {
         let (out, settings) = (given(out, "out")?, Settings::new(&[])?);
-        if device < EBBPOOL_CURRENT_DEVICE {
-            return Err(Failure::invalid(format!("{device} is not the number of a GPU")));
-        }
         let current = || globals().choice.get().map_or_else(|| settings.choice(), |&choice| Ok(choice));
-        let choice = u32::try_from(device).map_or_else(|_| current(), |ordinal| Ok(Choice::Fixed(ordinal)))?;
+        let choice = if device == EBBPOOL_CURRENT_DEVICE { current()? } else { Choice::Fixed(ordinal(device)?) };
         let ordinal = choice.ordinal();
         let mut pools = locked(&globals().default_pools);
+        let count = pools.len();
         let pool = match pools.iter().find(|pool| pool.info.device == u64::from(ordinal)) {
             Some(pool) => pool.clone(),
             None => {
                 // The host stands in for every GPU.
                 let device = settings.device(Some(ordinal))?;
                 let same = pools.iter().find(|pool| *pool.pool.device() == device.0).cloned();
+                let needs_chunks = device.0.backend() == Backend::Cuda && !settings.choose_backing() && globals().peers.need_chunks(ordinal);
+                let settings = if needs_chunks { Settings::new(&["legacy_ipc=1".into()])? } else { settings };
                 same.map_or_else(|| ebbpool_pool::new(&settings, device).inspect(|new| pools.push(new.clone())), Ok)?
             }
         };
         pool.is_default.store(true, Relaxed);
         if device == EBBPOOL_CURRENT_DEVICE {
             globals().choice.get_or_init(|| choice);
+        }
+        if pools.len() > count {
+            drop(pools);
+            globals().peers.grant()?;
         }
         out.write(Arc::into_raw(pool).cast_mut());
         Ok(())
@@ -76,6 +82,6 @@ pub unsafe extern "C" fn ebbpool_set_default_pool(pool: Option<&ebbpool_pool>) -
         // Closing it runs foreign code.
         drop(pools);
         drop(before);
-        Ok(())
+        globals().peers.grant()
     })
 }

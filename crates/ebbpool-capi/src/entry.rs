@@ -8,17 +8,21 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::first_copy;
 use crate::status::{EBBPOOL_OK, Failure, Result, ebbpool_status};
 
-/// Returns what the first copy's function of this name does, unless this is the first copy.
+/// Returns what the first copy's function of this name does, unless this is the first copy. `$lacking` is the result
+/// where that copy has no such function, and `$then` sees any other.
 macro_rules! pass_on {
-    ($name:ident($($argument:ident),*)) => {
+    ($name:ident($($argument:ident),*), $lacking:expr, $then:expr) => {
         static TARGET: $crate::entry::Target = $crate::entry::Target::new();
         if let Some(address) = TARGET.get(concat!(stringify!($name), "\0")) {
+            if address == $crate::entry::Target::LACKING {
+                return $lacking;
+            }
             let mut function = $name as unsafe extern "C" fn($(blank!($argument)),*) -> _;
             // SAFETY: a function keeps its signature and its contract in every release.
-            unsafe {
+            return $then(unsafe {
                 (&raw mut function).cast::<usize>().write(address);
-                return function($($argument),*);
-            }
+                function($($argument),*)
+            });
         }
     };
 }
@@ -32,7 +36,7 @@ macro_rules! blank {
 /// The body of an exported function that returns a status. `$body` may use `?`.
 macro_rules! entry {
     ($name:ident($($argument:ident),*) $body:block) => {{
-        pass_on!($name($($argument),*));
+        pass_on!($name($($argument),*), $crate::status::lacking(stringify!($name)), $crate::status::passed_on);
         $crate::entry::guard(#[inline(always)] || $body)
     }};
 }
@@ -43,6 +47,7 @@ pub struct Target(AtomicUsize);
 impl Target {
     const HERE: usize = 0;
     const UNKNOWN: usize = 1;
+    pub const LACKING: usize = 2;
 
     pub const fn new() -> Self {
         Self(AtomicUsize::new(Self::UNKNOWN))
@@ -60,6 +65,7 @@ impl Target {
     #[cold]
     fn find(&self, name: &str) -> Option<usize> {
         let address = CStr::from_bytes_with_nul(name.as_bytes()).ok().and_then(first_copy::function);
+        let address = address.map(|address| address.max(Self::LACKING));
         self.0.store(address.unwrap_or(Self::HERE), Relaxed);
         address
     }
@@ -84,6 +90,11 @@ pub fn given<T>(argument: Option<T>, name: &str) -> Result<T> {
 #[inline(never)]
 pub fn null(name: &str) -> Failure {
     Failure::invalid(format!("`{name}` is NULL"))
+}
+
+/// The number of a GPU.
+pub fn ordinal(device: i32) -> Result<u32> {
+    u32::try_from(device).map_err(|_| Failure::invalid(format!("{device} is not the number of a GPU")))
 }
 
 /// Writes a result that the caller may not want.

@@ -12,7 +12,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 const THIS_ONE: usize = 0;
 const UNKNOWN: usize = 1;
 
-/// The first copy's function called `name`, unless this is the first copy.
+/// The address of the first copy's function called `name`, unless this is the first copy. It is 0 if that copy is of an
+/// earlier release, and has none.
 pub fn function(name: &CStr) -> Option<usize> {
     static FIRST: AtomicUsize = AtomicUsize::new(UNKNOWN);
     if FIRST.load(Relaxed) == UNKNOWN {
@@ -20,8 +21,9 @@ pub fn function(name: &CStr) -> Option<usize> {
     }
     let handle = Some(FIRST.load(Relaxed)).filter(|&handle| handle != THIS_ONE)?;
     // SAFETY: the handle is never closed.
-    let symbol = unsafe { libc::dlsym(handle as *mut c_void, name.as_ptr()) };
-    (!symbol.is_null()).then_some(symbol as usize)
+    let [symbol, version] = [name, c"ebbpool_version"].map(|name| unsafe { libc::dlsym(handle as _, name.as_ptr()) });
+    // One that the handle finds in another object would work on pools that it does not know.
+    Some(if base_of(symbol) == base_of(version) { symbol as usize } else { 0 })
 }
 
 /// Goes through the loaded objects in the order of their loading, which every copy sees alike.

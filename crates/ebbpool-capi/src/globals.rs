@@ -7,6 +7,7 @@ use ebbpool::internal::ProcessLocal;
 
 use crate::choice::Choice;
 use crate::log::PoolLog;
+use crate::peers::Peers;
 use crate::pools::ebbpool_pool;
 use crate::references::References;
 use crate::status::Result;
@@ -21,6 +22,7 @@ pub struct Globals {
     /// Those to flush at exit.
     pub logs: Mutex<Vec<Weak<PoolLog>>>,
     pub references: References,
+    pub(crate) peers: Peers,
 }
 
 #[inline]

@@ -25,7 +25,7 @@ pub(crate) struct Graphs {
     made: u64,
 }
 
-fn find(pool: &ebbpool_pool, name: ebbpool_graph_pool) -> Result<GraphPool> {
+pub(crate) fn graph_pool_of(pool: &ebbpool_pool, name: ebbpool_graph_pool) -> Result<GraphPool> {
     let found = locked(&pool.graphs).pools.get(&name).cloned();
     found.ok_or_else(|| Failure::invalid(format!("this pool has no graph pool {name}, or has released it")))
 }
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn ebbpool_graph_pool_release(
     entry!(ebbpool_graph_pool_release(pool, graph_pool) {
         let pool = given(pool, "pool")?;
         if !pool.is_inherited() {
-            find(pool, graph_pool)?;
+            graph_pool_of(pool, graph_pool)?;
             locked(&pool.graphs).pools.remove(&graph_pool);
         }
         Ok(())
@@ -99,7 +99,7 @@ pub unsafe extern "C" fn ebbpool_graph_allocate(
         let (pool, out) = (ebbpool_pool::usable(pool)?, given(out, "out")?);
         // SAFETY: the caller's promise.
         let stream = unsafe { pool.streams.get(stream) };
-        out.write(hand_out(pool, size, &stream, find(pool, graph_pool)?.allocate(size as u64, &stream))?);
+        out.write(hand_out(pool, size, &stream, graph_pool_of(pool, graph_pool)?.allocate(size as u64, &stream))?);
         Ok(())
     })
 }
@@ -118,7 +118,7 @@ pub unsafe extern "C" fn ebbpool_graph_allocate_at(
         let pool = ebbpool_pool::usable(pool)?;
         // SAFETY: the caller's promise.
         let stream = unsafe { pool.streams.get(stream) };
-        let block = find(pool, graph_pool)?.allocate_at(pointer as u64, size as u64, &stream);
+        let block = graph_pool_of(pool, graph_pool)?.allocate_at(pointer as u64, size as u64, &stream);
         hand_out(pool, size, &stream, block).map(drop)
     })
 }

@@ -38,6 +38,10 @@ mod memory;
 mod graphs;
 mod hooks;
 
+mod captures;
+mod clients;
+mod peers;
+
 mod blocking;
 
 mod buffers;
@@ -45,6 +49,8 @@ mod contents;
 
 pub use blocking::*;
 pub use buffers::*;
+pub use captures::*;
+pub use clients::*;
 pub use contents::*;
 pub use controls::*;
 pub use default_pools::*;
@@ -53,6 +59,7 @@ pub use graphs::*;
 pub use hooks::*;
 pub use memory::*;
 pub use page::*;
+pub use peers::*;
 pub use pools::*;
 pub use reports::*;
 pub use status::*;

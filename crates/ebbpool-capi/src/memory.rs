@@ -108,7 +108,7 @@ pub unsafe extern "C" fn ebbpool_free_after(
             return Err(Failure::invalid("`count` is 0: list at least the stream that allocated the pointer".into()));
         }
         // SAFETY: the caller's promise.
-        let streams = given((!streams.is_null()).then(|| unsafe { std::slice::from_raw_parts(streams, count) }), "streams")?;
+        let streams = unsafe { streams_at(streams, count) }?;
         free_any(pool, pointer, None, &|block| {
             // SAFETY: the caller's promise.
             let all: Vec<_> = streams.iter().map(|&stream| unsafe { pool.streams.get(stream) }.into_owned()).collect();
@@ -129,6 +129,13 @@ pub unsafe extern "C" fn ebbpool_free_after_device(
         let stream = unsafe { pool.streams.get(std::ptr::null_mut()) };
         free_any(pool, pointer, None, &|block| pool.pool.free_after(block, &stream, After::Device))
     })
+}
+
+/// # Safety
+/// `streams` is null, or has `count` entries.
+pub(crate) unsafe fn streams_at<'a>(streams: *const ebbpool_stream, count: usize) -> Result<&'a [ebbpool_stream]> {
+    // SAFETY: the caller's promise.
+    given((!streams.is_null()).then(|| unsafe { std::slice::from_raw_parts(streams, count) }), "streams")
 }
 
 /// # Safety
@@ -161,7 +168,8 @@ pub(crate) fn hand_out(
     stream: &Stream,
     outcome: ebbpool::Result<Block>,
 ) -> Result<*mut c_void> {
-    pool.log_allocation(&outcome, size as u64, stream);
+    // A client's block may be longer, and its free will say so.
+    pool.log_allocation(&outcome, outcome.as_ref().map_or(size as u64, Block::size), stream);
     let block = outcome?;
     let address = block.address();
     match &pool.log {
@@ -175,7 +183,7 @@ pub(crate) fn hand_out(
 /// A block leaves the table before it is freed, as another thread may then get its address. `on` is the stream to log
 /// the free on, unless that is the one that allocated it.
 #[inline(always)]
-fn free_with(
+pub(crate) fn free_with(
     pool: &ebbpool_pool,
     pointer: *mut c_void,
     on: Option<ebbpool_stream>,

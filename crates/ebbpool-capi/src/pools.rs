@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, RwLock};
 
 use ebbpool::{Backend, Block, Device, HookId, Pool, Size, Stream};
 
+use crate::clients::Clients;
 use crate::entry::{given, report, strings};
 use crate::globals::{globals, locked};
 use crate::graphs::Graphs;
@@ -28,6 +29,9 @@ pub struct ebbpool_pool {
     /// How many hooks there have been, and those that are left.
     pub(crate) hooks: Mutex<(u64, Vec<(u64, HookId)>)>,
     pub(crate) graphs: Mutex<Graphs>,
+    pub(crate) clients: Clients,
+    /// Whether its settings say if it has pages or chunks.
+    pub(crate) backing_is_chosen: bool,
     pub(crate) info: ebbpool_pool_info,
     /// Changes only under the lock of the default pools.
     pub(crate) is_default: AtomicBool,
@@ -52,6 +56,8 @@ impl ebbpool_pool {
             uses: RwLock::default(),
             hooks: Mutex::default(),
             graphs: Mutex::default(),
+            clients: Clients::new(),
+            backing_is_chosen: settings.choose_backing(),
             info,
             is_default: AtomicBool::new(false),
         }))

@@ -1,5 +1,6 @@
 //! The structures that calls fill in. They grow only at their ends, and each call is told the size of the caller's.
 
+use ebbpool::internal::ClientStats;
 use ebbpool::{Compacted, OutOfMemory, Stats, Trimmed};
 
 /// In a field of bytes: there is none, or it is not known.
@@ -60,6 +61,26 @@ impl From<Stats> for ebbpool_stats {
             early_collection_ns: stats.early_collection_time.as_nanos() as u64,
             chunked: stats.chunked.into(),
         }
+    }
+}
+
+/// A client's figures at one moment.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct ebbpool_client_stats {
+    /// The rounded sizes of what it has not freed, and all the memory of its graphs.
+    pub live_bytes: u64,
+    /// What the pool holds, less what is live or cached for others.
+    pub held_bytes: u64,
+    /// The most that has been.
+    pub peak_held_bytes: u64,
+    /// Its own limit, or `EBBPOOL_NONE`.
+    pub limit_bytes: u64,
+}
+
+impl From<ClientStats> for ebbpool_client_stats {
+    fn from(ClientStats { live_bytes, held_bytes, peak_held_bytes, limit_bytes }: ClientStats) -> Self {
+        Self { live_bytes, held_bytes, peak_held_bytes, limit_bytes: limit_bytes.unwrap_or(EBBPOOL_NONE) }
     }
 }
 

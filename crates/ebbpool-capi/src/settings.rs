@@ -64,6 +64,11 @@ impl Settings {
         self.get("limit", size)
     }
 
+    /// Whether they say if the pool has pages or chunks.
+    pub fn choose_backing(&self) -> bool {
+        ["upstream", "legacy_ipc"].iter().any(|name| self.find(name).is_some())
+    }
+
     pub fn tracking(&self) -> Result<bool> {
         Ok(self.get("track", switch)?.unwrap_or(false))
     }

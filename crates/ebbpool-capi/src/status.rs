@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::convert::identity;
 use std::ffi::{CString, c_char};
 
 use ebbpool::{Error, FreeError};
@@ -106,6 +107,25 @@ impl From<FreeError> for Failure {
     }
 }
 
+/// The failure of a call that the first copy of the library has no function for.
+#[cold]
+pub(crate) fn lacking(function: &str) -> ebbpool_status {
+    let why = format!(
+        "this process has loaded an earlier release of ebbpool first, which has the pools and lacks {function}: upgrade \
+         that one"
+    );
+    Failure::new(EBBPOOL_UNAVAILABLE, why).record()
+}
+
+/// Follows a call that the first copy has served. If that failed, the last error is the first copy's.
+#[inline(always)]
+pub(crate) fn passed_on(status: ebbpool_status) -> ebbpool_status {
+    if status != EBBPOOL_OK {
+        let _ = LAST.try_with(RefCell::take);
+    }
+    status
+}
+
 fn last<T>(read: impl FnOnce(&Details) -> T) -> Option<T> {
     LAST.try_with(|last| last.borrow().as_ref().map(|failure| read(&failure.0))).ok()?
 }
@@ -113,21 +133,28 @@ fn last<T>(read: impl FnOnce(&Details) -> T) -> Option<T> {
 /// The library's version, such as "0.1.0".
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_version() -> *const c_char {
-    pass_on!(ebbpool_version());
-    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+    let own = concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast();
+    pass_on!(ebbpool_version(), own, identity);
+    own
 }
 
 /// Why the last call that failed on this thread did. It is never NULL, and lasts until the next one fails.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_last_error() -> *const c_char {
-    pass_on!(ebbpool_last_error());
-    last(|details| details.message.as_ptr()).unwrap_or(c"".as_ptr())
+    if let Some(message) = last(|details| details.message.as_ptr()) {
+        return message;
+    }
+    pass_on!(ebbpool_last_error(), c"".as_ptr(), identity);
+    c"".as_ptr()
 }
 
 /// The figures of that error, if it was `EBBPOOL_OUT_OF_MEMORY`, and else zeros.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_last_out_of_memory(out: *mut ebbpool_out_of_memory, size: usize) {
-    pass_on!(ebbpool_last_out_of_memory(out, size));
+    let lack = last(|details| details.lack);
     // SAFETY: the caller's promise.
-    unsafe { report(out, size, last(|details| details.lack).unwrap_or_default()) };
+    unsafe { report(out, size, lack.unwrap_or_default()) };
+    if lack.is_none() {
+        pass_on!(ebbpool_last_out_of_memory(out, size), Default::default(), identity);
+    }
 }

@@ -55,9 +55,12 @@ pub(crate) struct Streams {
 impl Streams {
     pub fn new(device: &Device) -> Result<Self> {
         // SAFETY: the legacy default stream is never destroyed, and cannot capture.
-        let default = unsafe { Stream::attach(device, 0, Fencing::Lazy) }?;
+        Ok(Self::with_default(unsafe { Stream::attach(device, 0, Fencing::Lazy) }?))
+    }
+
+    pub fn with_default(default: Stream) -> Self {
         let (standing, table) = Default::default();
-        Ok(Self { default, seats: std::array::from_fn(|_| Seat::default()), standing, table })
+        Self { default, seats: std::array::from_fn(|_| Seat::default()), standing, table }
     }
 
     #[inline(always)]
@@ -103,12 +106,30 @@ impl Streams {
     }
 
     unsafe fn get_unseated(&self, value: usize) -> Stream {
-        let attached = || locked(&self.table).get(&value).map(|attached| (*attached.stream).clone());
         // SAFETY: the caller's promise.
-        (self.standing.load(Relaxed) > 0)
-            .then(attached)
-            .flatten()
-            .unwrap_or_else(|| unsafe { Stream::raw(self.device(), value) })
+        self.standing(value).unwrap_or_else(|| unsafe { Stream::raw(self.device(), value) })
+    }
+
+    /// The stream, if it is attached. Only for a table from which none is ever released.
+    pub fn attached(&self, value: usize) -> Option<Stream> {
+        // SAFETY: it is never detached.
+        unsafe { self.seated(value as ebbpool_stream) }.cloned().or_else(|| self.standing(value))
+    }
+
+    fn standing(&self, value: usize) -> Option<Stream> {
+        let attached = || locked(&self.table).get(&value).map(|attached| (*attached.stream).clone());
+        (self.standing.load(Relaxed) > 0).then(attached).flatten()
+    }
+
+    /// Adds a count of another's stream, which `make` gives the first time.
+    pub fn attach(&self, value: usize, make: impl FnOnce() -> ebbpool::Result<Stream>) -> Result<()> {
+        let mut table = locked(&self.table);
+        if let Some(attached) = table.get_mut(&value) {
+            attached.count += 1;
+        } else if value > 1 {
+            self.add(&mut table, make()?, false);
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -203,14 +224,8 @@ pub unsafe extern "C" fn ebbpool_stream_attach(
 ) -> ebbpool_status {
     entry!(ebbpool_stream_attach(pool, stream, flags) {
         let (streams, value, fencing) = (ebbpool_pool::usable(pool)?.streams, stream as usize, fencing(flags)?);
-        let mut table = locked(&streams.table);
-        if let Some(attached) = table.get_mut(&value) {
-            attached.count += 1;
-        } else if value > 1 {
-            // SAFETY: the caller's promise.
-            streams.add(&mut table, unsafe { Stream::attach(streams.device(), value, fencing) }?, false);
-        }
-        Ok(())
+        // SAFETY: the caller's promise.
+        streams.attach(value, || unsafe { Stream::attach(streams.device(), value, fencing) })
     })
 }
 

@@ -6,10 +6,12 @@
 mod adoption;
 mod array;
 mod aside;
+mod client;
 mod contents;
 mod cupy;
 mod default;
 mod dlpack;
+mod driver;
 mod dtype;
 mod hooks;
 mod indexing;
@@ -19,7 +21,6 @@ mod pool;
 mod reference;
 mod status;
 mod stream;
-mod unordered;
 
 use std::ffi::{CStr, OsString};
 
@@ -45,14 +46,15 @@ mod _native {
         adoption::{adopt, devices_in_use},
         array::Array,
         aside::close_helpers,
+        client::{Block, Client},
         contents::{address, copy, fill, read, write},
         cupy::CupyAllocator,
         default::{empty, known_default},
+        driver::{capture_begins, capture_ended, expect_peer_copies, interpose},
         package::{connect, count_scopes},
         pool::{Pool, default_address},
         run_command,
         stream::Stream,
-        unordered::Unordered,
         version,
     };
 }

@@ -112,14 +112,3 @@ pub fn attached(work: impl FnOnce(Python<'_>)) {
         }
     }
 }
-
-/// Drops a reference to an object whose finalizer may run Python.
-pub fn release(object: Bound<'_, PyAny>) {
-    type Plain = unsafe extern "C" fn(*mut PyObject);
-    type Unwinding = unsafe extern "C-unwind" fn(*mut PyObject);
-    // SAFETY: as in `call_object`, and the reference is ours to give up.
-    unsafe {
-        let release = black_box(transmute::<Plain, Unwinding>(ffi::Py_DecRef));
-        park_if_ended(|| release(object.into_ptr()));
-    }
-}

@@ -23,6 +23,10 @@ impl Count {
         unsafe { (self.0 as *const ebbpool_pool).as_ref() }
     }
 
+    pub fn key(&self) -> usize {
+        self.0
+    }
+
     pub fn share(&self, py: Python<'_>) -> PyResult<Self> {
         // SAFETY: the pool is counted.
         check(py, unsafe { ebbpool_pool_retain(self.get()) }).map(|()| Self(self.0))
@@ -63,7 +67,12 @@ pub struct Home {
 /// The `_key` that the default pool of `device` has now.
 #[pyfunction]
 pub fn default_address(py: Python<'_>, device: i32) -> PyResult<usize> {
-    Count::of_default(py, device).map(|count| count.0)
+    // SAFETY: the count is given up at once, and null is ignored.
+    fetch_address(py, |out| unsafe {
+        let status = ebbpool_default_pool(device, Some(&mut *out));
+        let _ = ebbpool_pool_release(out.assume_init());
+        status
+    })
 }
 
 #[derive(FromPyObject)]
@@ -79,11 +88,15 @@ macro_rules! fields {
         vec![$((stringify!($name), report.$name)),*]
     }};
 }
+pub(crate) use fields;
 
-type Fields = Vec<(&'static str, u64)>;
+pub type Fields = Vec<(&'static str, u64)>;
 
 /// Makes a call that fills in a structure.
-fn report<T: Default + Send>(py: Python<'_>, call: impl FnOnce(*mut T, usize) -> ebbpool_status + Send) -> PyResult<T> {
+pub fn report<T: Default + Send>(
+    py: Python<'_>,
+    call: impl FnOnce(*mut T, usize) -> ebbpool_status + Send,
+) -> PyResult<T> {
     fetch(py, |out| call(out.as_mut_ptr(), size_of::<T>()))
 }
 

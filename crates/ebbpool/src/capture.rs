@@ -1,13 +1,17 @@
 //! Announced graph captures: the times in which nothing on a device may record an event or wait for all of it.
 //!
 //! Any stream may join a capture at any moment, and the driver tells nobody. So an announcement is for the whole device.
+//! A device is *watched* if every capture on it is announced, whoever begins it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{PoisonError, Weak};
+use std::sync::{Arc, PoisonError, Weak};
 
+use crate::backend::{RawStream, thread_number};
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::fork::PerProcess;
 use crate::lock::locked;
 use crate::lock::sync::{AtomicBool, AtomicU64, Mutex, RwLock};
 
@@ -17,7 +21,7 @@ pub(crate) trait Listener: Send + Sync {
     fn pause(&self, paused: bool);
 }
 
-/// `state` is taken before any pool's lock, and `whole_device` after.
+/// `state` is taken before any pool's lock, and the others after.
 #[derive(Default)]
 pub(crate) struct Captures {
     state: Mutex<State>,
@@ -26,7 +30,20 @@ pub(crate) struct Captures {
     ends: AtomicU64,
     /// Shared by each wait for the whole device.
     whole_device: RwLock<()>,
+    watched: AtomicBool,
+    /// Where the captures began that were announced by their stream.
+    origins: Mutex<Vec<Origin>>,
 }
+
+struct Origin {
+    stream: RawStream,
+    thread: u64,
+}
+
+/// By ordinal. They are apart from the devices, as a capture may begin before its device is opened.
+static OF_GPUS: PerProcess<BTreeMap<u32, Arc<Captures>>> = PerProcess::new();
+/// A forked child keeps the loaded libraries, and so this too.
+static GPUS_ARE_WATCHED: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
 
 #[derive(Default)]
 struct State {
@@ -43,6 +60,27 @@ type Work = Box<dyn FnMut() -> bool + Send>;
 pub(crate) struct Moment(u64);
 
 impl Captures {
+    pub fn of_gpu(ordinal: u32) -> Arc<Self> {
+        let mut all = OF_GPUS.lock();
+        let captures = all.entry(ordinal).or_default();
+        captures.watched.store(GPUS_ARE_WATCHED.load(Acquire), Release);
+        captures.clone()
+    }
+
+    pub fn watch(&self) {
+        self.watched.store(true, Release);
+    }
+
+    pub fn are_watched(&self) -> bool {
+        self.watched.load(Acquire)
+    }
+
+    /// The streams on which this thread has begun a capture that is still open, as far as is known.
+    pub fn begun_here(&self) -> Vec<RawStream> {
+        let thread = thread_number();
+        locked(&self.origins).iter().filter(|origin| origin.thread == thread).map(|origin| origin.stream).collect()
+    }
+
     #[inline]
     pub fn is_announced(&self) -> bool {
         self.announced.load(Acquire)
@@ -82,6 +120,11 @@ impl Captures {
         if self.is_announced() { Err(Error::Unavailable(why.into())) } else { call() }
     }
 
+    /// As `outside`, for a caller who holds a lock. It gives up where it would wait behind an announcement.
+    pub fn try_outside<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
+        self.whole_device.try_read().ok().filter(|_| !self.is_announced()).map(|_shared| call())
+    }
+
     /// Does `work` now, or else when the last announcement ends. It runs foreign code, so the next cannot be held back
     /// for it. If one begins meanwhile and `work` fails, it is done again after that one.
     pub fn when_over(&self, mut work: Work) {
@@ -113,6 +156,37 @@ impl Captures {
             put_off.into_iter().for_each(|work| self.when_over(work));
         }
     }
+}
+
+/// Promises that every capture on every GPU is announced from now on, and that none is open, or takes that back.
+pub fn watch_gpus(watched: bool) {
+    let all = OF_GPUS.lock();
+    GPUS_ARE_WATCHED.store(watched, Release);
+    all.values().for_each(|captures| captures.watched.store(watched, Release));
+}
+
+/// Announces a capture that this thread is about to begin on `stream`, of GPU `ordinal`. It needs no open device.
+///
+/// # Safety
+/// `stream` must stay alive until [`capture_ended`].
+pub unsafe fn capture_begins(ordinal: u32, stream: usize) {
+    let captures = Captures::of_gpu(ordinal);
+    captures.count(true);
+    // SAFETY: the caller's promise.
+    locked(&captures.origins).push(Origin { stream: unsafe { RawStream::new(stream) }, thread: thread_number() });
+}
+
+/// Undoes one [`capture_begins`] for `stream`, and says whether there was any.
+pub fn capture_ended(stream: usize) -> bool {
+    let is_it = |origin: &Origin| {
+        origin.stream.value() == stream && (stream != RawStream::PER_THREAD || origin.thread == thread_number())
+    };
+    let remove = |captures: &&Arc<Captures>| {
+        let mut origins = locked(&captures.origins);
+        origins.iter().rposition(is_it).map(|index| origins.remove(index)).is_some()
+    };
+    let found = OF_GPUS.lock().values().find(remove).cloned();
+    found.map(|captures| captures.count(false)).is_some()
 }
 
 /// Lets any stream of a device capture a graph, until it is dropped. See [`Device::announce_capture`].

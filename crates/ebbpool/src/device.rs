@@ -48,7 +48,7 @@ struct Opened {
     total: u64,
     clock: Clock,
     process: Process,
-    captures: Captures,
+    captures: Arc<Captures>,
 }
 
 impl Device {
@@ -61,7 +61,7 @@ impl Device {
             let cuda = Cuda::open(ordinal)?;
             clock::stop_tasks_at_exit();
             let (name, page, total) = (cuda.name.clone(), cuda.page, cuda.memory()?.total_bytes);
-            Ok(Self::new(Arc::new(cuda), Backend::Cuda, name, page, total, Clock::Real))
+            Ok(Self::new(Arc::new(cuda), Backend::Cuda, name, page, [total; 2], Clock::Real, Captures::of_gpu(ordinal)))
         })
     }
 
@@ -70,19 +70,10 @@ impl Device {
     pub fn host() -> Result<Self> {
         open_once(Backend::Host, 0, || {
             let host = Host::open()?;
-            let (capacity, total) = (host.capacity(), host.memory()?.total_bytes);
-            let (driver, name, page, clock) = (Arc::new(host), "host memory".into(), host::PAGE, Clock::Real);
-            Ok(Self(Arc::new(Opened {
-                driver,
-                backend: Backend::Host,
-                name,
-                page,
-                capacity,
-                total,
-                clock,
-                process: Process::current(),
-                captures: Captures::default(),
-            })))
+            let (sizes, captures) = ([host.capacity(), host.memory()?.total_bytes], Arc::<Captures>::default());
+            // It has no graphs, so there is no capture to miss.
+            captures.watch();
+            Ok(Self::new(Arc::new(host), Backend::Host, "host memory".into(), host::PAGE, sizes, Clock::Real, captures))
         })
     }
 
@@ -97,20 +88,12 @@ impl Device {
         backend: Backend,
         name: String,
         page: u64,
-        total: u64,
+        [capacity, total]: [u64; 2],
         clock: Clock,
+        captures: Arc<Captures>,
     ) -> Self {
-        Self(Arc::new(Opened {
-            driver,
-            backend,
-            name,
-            page,
-            capacity: total,
-            total,
-            clock,
-            process: Process::current(),
-            captures: Captures::default(),
-        }))
+        let process = Process::current();
+        Self(Arc::new(Opened { driver, backend, name, page, capacity, total, clock, process, captures }))
     }
 
     /// Which backend this is.
@@ -139,6 +122,13 @@ impl Device {
     #[inline]
     pub fn is_inherited(&self) -> bool {
         !self.process().is_current()
+    }
+
+    /// Whether some other GPU cannot be given access to the memory of GPU `ordinal`. For the C interface, and not part of
+    /// this crate's.
+    #[doc(hidden)]
+    pub fn has_isolated_peer(ordinal: u32) -> bool {
+        cuda::has_isolated_peer(ordinal)
     }
 
     /// The number of the GPU whose context is current on this thread, or 0 if none is.

@@ -66,10 +66,13 @@ pub use stream::{Fencing, Stream};
 /// item that the documentation hides.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::capture::{capture_begins, capture_ended, watch_gpus};
     pub use crate::fork::ProcessLocal;
     pub use crate::lock::BiasedLock;
+    pub use crate::pool::{Client, ClientStats};
     pub use crate::resource::Log;
     pub use crate::size::Bytes;
+    pub use crate::stream::Reuse;
 }
 
 /// The manual's programs are doctests.

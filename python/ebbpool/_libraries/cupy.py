@@ -7,11 +7,10 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from .. import _calls, _native
-from .._default import default_pool
+from .. import _native
 from .._errors import OutOfMemoryError
 from . import no_ipc_handle, require_version
-from .cupy_pool import memory_pool
+from .cupy_pool import Clients, memory_pool
 
 _PER_THREAD_STREAM = 2
 _INVALID_VALUE = 1
@@ -22,19 +21,19 @@ def install(module: ModuleType) -> None:
     cuda = module.cuda
     if cuda.runtime.is_hip:
         return
+    _native.expect_peer_copies()
+    clients = Clients(module.get_default_memory_pool())
     allocator = _native.CupyAllocator(
         SimpleNamespace(
             current_device=cuda.runtime.getDevice,
             current_stream=cuda.get_current_stream,
-            external_stream=getattr(cuda, "ExternalStream", ()),
-            foreign_owner="_foreign_stream_ref" if hasattr(cuda.Stream, "from_external") else None,
             unowned_memory=cuda.UnownedMemory,
             memory_pointer=cuda.MemoryPointer,
-            first_use=functools.partial(_share, cuda.runtime, set()),
+            client=clients.of,
             translate=functools.partial(_translate, cuda.memory.OutOfMemoryError),
         )
     )
-    pool = memory_pool(module, allocator)
+    pool = memory_pool(module, allocator, clients)
     cuda.set_allocator(allocator)
     vars(module)["_default_memory_pool"] = pool
     _announce_captures(cuda)
@@ -49,16 +48,8 @@ def _translate(lack: Callable[[int, int, int], Exception], error: Exception) -> 
     return theirs
 
 
-def _share(runtime: Any, used: set[int], device: int) -> None:
-    """CuPy's kernels may read a peer's arrays, and its own request covers only `cudaMalloc`'s."""
-    used.add(device)
-    for other in used - {device}:
-        for owner, peer in ((device, other), (other, device)):
-            if runtime.deviceCanAccessPeer(peer, owner):
-                _calls.share_with(default_pool(owner), peer)
-
-
 def _announce_captures(cuda: Any) -> None:
+    """The driver tells the pools too, but only where the package got in front of it."""
     base = next(kind for kind in cuda.Stream.__mro__ if "begin_capture" in vars(kind))
     begin, end = base.begin_capture, base.end_capture
     # What takes back each announcement. It also runs if the stream dies in mid-capture.
@@ -69,9 +60,9 @@ def _announce_captures(cuda: Any) -> None:
 
     @functools.wraps(begin)
     def begin_capture(self: Any, *arguments: object, **options: object) -> object:
-        pool = default_pool(self.device_id if self.device_id >= 0 else cuda.runtime.getDevice())
-        _calls.announce_capture(pool)
-        ending = weakref.finalize(self, _calls.end_announcement, pool)
+        device = self.device_id if self.device_id >= 0 else cuda.runtime.getDevice()
+        _native.capture_begins(device, self.ptr)
+        ending = weakref.finalize(self, _native.capture_ended, self.ptr)
         ending.atexit = False
         try:
             result = begin(self, *arguments, **options)

@@ -1,4 +1,4 @@
-"""Numba: an external memory manager. It is told of no stream, so a free fences the whole device."""
+"""Numba: an external memory manager. It is told of no stream, so a free is after the whole device."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 
 from .._default import default_pool
 from .._errors import Error, OutOfMemoryError
-from .._native import Stream, Unordered
+from .._native import Block, Client
 from . import no_ipc_handle, require_version
 
 # Frees wait until there are this many, or this much. So they never keep much from other libraries.
@@ -36,10 +36,10 @@ class _Frees:
     """Blocks that Numba is done with. It has no lock, as finalizers call it, from inside it too."""
 
     def __init__(self) -> None:
-        self._blocks: list[Unordered] = []
+        self._blocks: list[Block] = []
         self._holds: list[None] = []
 
-    def add(self, block: Unordered) -> None:
+    def add(self, block: Block) -> None:
         self._blocks.append(block)
         blocks = self._blocks[:_BATCH_COUNT]
         if len(blocks) >= _BATCH_COUNT or sum(each.size for each in blocks) >= _BATCH_BYTES:
@@ -69,7 +69,7 @@ class _Manager:
     def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options)
         self._frees = _Frees()
-        self._stream: Stream | None = None
+        self._flushes_on_failure = False
 
     @property
     def _numba(self) -> Any:
@@ -80,11 +80,11 @@ class _Manager:
 
     def memalloc(self, size: int) -> Any:
         driver, pool = self._driver, default_pool(int(self.context.device.id))
-        if self._stream is None:
-            self._stream, frees = Stream(pool), self._frees
+        if not self._flushes_on_failure:
+            self._flushes_on_failure, frees = True, self._frees
             pool.on_out_of_memory(lambda _: frees.flush())
         try:
-            block = Unordered(pool, size, self._stream)
+            block = Client(pool, "numba", after_device=True).allocate(size, 0)
         except OutOfMemoryError as error:
             code = driver.binding.CUresult.CUDA_ERROR_OUT_OF_MEMORY
             raise driver.CudaAPIError(code, f"CUDA_ERROR_OUT_OF_MEMORY: {error}") from error

@@ -13,6 +13,7 @@ mod whole;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
 use crate::lock::sync::thread_local;
@@ -159,7 +160,21 @@ pub(crate) trait Driver: WholeDriver + Send + Sync {
     fn record(&self, event: &Event, stream: RawStream) -> Result<()>;
     /// Records it behind the work of every stream, destroyed ones too. Older drivers cannot.
     fn record_device(&self, event: &Event) -> Result<()>;
+    fn can_record_device(&self) -> bool {
+        true
+    }
     fn has_passed(&self, event: &Event) -> Result<bool>;
+    /// Blocks the calling thread until the event has passed, for at most `timeout`, and says whether it has.
+    fn passes_within(&self, event: &Event, timeout: Duration) -> Result<bool> {
+        let deadline = Instant::now() + timeout;
+        loop {
+            let (is_last, passed) = (Instant::now() >= deadline, self.has_passed(event)?);
+            if passed || is_last {
+                return Ok(passed);
+            }
+            std::thread::yield_now();
+        }
+    }
     /// Makes later work on `stream` wait for the event as it is recorded now.
     fn wait(&self, stream: RawStream, event: &Event) -> Result<()>;
     /// Blocks the calling thread.

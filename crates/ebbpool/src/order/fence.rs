@@ -1,123 +1,15 @@
-//! Fences: points on a stream after which the memory freed before them is safe for anyone.
-//!
-//! While a capture is announced, no event may be recorded. Fences are then *promised*: they share one event, which is
-//! recorded behind the whole device at the end.
+//! Fences: points on a stream, or on all streams, after which the memory freed before them is safe for anyone.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use super::Tenant;
-use crate::backend::{Await, Event, RawStream};
+use super::events::{Events, Loan};
+use crate::backend::{Await, Driver, Event, RawStream};
 use crate::error::Result;
-use crate::lock::locked;
-use crate::lock::sync::{AtomicBool, Mutex};
+use crate::lock::sync::AtomicBool;
 use crate::meter::Meter;
-
-/// Unused events beyond this many are destroyed.
-const SPARE_EVENTS: usize = 256;
-
-/// One pool's supply of events.
-pub(crate) struct Events {
-    meter: Arc<Meter>,
-    spare: Mutex<Vec<Event>>,
-    paused: AtomicBool,
-    /// What fences share while `paused`.
-    promise: Mutex<Option<Promise>>,
-}
-
-type Promise = Arc<OnceLock<Loan>>;
-
-impl Events {
-    pub fn new(meter: Arc<Meter>) -> Arc<Self> {
-        Arc::new(Self { meter, spare: Mutex::default(), paused: AtomicBool::new(false), promise: Mutex::default() })
-    }
-
-    pub fn is_paused(&self) -> bool {
-        self.paused.load(Acquire)
-    }
-
-    pub fn pause(&self) {
-        *locked(&self.promise) = Some(Promise::default());
-        self.paused.store(true, Release);
-    }
-
-    /// Keeps the promise, if any fence has it.
-    pub fn resume(self: &Arc<Self>) {
-        let promise = locked(&self.promise).take();
-        self.paused.store(false, Release);
-        promise.filter(|promise| Arc::strong_count(promise) > 1).map(|promise| promise.set(Loan::on_device(self)));
-    }
-
-    /// Whether `stream` is known to need no event.
-    pub(super) fn is_idle(&self, stream: RawStream) -> bool {
-        !self.is_paused() && self.meter.fence_call().is_idle(stream).unwrap_or(false)
-    }
-}
-
-impl Drop for Events {
-    fn drop(&mut self) {
-        for event in locked(&self.spare).drain(..) {
-            // If the driver will not take it back, there is nobody left to tell.
-            let _ = self.meter.fence_call().destroy_event(event);
-        }
-    }
-}
-
-/// An event on loan from the supply. A stream that waits for it is not affected by its next use.
-pub(super) struct Loan {
-    event: Option<Event>,
-    promise: Option<Promise>,
-    events: Arc<Events>,
-}
-
-impl Loan {
-    pub fn new(events: &Arc<Events>) -> Result<Self> {
-        if let Some(promise) = events.is_paused().then(|| locked(&events.promise).clone()).flatten() {
-            return Ok(Self { event: None, promise: Some(promise), events: events.clone() });
-        }
-        let spare = locked(&events.spare).pop();
-        let event = spare.map_or_else(|| events.meter.fence_call().create_event(), Ok)?;
-        Ok(Self { event: Some(event), promise: None, events: events.clone() })
-    }
-
-    /// No event, where none could be recorded. Only a wait for the whole device can stand in for it.
-    pub fn none(events: &Arc<Events>) -> Self {
-        Self { event: None, promise: None, events: events.clone() }
-    }
-
-    /// Behind everything queued on the device so far.
-    pub fn on_device(events: &Arc<Events>) -> Self {
-        let record =
-            |loan: &Self| loan.event.iter().all(|event| events.meter.fence_call().record_device(event).is_ok());
-        Self::new(events).ok().filter(record).unwrap_or_else(|| Self::none(events))
-    }
-
-    /// Whether it may be recorded again now.
-    pub fn can_record(&self) -> bool {
-        self.event.is_some() && !self.events.is_paused()
-    }
-
-    fn event(&self) -> Option<&Event> {
-        self.event.as_ref().or_else(|| self.promise.as_ref()?.get()?.event.as_ref())
-    }
-
-    pub fn record(&self, stream: RawStream) -> Result<()> {
-        self.event.as_ref().map_or(Ok(()), |event| self.events.meter.fence_call().record(event, stream))
-    }
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        let Some(event) = self.event.take() else { return };
-        let mut spare = locked(&self.events.spare);
-        if spare.len() < SPARE_EVENTS {
-            spare.push(event);
-        } else {
-            drop(spare);
-            let _ = self.events.meter.fence_call().destroy_event(event);
-        }
-    }
-}
 
 /// A point on one stream. It never changes, and it outlives the stream.
 #[derive(Clone)]
@@ -136,6 +28,17 @@ impl Fence {
         Self(Arc::new(Point { tenant, serial, loan, passed: AtomicBool::new(false) }))
     }
 
+    /// Behind everything queued so far on any stream that can reach the pool's memory. Only `tenant` need not wait for it.
+    pub fn handover(tenant: Tenant, events: &Arc<Events>) -> Self {
+        let (serial, loan) = events.handover();
+        Self::new(tenant, serial, loan)
+    }
+
+    /// Behind everything queued on `stream` so far, for a `tenant` that has no timeline. Callers must take turns.
+    pub fn on_stream(tenant: Tenant, stream: RawStream, events: &Arc<Events>) -> Result<Self> {
+        Loan::on_stream(events, stream).map(|loan| Self::new(tenant, events.next_serial(), loan))
+    }
+
     pub fn tenant(&self) -> Tenant {
         self.0.tenant
     }
@@ -152,45 +55,57 @@ impl Fence {
 
     /// Whether the driver can be asked about it. If not, only a wait passes it.
     pub fn has_event(&self) -> bool {
-        self.0.loan.event().is_some()
+        self.0.loan.recorded().is_some()
     }
 
     /// Whether nothing can wait for it until a capture is over: it is recorded only then, or needs the whole device.
     pub fn is_promised(&self) -> bool {
-        !self.has_event() && (self.0.loan.events.is_paused() || self.meter().device.captures().is_announced())
+        !self.has_event() && self.0.loan.supply().is_capturing()
+    }
+
+    /// Whether `order_before` leaves the waiting to the stream, and so returns at once.
+    pub fn can_be_queued(&self) -> bool {
+        self.known_passed() || self.0.loan.recorded().is_some_and(|events| events.count() <= 1)
     }
 
     /// Asks the driver. A failed query counts as "not yet": waiting is always safe, and reports the error.
     pub fn poll(&self) -> bool {
-        let ask = |event| self.meter().fence_call().has_passed(event).unwrap_or(false);
-        if !self.known_passed() && self.0.loan.event().is_some_and(ask) {
+        self.ask(|driver, event| driver.has_passed(event))
+    }
+
+    /// As `poll`, but gives each device up to `timeout` to get there.
+    pub fn passes_within(&self, timeout: Duration) -> bool {
+        self.ask(|driver, event| driver.passes_within(event, timeout))
+    }
+
+    fn ask(&self, has_passed: impl Fn(&dyn Driver, &Event) -> Result<bool>) -> bool {
+        let ask = |(meter, event): (&Meter, _)| has_passed(meter.fence_call(), event).unwrap_or(false);
+        if !self.known_passed() && self.0.loan.recorded().is_some_and(|mut events| events.all(ask)) {
             self.0.passed.store(true, Release);
         }
         self.known_passed()
     }
 
-    /// Makes later work on `stream` run after this point.
+    /// Makes later work on `stream` run after this point. Unless it `can_be_queued`, the calling thread waits.
     pub fn order_before(&self, stream: RawStream) -> Result<()> {
-        match self.0.loan.event() {
-            Some(event) if !self.known_passed() => self.meter().fence_call().wait(stream, event),
-            _ => self.synchronize(),
+        match self.0.loan.recorded().filter(|_| !self.known_passed() && self.can_be_queued()) {
+            Some(mut events) => events.try_for_each(|(meter, event)| meter.fence_call().wait(stream, event)),
+            None => self.synchronize(),
         }
     }
 
     /// Blocks the calling thread until it has passed.
     pub fn synchronize(&self) -> Result<()> {
         if !self.known_passed() {
-            match self.0.loan.event() {
-                Some(event) => self.meter().fence_call().synchronize(Await::Event(event))?,
-                None => self.meter().synchronize_device()?,
+            match self.0.loan.recorded() {
+                Some(mut events) => {
+                    events.try_for_each(|(meter, event)| meter.fence_call().synchronize(Await::Event(event)))?;
+                }
+                None => self.0.loan.supply().synchronize_all()?,
             }
             self.0.passed.store(true, Release);
         }
         Ok(())
-    }
-
-    fn meter(&self) -> &Meter {
-        &self.0.loan.events.meter
     }
 }
 
@@ -212,14 +127,15 @@ impl Fences {
         self.0.len() == other.0.len() && self.iter().all(|a| other.iter().any(|b| a.tenant() == b.tenant()))
     }
 
+    /// Whether they are the same points.
+    pub fn same_points(&self, other: &Self) -> bool {
+        self.0.len() == other.0.len() && self.iter().all(|a| other.iter().any(|b| a.covers(b) && b.covers(a)))
+    }
+
     /// Forgets the fences that `has_passed` accepts, and says whether that was all of them.
     pub fn settle(&mut self, mut has_passed: impl FnMut(&Fence) -> bool) -> bool {
         self.0.retain(|fence| !has_passed(fence));
         self.0.is_empty()
-    }
-
-    pub fn synchronize(&self) -> Result<()> {
-        self.iter().try_for_each(Fence::synchronize)
     }
 }
 

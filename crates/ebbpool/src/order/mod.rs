@@ -3,49 +3,41 @@
 //! A free is ordered on its stream, so that stream may reuse the memory at once. Any other must be behind
 //! a fence recorded after the free. A [`Timeline`] is where one stream's fences come from.
 
+mod events;
 mod fence;
 mod slot;
+mod tenant;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-use fence::Loan;
-pub(crate) use fence::{Events, Fence, Fences};
+pub(crate) use events::Events;
+use events::Loan;
+pub(crate) use fence::{Fence, Fences};
 pub(crate) use slot::Slot;
+pub(crate) use tenant::{ClientId, Tenant};
 
 use crate::backend::RawStream;
 use crate::error::Result;
 
-/// One stream as one pool knows it: its slot, and a serial number that tells the slot's streams apart.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Tenant(u64);
-
-impl Tenant {
-    const SLOT_BITS: u32 = 20;
-    pub const SLOTS: usize = 1 << Self::SLOT_BITS;
-    /// No stream. Serial numbers start at 1.
-    pub const NONE: Self = Self(0);
-    /// All streams at once.
-    pub const DEVICE: Self = Self(u64::MAX);
-
-    /// No stream: the block is in a graph pool.
-    pub const GRAPH: Self = Self(u64::MAX - 1);
-
-    pub fn new(slot: usize, serial: u64) -> Self {
-        Self(serial << Self::SLOT_BITS | slot as u64)
-    }
-
-    pub fn slot(self) -> usize {
-        self.0 as usize % Self::SLOTS
-    }
+/// How a timeline gets a fence behind its frees.
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    /// Its user calls `mark` after each free.
+    Marks,
+    /// It records on this stream, on demand.
+    Stream(RawStream),
+    /// Any stream may have used the memory, so each fence is a hand-over.
+    AllStreams,
+    /// Its memory has no work by the time that it is free.
+    Idle,
 }
 
 /// The source of one stream's fences.
 pub(crate) struct Timeline {
     tenant: Tenant,
-    /// The stream, only if we may touch it outside the calls that pass it.
-    lazy: Option<RawStream>,
+    source: Source,
     events: Arc<Events>,
     /// The latest mark, while no fence shares it and so it may be recorded again.
     open: Option<Loan>,
@@ -54,18 +46,17 @@ pub(crate) struct Timeline {
 }
 
 impl Timeline {
-    /// With a `lazy` stream, fences are recorded on demand. Without, its user calls `mark` after each free.
-    pub fn new(tenant: Tenant, lazy: Option<RawStream>, events: Arc<Events>) -> Self {
-        Self { tenant, lazy, events, open: None, last: None, serial: 0 }
+    pub fn new(tenant: Tenant, source: Source, events: Arc<Events>) -> Self {
+        Self { tenant, source, events, open: None, last: None, serial: 0 }
     }
 
     /// Makes the next fence cover everything queued on `stream` so far.
     #[inline]
     pub fn mark(&mut self, stream: RawStream) -> Result<()> {
-        match &self.open {
-            _ if self.lazy.is_some() => Ok(()),
-            Some(loan) if loan.can_record() => loan.record(stream),
-            _ => self.record(stream).map(|loan| self.open = Some(loan)),
+        match (self.source, &self.open) {
+            (Source::Marks, Some(loan)) if loan.can_record() => loan.record(stream),
+            (Source::Marks, _) => Loan::on_stream(&self.events, stream).map(|loan| self.open = Some(loan)),
+            _ => Ok(()),
         }
     }
 
@@ -74,32 +65,28 @@ impl Timeline {
     /// This cannot fail, as its callers have memory in hand that must go somewhere. If the driver refuses
     /// the event, the fence is one that waits for the whole device.
     pub fn fence(&mut self) -> Option<Fence> {
-        match (self.lazy, self.open.take()) {
-            (Some(stream), _) if self.events.is_idle(stream) => None,
-            (Some(stream), _) => Some(self.fence_now(stream)),
-            (None, Some(loan)) => Some(self.close(loan)),
-            (None, None) => self.last.clone(),
+        match (self.source, self.open.take()) {
+            (Source::Marks, Some(loan)) => Some(self.close(loan)),
+            (Source::Marks, None) => self.last.clone(),
+            (Source::Stream(stream), _) => (!self.events.is_idle(stream)).then(|| self.fence_now(stream)),
+            (Source::AllStreams, _) => Some(Fence::handover(self.tenant, &self.events)),
+            (Source::Idle, _) => None,
         }
     }
 
-    /// As `fence`, behind everything queued on `stream` so far.
+    /// As `fence`, behind everything queued on `stream` so far. Not for a client's timeline.
     pub fn fence_now(&mut self, stream: RawStream) -> Fence {
         self.open = None;
-        self.close(self.record(stream).unwrap_or_else(|_| Loan::none(&self.events)))
+        self.close(Loan::on_stream(&self.events, stream).unwrap_or_else(|_| Loan::none(&self.events)))
     }
 
     /// As `fence`, behind everything queued on the device so far.
     pub fn fence_device(&mut self) -> Fence {
-        self.close(Loan::on_device(&self.events))
+        self.close(Loan::on_device(&self.events).unwrap_or_else(|| Loan::none(&self.events)))
     }
 
     fn close(&mut self, loan: Loan) -> Fence {
         self.serial += 1;
         self.last.insert(Fence::new(self.tenant, self.serial, loan)).clone()
-    }
-
-    fn record(&self, stream: RawStream) -> Result<Loan> {
-        let loan = Loan::new(&self.events)?;
-        loan.record(stream).map(|()| loan)
     }
 }

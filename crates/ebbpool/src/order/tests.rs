@@ -25,7 +25,7 @@ impl Rig {
 
     /// A timeline that has to be marked.
     fn timeline(&self, slot: usize) -> Timeline {
-        Timeline::new(Tenant::new(slot, 1), None, self.events.clone())
+        Timeline::new(Tenant::new(slot, 1), Source::Marks, self.events.clone())
     }
 
     /// Whether `fence` passes once all work has run that is not behind a gate.
@@ -116,7 +116,7 @@ fn marks_share_one_event_until_a_fence_takes_it() {
 #[test]
 fn a_lazy_stream_is_not_marked_and_has_a_fence_only_while_it_is_busy() {
     let rig = Rig::new();
-    let mut timeline = Timeline::new(Tenant::new(0, 1), Some(rig.raw()), rig.events.clone());
+    let mut timeline = Timeline::new(Tenant::new(0, 1), Source::Stream(rig.raw()), rig.events.clone());
     assert_eq!(rig.calls_in(|| timeline.mark(rig.raw()).unwrap()), 0);
     assert!(timeline.fence().is_none());
     let _gate = rig.sim.gate(&rig.stream).unwrap();

@@ -1,7 +1,7 @@
 //! Driver calls that must be made in order, and that wait here for as long as the driver refuses them.
 
 use super::Pages;
-use crate::backend::Handle;
+use crate::backend::{Await, Handle, RawStream};
 use crate::error::{Error, Result};
 use crate::range::Range;
 
@@ -19,7 +19,8 @@ pub(super) enum Chore {
         home: u64,
     },
     Grant(Range),
-    Synchronize,
+    /// Waits for the copies of a split, which are the only work on their stream.
+    Synchronize(RawStream),
 }
 
 impl Pages {
@@ -34,7 +35,7 @@ impl Pages {
                     Chore::Release(handle) => self.meter.memory_call().release(handle),
                     Chore::Restore { at, home } => self.meter.memory_call().map(*at, &self.handles[home].handle),
                     Chore::Grant(range) => self.grant(*range),
-                    Chore::Synchronize => self.meter.synchronize_device(),
+                    Chore::Synchronize(stream) => self.meter.fence_call().synchronize(Await::Stream(*stream)),
                 }
             };
             if let Err(cause) = done {

@@ -27,7 +27,8 @@ impl Pages {
     /// the rest. Returns the views that showed the old one. After an error, the old one is as it was.
     ///
     /// # Safety
-    /// No work may use the handle's memory meanwhile, and none may ever use the pages that are not kept.
+    /// No work may use the handle's memory meanwhile, and none may ever use the pages that are not kept. `stream`
+    /// must outlive these pages.
     pub unsafe fn split(&mut self, home: Range, kept: &[Range], stream: RawStream) -> Result<Vec<ViewId>> {
         self.do_chores()?;
         let mut parts = Vec::new();
@@ -65,7 +66,7 @@ impl Pages {
         // SAFETY: both ranges are mapped, and no other work uses them.
         (parts.iter().try_for_each(|part| unsafe { self.meter.memory_call().submit(copy(part), stream) }))
             .and_then(|()| self.meter.fence_call().synchronize(Await::Stream(stream)))
-            .inspect_err(|_| self.chores.push_back(Chore::Synchronize))
+            .inspect_err(|_| self.chores.push_back(Chore::Synchronize(stream)))
     }
 
     /// Maps `parts` wherever the old handle is mapped, or else lists the chores that put it back.

@@ -4,11 +4,13 @@
 //! before the timeline's next fence. An arena outlives its stream: the blocks still live stay in its heap, and
 //! the next stream in the slot moves in beside them.
 
+use std::sync::Arc;
+
 use crate::backend::{RawStream, StreamId};
 use crate::block::{Block, Issuer};
 use crate::error::Result;
-use crate::order::{Fence, Tenant, Timeline};
-use crate::stream::Stream;
+use crate::order::{Events, Fence, Tenant, Timeline};
+use crate::stream::{Reuse, Stream};
 
 use super::heap::{Heap, Placed};
 use super::ration::Takings;
@@ -30,6 +32,9 @@ pub(super) struct Tenancy {
     pub timeline: Timeline,
     /// Each free gets a fence of its own, so freed ranges must not merge in the heap.
     pub fences_every_free: bool,
+    pub reuse: Reuse,
+    /// Whether a hand-over can be recorded at any later time, and so need not be at the free.
+    pub is_watched: bool,
     pub takings: Takings,
     /// The thread that last missed on it.
     pub thread: u64,
@@ -57,6 +62,10 @@ pub(super) struct Arena {
     pub heap: Heap,
     /// The pool is above its soft limit, so a free may have to release memory.
     pub sheds: bool,
+    /// A client's free only has to be listed in `deferred`.
+    pub defers_warm: bool,
+    /// The most that the tally's live bytes may be under its client's limit. The pressure mark is never above it.
+    quota: i64,
     /// What the warm keys are, when nothing is in the way.
     pub key: u64,
     /// A capture is announced, so every call must ask whether its stream is in it.
@@ -80,6 +89,8 @@ impl Arena {
             tally: Tally::default(),
             heap: Heap::new(),
             sheds: false,
+            defers_warm: false,
+            quota: i64::MAX,
             key: Stream::NO_KEY,
             paused: false,
             looks_left: 0,
@@ -97,7 +108,23 @@ impl Arena {
     pub fn pause(&mut self, paused: bool) {
         self.paused = paused;
         self.warm_key = if paused { Stream::NO_KEY } else { self.key };
-        self.warm_free_key = if self.sheds { Stream::NO_KEY } else { self.warm_key };
+        let free_key = if self.sheds { Stream::NO_KEY } else { self.warm_key };
+        let deferring = self.tenancy.as_ref().filter(|tenancy| tenancy.reuse == Reuse::AfterDevice);
+        self.warm_free_key = if deferring.is_some() { Stream::NO_KEY } else { free_key };
+        self.defers_warm = free_key != Stream::NO_KEY && deferring.is_some_and(|tenancy| tenancy.is_watched);
+    }
+
+    pub fn set_quota(&mut self, quota: i64) {
+        self.quota = quota;
+        self.set_pressure_mark(self.pressure_mark);
+    }
+
+    pub fn set_pressure_mark(&mut self, mark: i64) {
+        self.pressure_mark = mark.min(self.quota);
+    }
+
+    pub fn exceeds_quota(&self, size: u64) -> bool {
+        self.tally.live.wrapping_add(size as i64) > self.quota
     }
 
     #[inline(always)]
@@ -183,6 +210,11 @@ impl Arena {
         self.tenancy.as_ref().is_some_and(|tenancy| tenancy.fences_every_free)
     }
 
+    /// The stream that allocated `block`, if it is still here and may be touched at any time.
+    pub fn lasting_stream_of(&self, block: &Block) -> Option<RawStream> {
+        self.tenancy.as_ref().filter(|_| self.issued(block))?.stream
+    }
+
     /// Makes the next fence cover all that is now queued on `stream`, which is the tenant.
     pub fn mark(&mut self, stream: RawStream) -> Result<()> {
         self.tenancy.as_mut().map_or(Ok(()), |tenancy| tenancy.timeline.mark(stream))
@@ -199,9 +231,14 @@ impl Arena {
         Some(tenancy.timeline.fence_now(tenancy.stream?))
     }
 
-    /// A fence behind whatever used the memory before `tenant` was given it.
-    pub fn fence_of(&mut self, tenant: Tenant) -> Option<Fence> {
-        if tenant == self.tenant { self.fence() } else { self.former.iter().find(|f| f.tenant() == tenant).cloned() }
+    /// A fence behind whatever used the memory before `tenant` was given it, and for a client behind any use since.
+    pub fn fence_of(&mut self, tenant: Tenant, events: &Arc<Events>) -> Option<Fence> {
+        let keeps_its_own = self.tenancy.as_ref().is_some_and(|tenancy| tenancy.reuse == Reuse::OnStream);
+        match tenant == self.tenant {
+            true if keeps_its_own => self.fence(),
+            _ if tenant.hands_over() => Some(Fence::handover(Tenant::DEVICE.of(tenant.client()), events)),
+            _ => self.former.iter().find(|fence| fence.tenant() == tenant).cloned(),
+        }
     }
 
     pub fn bookkeeping_bytes(&self) -> usize {

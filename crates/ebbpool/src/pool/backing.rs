@@ -43,8 +43,8 @@ impl Central {
 
     /// Backs the vacant `range` with new pages, which are then ready for any stream. `None` if the device is full:
     /// another process may get there first, and the driver keeps some of what it calls free.
-    pub fn grow(&mut self, class: Class, range: Range, demand: u64) -> Result<Option<Range>> {
-        match self.pages.grow(range, self.policy.handle_len(class, demand)) {
+    pub fn grow(&mut self, class: Class, range: Range, handle_len: u64) -> Result<Option<Range>> {
+        match self.pages.grow(range, handle_len) {
             Err(error) if error.is_device_full() => return Ok(None),
             grown => grown?,
         }

@@ -7,6 +7,7 @@ use crate::block::Issuer;
 use crate::capture::Listener;
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::fit::GRAIN;
 use crate::lock::enable_bias;
 use crate::lock::sync::Mutex;
 use crate::meter::Meter;
@@ -146,9 +147,10 @@ impl PoolBuilder {
         enable_bias();
         let (meter, arenas, issuer) = (Arc::new(Meter::new(self.device)), Arenas::new(), Issuer::new()?);
         let central = Mutex::new(Central::new(meter.clone(), policy, self.shareable));
-        let (transferred, alarm, hooks, side_stream) = Default::default();
+        let (transferred, alarm, hooks, side_stream, copy_stream) = Default::default();
         let shared = Arc::new(Shared {
             side_stream,
+            copy_stream,
             process,
             hooks,
             issuer,
@@ -238,10 +240,10 @@ fn take_initial(shared: &Shared, policy: Policy) -> Result<()> {
     let mut turn = shared.turn();
     let taken = match &shared.upstream {
         _ if policy.initial > policy.most => false,
-        Some(upstream) => turn.fetch_initial(upstream)?,
+        Some(_) => turn.fetch_idle([policy.initial; 2], GRAIN, Class::Large)?.is_some(),
         None => {
             let range = turn.pages.find_room(Class::Large.zone(), policy.initial, policy.page)?;
-            turn.grow(Class::Large, range, policy.initial)?.is_some()
+            turn.grow(Class::Large, range, policy.handle_len(Class::Large, policy.initial))?.is_some()
         }
     };
     if taken { Ok(()) } else { Err(turn.out_of_memory(&shared.arenas, policy.initial)) }

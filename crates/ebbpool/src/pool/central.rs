@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::chunks::Chunks;
 use crate::meter::Meter;
-use crate::order::{Events, Fence, Fences, Tenant, Timeline};
+use crate::order::{Events, Fence, Fences, Source, Tenant, Timeline};
 use crate::pages::{Pages, ViewId};
 use crate::range::Range;
 
@@ -16,7 +16,8 @@ use super::arena::Arena;
 use super::ebb::Ebb;
 use super::graphs::Graphs;
 use super::policy::{self, Policy};
-use super::ration::Mappings;
+use super::quota::Account;
+use super::ration::{Drains, Mappings};
 use super::reclaim::Reclaim;
 use super::relocate::Packed;
 use super::request::Class;
@@ -58,6 +59,11 @@ pub(super) struct Central {
     /// The count of allocations before which the pool does not start afresh.
     pub next_fresh_start: u64,
     pub mappings: Mappings,
+    pub drains: Drains,
+    /// The fence that a brief wait last gave up on.
+    pub late: Option<Fence>,
+    /// One for each client.
+    pub accounts: Vec<Account>,
     /// Never below the true peak, as of the last census.
     pub peak_live: u64,
     pub peak_held: u64,
@@ -72,7 +78,7 @@ impl Central {
     pub fn new(meter: Arc<Meter>, policy: Policy, shareable: bool) -> Self {
         let events = Events::new(meter.clone());
         Self {
-            device_timeline: Timeline::new(Tenant::DEVICE, None, events.clone()),
+            device_timeline: Timeline::new(Tenant::DEVICE, Source::Marks, events.clone()),
             events,
             reclaim: Reclaim::default(),
             graphs: Graphs::default(),
@@ -93,6 +99,9 @@ impl Central {
             allocations: 0,
             next_fresh_start: 0,
             mappings: Mappings::default(),
+            drains: Drains::default(),
+            late: None,
+            accounts: Vec::new(),
             peak_live: 0,
             peak_held: 0,
             small_bytes: 0,
@@ -126,9 +135,15 @@ impl Central {
             next = self.occupied.range(slot + 1..).next().copied();
         }
         self.reap_graphs(arenas);
-        self.unowned.poll();
+        self.poll();
         self.unmap_retired_views();
         let _ = self.pages.do_chores();
+    }
+
+    /// Makes ready the free ranges whose fences have passed, and starts the hand-over that others wait for.
+    pub fn poll(&mut self) {
+        self.events.record_handover();
+        self.unowned.poll();
     }
 
     /// Takes in the blocks that were freed on `slot`'s stream and could not go straight back to its heap.
@@ -151,7 +166,8 @@ impl Central {
             let allocator = group[0].block.tenant;
             let mut home = arenas.lock(allocator.slot());
             let freer = shared.clone().unwrap_or_else(|| group[0].fence.clone());
-            let previous = if allocator == tenant { None } else { home.fence_of(allocator) };
+            let is_covered = allocator == tenant && !tenant.hands_over();
+            let previous = if is_covered { None } else { home.fence_of(allocator, &self.events) };
             let fences: Fences = freer.into_iter().chain(previous).collect();
             let mut batch = Batch::new(fences.clone());
             for freed in group {
@@ -226,9 +242,9 @@ impl Central {
         own.clone().nth(policy::RETIRED_VIEWS).and(own.next()).cloned()
     }
 
-    /// Waits until no queued work uses a free range or a retired view.
-    pub fn synchronize(&self) -> crate::Result<()> {
+    /// The fences of all the queued work that may use a free range or a retired view.
+    pub fn outstanding(&self) -> Vec<Fence> {
         let views = self.retired_views.iter().map(|view| &view.fences);
-        self.unowned.batches().map(|batch| &batch.fences).chain(views).try_for_each(Fences::synchronize)
+        self.unowned.batches().map(|batch| &batch.fences).chain(views).flat_map(Fences::iter).cloned().collect()
     }
 }

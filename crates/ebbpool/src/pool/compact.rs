@@ -74,9 +74,9 @@ impl Pool {
         let mut report =
             Compacted { released_bytes: trimmed.released_bytes, held_bytes: trimmed.held_bytes, ..Default::default() };
         if shared.upstream.is_none() {
-            let (stream, mut turn) = (Stream::new(self.device())?, shared.turn());
+            let (stream, mut turn) = (shared.own_stream(&shared.copy_stream)?, shared.turn());
             // SAFETY: the caller's promise, and the work from before is over.
-            unsafe { turn.split_all(blocks, &stream, &mut report) }?;
+            unsafe { turn.split_all(blocks, stream, &mut report) }?;
             turn.follow_soft_limit();
             report.held_bytes = turn.held();
         }
@@ -92,8 +92,8 @@ impl Turn<'_> {
         stream: &Stream,
         report: &mut Compacted,
     ) -> Result<()> {
-        self.synchronize()?;
-        self.unowned.poll();
+        let fences = self.outstanding();
+        self.wait_unless_capturing(&fences)?;
         let mut splits = self.partly_used();
         splits.sort_by_key(|(_, kept)| range::total(kept));
         let loose = blocks.map(|blocks| self.free_or_in(blocks));

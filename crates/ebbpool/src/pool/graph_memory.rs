@@ -10,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backend::{CaptureId, RawStream, thread_number};
 use crate::block::Block;
-use crate::order::{Fence, Fences};
+use crate::order::{ClientId, Fence, Fences};
 use crate::range::{Range, RangeSet};
 use crate::stream::Stream;
 
@@ -18,7 +18,10 @@ use super::request::Request;
 
 /// What a graph pool knows a stream by. A capturing stream cannot be asked for its id.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Lane {
+pub(super) struct Lane(ClientId, Name);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Name {
     Legacy,
     OfThread(u64),
     Known(u64),
@@ -27,11 +30,12 @@ pub(super) enum Lane {
 
 impl Lane {
     pub fn of(stream: &Stream) -> Self {
-        match stream.as_raw() {
-            0 | 1 => Self::Legacy,
-            RawStream::PER_THREAD => Self::OfThread(thread_number()),
-            value => stream.lifetime().map_or(Self::Raw(value), |_| Self::Known(stream.key)),
-        }
+        let name = match stream.as_raw() {
+            0 | 1 => Name::Legacy,
+            RawStream::PER_THREAD => Name::OfThread(thread_number()),
+            value => stream.lifetime().map_or(Name::Raw(value), |_| Name::Known(stream.key)),
+        };
+        Self(stream.owner.client, name)
     }
 }
 
@@ -130,7 +134,13 @@ impl GraphMemory {
         }
     }
 
-    pub fn wait_for(&mut self, users: &Users) {
+    /// Takes a block from before a capture, which was freed in it.
+    pub fn keep(&mut self, block: Block, users: &Users) {
+        self.wait_for(users);
+        self.owned.push(block);
+    }
+
+    fn wait_for(&mut self, users: &Users) {
         self.users.fences.settle(Fence::known_passed);
         self.users.fences.extend(users.fences.iter().cloned());
         self.users.unfenced |= users.unfenced;

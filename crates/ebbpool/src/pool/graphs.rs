@@ -4,7 +4,7 @@
 //! waits for, so they have no earlier users left by the time of the first launch.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustc_hash::FxHashMap;
 
@@ -141,7 +141,10 @@ unsafe impl Resource for GraphPool {
         };
         match shared.inspect(stream)? {
             State::Capturing(capture) => shared.allocate_in_graph(Some(self.id), Some(capture), request, stream),
-            State::Running(_) if stream.is_lasting() => shared.allocate_in_graph(Some(self.id), None, request, stream),
+            // A client's own allocator knows a stream by its value too.
+            State::Running(_) if stream.is_lasting() || stream.owner.is_client() => {
+                shared.allocate_in_graph(Some(self.id), None, request, stream)
+            }
             State::Running(_) => {
                 Err(Error::InvalidArgument("outside a capture, a graph pool needs an attached stream".into()))
             }
@@ -180,17 +183,24 @@ impl Shared {
         let (id, _holder) = turn.hold_graph_pool(id, capture, stream.driver_stream())?;
         // Chunks of an upstream may touch, and no block may span two.
         let (page, gap) = (turn.policy.page, if turn.policy.chunked { GRAIN } else { 0 });
+        let chunks = turn.find_account(stream.owner.client).map(|account| account.chunks.clone());
+        turn.events.record_handover();
         loop {
             if let Some(address) = turn.graphs.get(id).take(request, Lane::of(stream), capture) {
                 return Ok(self.graph_block(id, address, request));
             }
             let len = (request.padded() + gap).next_multiple_of(page);
             turn.graphs.waiting += usize::from(capture.is_some());
-            let chunk = turn.unlocked(|| self.idle_block(len));
+            let chunk = turn.unlocked(|| self.idle_block(len, chunks.as_ref()));
             turn.graphs.waiting -= usize::from(capture.is_some());
             let chunk = chunk.map_err(|error| error.for_request(request.size))?;
             turn.graphs.get(id).add(chunk, len - gap, Lane::of(stream));
         }
+    }
+
+    /// The stream in `cell`, which is made on first use.
+    pub(super) fn own_stream<'a>(&self, cell: &'a OnceLock<Stream>) -> Result<&'a Stream> {
+        cell.get().map_or_else(|| Stream::new(&self.meter.device).map(|stream| cell.get_or_init(|| stream)), Ok)
     }
 
     fn graph_block(&self, id: u32, address: u64, request: Request) -> Block {
@@ -198,14 +208,11 @@ impl Shared {
     }
 
     /// A block that no queued work uses. It runs no hook, as a finalizer could end the capture.
-    fn idle_block(self: &Arc<Self>, len: u64) -> Result<Block> {
-        let stream = match self.side_stream.get() {
-            Some(stream) => stream,
-            None => Stream::new(&self.meter.device).map(|stream| self.side_stream.get_or_init(|| stream))?,
-        };
+    fn idle_block(self: &Arc<Self>, len: u64, of_client: Option<&Stream>) -> Result<Block> {
+        let stream = of_client.map_or_else(|| self.own_stream(&self.side_stream), Ok)?;
         let request = Request::new(len, GRAIN).ok_or_else(|| self.refuse(len))?;
         let block = self.miss(request, stream, Identity::Known(stream.key)).inspect_err(|error| self.count(error))?;
-        match stream.synchronize() {
+        match of_client.map_or_else(|| stream.synchronize(), |_| Ok(())) {
             Ok(()) => Ok(block),
             Err(error) => {
                 self.arenas.lock(stream.slot).put_back(block);
@@ -289,6 +296,7 @@ impl Listener for Shared {
             if !turn.occupied.is_empty() {
                 turn.reap_all_graphs(&self.arenas);
                 turn.collect_all(&self.arenas);
+                turn.events.record_handover();
             }
             turn.events.pause();
         }
@@ -296,6 +304,7 @@ impl Listener for Shared {
         turn.occupied.iter().for_each(|&slot| self.arenas.lock(slot).pause(paused));
         if !paused {
             turn.events.resume();
+            turn.events.record_handover();
         }
     }
 }

@@ -28,8 +28,8 @@ pub(super) enum Used<'a> {
 
 /// Their work, and a stream for each of its captures.
 #[derive(Default)]
-struct Found {
-    users: Users,
+pub(super) struct Found {
+    pub users: Users,
     capturing: Vec<RawStream>,
 }
 
@@ -69,9 +69,7 @@ impl Shared {
             Ok(found) => found,
             Err(error) => return Err(FreeError::new(error, block)),
         };
-        let predates = |turn: &mut Turn<'_>| turn.graphs.get(block.ticket).predates(block.address(), &users.captures);
-        // A capturing stream's work from before its capture can no longer be fenced on it.
-        if keeper.is_some() && (block.tenant != Tenant::GRAPH || predates(&mut turn)) {
+        if keeper.is_some() && turn.predates(&block, &users) {
             turn.add_device_in_capture(&mut users);
         }
         match &keeper {
@@ -85,10 +83,7 @@ impl Shared {
                 };
                 turn.graphs.get(block.ticket).put_back(block.address(), streams.as_deref(), users);
             }
-            Some((id, _)) => {
-                turn.graphs.get(*id).wait_for(&users);
-                turn.graphs.get(*id).owned.push(block);
-            }
+            Some((id, _)) => turn.graphs.get(*id).keep(block, &users),
             None => turn.set_aside(&self.arenas, block, users.fences),
         }
         turn.watch();
@@ -101,7 +96,7 @@ impl Shared {
             Used::WhereAllocated if block.tenant == Tenant::GRAPH => found.users.unfenced = true,
             Used::WhereAllocated => {
                 let mut arena = self.arenas.lock(block.tenant.slot());
-                let stream = arena.tenancy.as_ref().and_then(|tenancy| tenancy.stream).filter(|_| arena.issued(block));
+                let stream = arena.lasting_stream_of(block);
                 match (stream, stream.map(|stream| self.announced_capture_of(stream)).transpose()?.flatten()) {
                     (Some(stream), Some(capture)) => found.captures(capture, stream),
                     (Some(stream), None) => arena.mark(stream).map(|()| found.users.fences.extend(arena.fence()))?,
@@ -133,13 +128,13 @@ impl Shared {
 }
 
 impl Found {
-    fn captures(&mut self, capture: CaptureId, stream: RawStream) {
+    pub fn captures(&mut self, capture: CaptureId, stream: RawStream) {
         self.users.captures.push(capture);
         self.capturing.push(stream);
     }
 
     /// The graph pool that keeps `block` for the graphs being captured, which may all use it, and a count of that.
-    fn keeper(&self, central: &mut Central, block: &Block) -> Result<Option<(u32, Arc<()>)>> {
+    pub fn keeper(&self, central: &mut Central, block: &Block) -> Result<Option<(u32, Arc<()>)>> {
         let (mut id, mut keeper) = ((block.tenant == Tenant::GRAPH).then_some(block.ticket), None);
         for (&capture, &stream) in self.users.captures.iter().zip(&self.capturing) {
             id = Some(keeper.insert(central.hold_graph_pool(id, Some(capture), stream)?).0);
@@ -149,6 +144,11 @@ impl Found {
 }
 
 impl Central {
+    /// Whether `block` may have work from before the captures of `users`, which can no longer be fenced on their streams.
+    pub fn predates(&mut self, block: &Block, users: &Users) -> bool {
+        block.tenant != Tenant::GRAPH || self.graphs.get(block.ticket).predates(block.address(), &users.captures)
+    }
+
     /// Adds all work on the device to `users`, while a stream captures. Only an announcement can promise that fence.
     fn add_device_in_capture(&mut self, users: &mut Users) {
         if self.events.is_paused() { users.fences.extend([self.device_fence()]) } else { users.unfenced = true }
@@ -158,11 +158,18 @@ impl Central {
     pub fn set_aside(&mut self, arenas: &Arenas, block: Block, mut fences: Fences) {
         let mut home = arenas.lock(block.tenant.slot());
         if fences.iter().all(|fence| fence.tenant() != block.tenant) {
-            fences.extend(home.fence_of(block.tenant));
+            fences.extend(home.fence_of(block.tenant, &self.events));
         }
         let (class, mut batch) = (Class::of(block.size), Batch::new(fences.clone()));
         home.heap.evict(block.ticket, class, &fences, |range| batch.insert(class, range));
-        if home.issued(&block) { &mut home.tally } else { &mut self.departed }.freed(block.size);
+        if home.issued(&block) {
+            home.tally.freed(block.size);
+        } else {
+            self.departed.freed(block.size);
+            if let Some(account) = self.find_account(block.tenant.client()) {
+                account.departed.freed(block.size);
+            }
+        }
         drop(home);
         self.unowned.add(batch);
     }

@@ -63,11 +63,11 @@ impl Search<'_> {
     pub fn mix(&mut self) -> bool {
         let (other, mut slots) = (self.request.class.other(), self.approachable());
         slots.push(self.tenant.slot());
-        let all = Reach { tenant: self.tenant, class: Some(other), waits: usize::MAX, min: SMALL };
+        let all = Reach { waits: usize::MAX, ..Reach::new(self.tenant, other, SMALL) };
         let unowned = self.central.unowned.ranges(all).map(Range::len);
         let idle = slots.iter().map(|&slot| self.idle_in(slot, other)).chain(unowned).sum();
         let central = &self.central;
-        let mix = central.policy.should_mix(self.request, idle, central.held(), central.small_bytes);
+        let mix = self.policy.should_mix(self.request, idle, central.held(), central.small_bytes);
         if mix {
             self.collect_from(slots, &[other], SMALL, Range::ALL);
         }
@@ -94,7 +94,7 @@ impl Search<'_> {
             }
         }
         if !slots.is_empty() {
-            self.central.unowned.poll();
+            self.central.poll();
         }
     }
 }

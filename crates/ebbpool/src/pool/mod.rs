@@ -9,6 +9,7 @@ mod audit;
 mod backing;
 mod builder;
 mod central;
+mod client;
 mod compact;
 mod directory;
 mod ebb;
@@ -22,6 +23,7 @@ mod lenders;
 mod limits;
 mod miss;
 mod policy;
+mod quota;
 mod ration;
 mod reclaim;
 mod relocate;
@@ -35,12 +37,14 @@ mod turn;
 mod unowned;
 mod upstream;
 mod views;
+mod waits;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 pub use builder::PoolBuilder;
 use central::Central;
+pub use client::{Client, ClientStats};
 pub use compact::Compacted;
 pub use graphs::GraphPool;
 pub use hooks::{Collection, HookId};
@@ -102,6 +106,8 @@ struct Shared {
     hooks: hooks::Hooks,
     /// For the chunks of graph pools.
     side_stream: OnceLock<Stream>,
+    /// For the copies of a compaction, which a failed one may leave to be waited for later.
+    copy_stream: OnceLock<Stream>,
 }
 
 impl Pool {
@@ -175,7 +181,7 @@ impl Pool {
             shared.relieve(size, stream, identity);
             found = shared.find(stream, identity);
         }
-        if let Some(mut arena) = found
+        if let Some(mut arena) = found.filter(|arena| !arena.exceeds_quota(request.size))
             && let Some(placed) = arena.heap.take(request).or_else(|| arena.heap.take_in_view(request))
         {
             shared.hooks.note_allocation();
@@ -191,7 +197,7 @@ impl Pool {
             return Ok(());
         }
         let identity = match shared.issuer.check(&block).and_then(|()| shared.inspect(stream)) {
-            Ok(State::Running(identity)) if block.tenant != Tenant::GRAPH => identity,
+            Ok(State::Running(identity)) if block.tenant != Tenant::GRAPH && !block.tenant.hands_over() => identity,
             Ok(_) => return shared.free_behind(block, Used::On(stream, After::Streams(&[]))),
             Err(error) => return Err(FreeError::new(error, block)),
         };
@@ -228,8 +234,11 @@ impl Pool {
     pub fn share_with(&self, peer: &Device) -> Result<()> {
         self.shared.process.check()?;
         let id = self.device().peer_id(peer)?;
+        if peer == self.device() {
+            return Ok(());
+        }
+        self.shared.turn().events.add_peer(peer);
         match &self.shared.upstream {
-            _ if peer == self.device() => Ok(()),
             Some(upstream) if upstream.is_ours => self.shared.meter.memory_call().enable_peer(id),
             Some(_) => Err(Error::InvalidArgument("this pool's memory is its upstream's: share that instead".into())),
             None => {

@@ -1,5 +1,7 @@
 //! The numbers that trade speed for memory. Pure functions of sizes.
 
+use std::time::Duration;
+
 use crate::fit::GRAIN;
 use crate::release::Release;
 
@@ -11,8 +13,12 @@ const MIB: u64 = 1 << 20;
 /// speed on them. Larger than this gains little, and a live block pins the whole of each that it touches.
 const LARGEST_HANDLE: u64 = 32 * MIB;
 
-/// Growth below this is never worth making one stream wait for another.
+/// Growth below this is never worth a wait.
 const ALLOWANCE: u64 = 64 * MIB;
+
+/// The longest that one request waits on the host rather than grow the pool. It lets the device finish a few layers of
+/// a model, and is hardly noticed where the fence is behind a message.
+pub(super) const BRIEF_WAIT: Duration = Duration::from_millis(5);
 
 /// Less than this is not worth disturbing another stream for, unless the pool is short.
 pub(super) const WORTH_TAKING: u64 = 8 * MIB;
@@ -113,7 +119,7 @@ impl Policy {
         applies.then(|| self.reasonable(demand, streams).min(demand + demand / 50 + ALLOWANCE + apart))
     }
 
-    /// Up to here, the pool grows rather than make a stream wait, or let streams take from each other often.
+    /// Up to here, the pool grows rather than wait, or let streams take from each other often.
     pub fn reasonable(&self, demand: u64, streams: usize) -> u64 {
         self.ceiling(demand).min(demand + demand / 10 * 3 + ALLOWANCE + streams as u64 * WORTH_TAKING)
     }

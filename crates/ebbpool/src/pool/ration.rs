@@ -1,4 +1,4 @@
-//! Rations for the two costly ways to save memory. Allocations earn them, so they depend on no clock.
+//! Rations for the costly ways to save memory. Allocations earn them, so they depend on no clock.
 
 /// A debt, which each allocation lowers by one.
 #[derive(Debug, Default)]
@@ -35,6 +35,24 @@ impl Takings {
             self.0.add(allocations, price);
         }
         affordable
+    }
+}
+
+/// How often the host waits for a client's hand-over where the pool could have grown. That drains every stream, so
+/// streams that need memory at the same time soon get their own.
+#[derive(Debug, Default)]
+pub(super) struct Drains(Debt);
+
+impl Drains {
+    const PRICE: u64 = 512;
+    const AT_ONCE: u64 = 16;
+
+    pub fn is_affordable(&self, allocations: u64) -> bool {
+        self.0.owed(allocations) + Self::PRICE <= Self::AT_ONCE * Self::PRICE
+    }
+
+    pub fn charge(&mut self, allocations: u64) {
+        self.0.add(allocations, Self::PRICE);
     }
 }
 
@@ -79,6 +97,15 @@ mod tests {
         assert_eq!([burst(&mut Takings::default(), 1), burst(&mut takings, 256)], [128, 16]);
         assert!(!takings.pay(31, 256));
         assert!(takings.pay(32, 256));
+    }
+
+    #[test]
+    fn drains_run_out_and_are_earned_back() {
+        let mut drains = Drains::default();
+        let mut burst = |allocations| {
+            (0..1000).map_while(|_| drains.is_affordable(allocations).then(|| drains.charge(allocations))).count()
+        };
+        assert_eq!([0, 511, 1024].map(&mut burst), [16, 0, 2]);
     }
 
     #[test]

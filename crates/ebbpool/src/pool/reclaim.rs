@@ -72,12 +72,16 @@ impl Shared {
             return;
         }
         let mut turn = self.turn();
+        if let Some(tenant) = self.find(stream, identity).map(|arena| arena.tenant) {
+            turn.charge(&self.arenas, tenant, size);
+        }
         if self.find(stream, identity).is_some_and(|mut arena| arena.take_look()) {
             turn.start_afresh_if_empty();
         }
         let room = turn.reclaim.watching.then(|| size + self.look(&mut turn, size));
         if let Some(mut arena) = self.find(stream, identity) {
-            arena.pressure_mark = room.map_or(i64::MAX, |room| arena.tally.live.saturating_add_unsigned(room));
+            let mark = room.map_or(i64::MAX, |room| arena.tally.live.saturating_add_unsigned(room));
+            arena.set_pressure_mark(mark);
         }
     }
 

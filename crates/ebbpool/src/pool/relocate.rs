@@ -140,7 +140,7 @@ impl Pass<'_, '_> {
         let (mut room, now) = (all_room, Round { held: self.turn.held(), task });
         loop {
             let Plan { placed, spilled, mut skipped, promoted, holes } =
-                packing::plan(&self.layout(), &items, budget, room, self.turn.packed.may_promote(now));
+                packing::plan(&self.layout()?, &items, budget, room, self.turn.packed.may_promote(now));
             self.claim(&placed)?;
             for class in Class::ALL {
                 let group = spilled.iter().copied().filter(|&index| Class::of(self.blocks[index].size) == class);
@@ -160,9 +160,16 @@ impl Pass<'_, '_> {
     }
 
     /// Takes in every free range, so that the plan holds for as long as the lock does.
-    fn layout(&mut self) -> Layout {
+    fn layout(&mut self) -> Result<Layout> {
         self.turn.collect_all(&self.shared.arenas);
-        let mut free = self.turn.unowned.all_ranges(0).collect();
+        self.turn.events.record_handover();
+        // The host waits now, as it must not with the lock held. What is still in the way afterwards stays where it is.
+        let slow: Vec<_> = self.turn.outstanding().into_iter().filter(|fence| !fence.can_be_queued()).collect();
+        if !slow.is_empty() {
+            self.turn.wait_unless_capturing(&slow)?;
+        }
+        let usable = self.turn.unowned.batches().filter(|batch| batch.fences.iter().all(Fence::can_be_queued));
+        let mut free = usable.flat_map(|batch| batch.ranges(0)).collect();
         let mut units: Vec<_> = self.turn.units_over(Range::ALL).collect();
         range::merge(&mut free);
         units.reverse();
@@ -171,7 +178,7 @@ impl Pass<'_, '_> {
             units.binary_search(&unit).is_ok() && range::parts_in(unit, &free).map(Range::len).sum::<u64>() <= most
         });
         let stays = units.iter().map(|unit| settled.contains_key(unit) || promoted.contains(unit)).collect();
-        Layout { units, free, stays }
+        Ok(Layout { units, free, stays })
     }
 
     /// Puts `group` side by side in fresh memory, or else returns its bytes.
@@ -200,15 +207,14 @@ impl Pass<'_, '_> {
         let len = need.next_multiple_of(page);
         if turn.policy.chunked {
             let Some(request) = Request::new(len, 0).filter(|_| len <= room) else { return Ok(None) };
-            let chunk = self.shared.fetch(turn, [len; 2], Request { class, ..request }, self.stream, self.identity)?;
-            return Ok(chunk.map(|(_, chunk)| chunk));
+            return self.shared.fetch(turn, [len; 2], Request { class, ..request }, self.stream, self.identity);
         }
         let extension = |hole: Range| Range::new(hole.end, need.saturating_sub(hole.len()).next_multiple_of(page));
         let open = |&hole: &Range| hole.len() < need && turn.pages.room_at(zone, hole.end) >= extension(hole).len();
         let hole = holes.at_least(0).rev().find(open);
         let range = hole.map_or_else(|| turn.pages.find_room(zone, len, page), |hole| Ok(extension(hole)))?;
-        let demand = turn.demand;
-        let grown = if range.len() <= room { turn.grow(class, range, demand)? } else { None };
+        let handle_len = turn.policy.handle_len(class, turn.demand);
+        let grown = if range.len() <= room { turn.grow(class, range, handle_len)? } else { None };
         Ok(grown.map(|grown| Range { at: hole.unwrap_or(grown).at, ..grown }))
     }
 
@@ -216,7 +222,8 @@ impl Pass<'_, '_> {
     fn claim(&mut self, targets: &[(usize, Range)]) -> Result<()> {
         let mut arena = self.shared.admit(&mut self.turn, self.stream, self.identity)?;
         let ranges: Vec<_> = targets.iter().map(|&(_, range)| range).collect();
-        self.wait_for(&self.turn.unowned.fences_over(&ranges, arena.tenant), arena.tenant)?;
+        let fences = self.turn.unowned.fences_over(&ranges, arena.tenant);
+        fences.iter().try_for_each(|fence| fence.order_before(self.stream.driver_stream()))?;
         self.turn.unowned.remove(&ranges, drop);
         for &(index, range) in targets {
             let (size, align) = (self.blocks[index].size, self.blocks[index].align());
@@ -227,19 +234,16 @@ impl Pass<'_, '_> {
         Ok(())
     }
 
-    fn wait_for(&self, fences: &Fences, tenant: Tenant) -> Result<()> {
-        fences.binding(tenant).try_for_each(|fence| fence.order_before(self.stream.driver_stream()))
-    }
-
     /// Copies every block, and waits. The old places then have no users left, not even their previous owners.
     /// The stream gets behind the previous owners of the blocks that stay, too.
     fn copy(&mut self) -> Result<()> {
         let (shared, stream) = (self.shared, self.stream.driver_stream());
         let allocators = BTreeSet::from_iter(self.blocks.iter().map(|block| block.tenant));
-        let fences = allocators.into_iter().filter_map(|tenant| shared.arenas.lock(tenant.slot()).fence_of(tenant));
-        self.wait_for(&fences.collect(), Tenant::NONE)?;
+        let fence_of = |tenant: Tenant| shared.arenas.lock(tenant.slot()).fence_of(tenant, &self.turn.events);
+        let fences: Fences = allocators.into_iter().filter_map(fence_of).collect();
         let (moves, blocks) = (&self.moves, &self.blocks);
         self.turn.unlocked(|| {
+            fences.iter().try_for_each(|fence| fence.order_before(stream))?;
             for (index, new) in moves {
                 let copy = Work::Copy { to: new.address(), from: Range::new(blocks[*index].address(), new.size) };
                 // SAFETY: both are live, and the stream is behind their other users.

@@ -7,6 +7,9 @@ use crate::pages::Zone;
 /// Blocks below this size are kept together, on handles of one page, so that they pin no large handle.
 pub(super) const SMALL: u64 = LONGEST_SHELVED;
 
+/// PyTorch and CuPy align and round to this, textures need it, and `cudaMalloc` gives it in practice.
+pub(super) const CLIENT_GRAIN: u64 = 512;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Class {
     Small,

@@ -5,9 +5,9 @@ use std::sync::{Arc, Weak};
 use crate::backend::{CaptureId, RawStream, thread_number};
 use crate::error::{Error, Result};
 use crate::lock::{BiasedGuard, locked};
-use crate::order::{Tenant, Timeline};
+use crate::order::{Source, Tenant, Timeline};
 use crate::range::Range;
-use crate::stream::{Fencing, Landlord, Stream};
+use crate::stream::{Fencing, Landlord, Reuse, Stream};
 
 use super::Shared;
 use super::arena::{Arena, Identity, Tenancy};
@@ -30,7 +30,7 @@ impl Shared {
             return self.inspect_known(stream);
         }
         match self.meter.fence_call().identify(stream.driver_stream()) {
-            Ok(id) => Ok(State::Running(Identity::Raw(id))),
+            Ok(id) => Ok(State::Running(Identity::Raw(stream.owner.client.qualify(id)))),
             Err(error) => self.capture_behind(error, stream.driver_stream()),
         }
     }
@@ -69,7 +69,10 @@ impl Shared {
         stream.check_device(&self.meter.device)?;
         match stream.lifetime() {
             Some(_) => stream.refuse_capture().map(|()| Identity::Known(stream.key)),
-            None => self.meter.fence_call().identify(stream.driver_stream()).map(Identity::Raw),
+            None => {
+                let id = self.meter.fence_call().identify(stream.driver_stream())?;
+                Ok(Identity::Raw(stream.owner.client.qualify(id)))
+            }
         }
     }
 
@@ -101,22 +104,31 @@ impl Shared {
             known.add_landlord(Arc::downgrade(self) as Weak<dyn Landlord>);
             known.fencing
         });
-        let lazy = (fencing == Some(Fencing::Lazy)).then(|| stream.driver_stream());
+        let (owner, device) = (stream.owner, &self.meter.device);
+        let source = match owner.reuse {
+            Reuse::AfterDevice => Source::Idle,
+            _ if owner.is_client() => Source::AllStreams,
+            _ if fencing == Some(Fencing::Lazy) => Source::Stream(stream.driver_stream()),
+            _ => Source::Marks,
+        };
         central.tenants += 1;
         central.occupied.insert(slot);
         let mut arena = self.arenas.get_or_make(slot, || Arena::new(self.issuer)).lock();
-        arena.tenant = Tenant::new(slot, central.tenants);
-        arena.set_keys(lazy.map_or(Stream::NO_KEY, |_| stream.key), central.ebb.shedding);
-        arena.pause(central.events.is_paused());
-        arena.pressure_mark = if central.reclaim.watching { i64::MIN } else { i64::MAX };
+        arena.tenant = Tenant::new(slot, central.tenants).of(owner.client);
         arena.tenancy = Some(Tenancy {
             identity,
             stream: stream.is_lasting().then(|| stream.driver_stream()),
-            timeline: Timeline::new(arena.tenant, lazy, central.events.clone()),
+            timeline: Timeline::new(arena.tenant, source, central.events.clone()),
             fences_every_free: fencing == Some(Fencing::EveryFree),
+            reuse: owner.reuse,
+            is_watched: device.captures().are_watched() && device.driver().can_record_device(),
             takings: Takings::default(),
             thread: thread_number(),
         });
+        arena.set_keys(if matches!(source, Source::Marks) { Stream::NO_KEY } else { stream.key }, central.ebb.shedding);
+        arena.pause(central.events.is_paused());
+        arena.pressure_mark = if central.reclaim.watching { i64::MIN } else { i64::MAX };
+        arena.set_quota(central.first_quota(owner.client));
         Ok(arena)
     }
 
@@ -133,7 +145,11 @@ impl Shared {
         arena.former.retain(|fence| !fence.poll());
         if let Some(fence) = arena.fence() {
             arena.heap.views.wait_for(&fence);
-            arena.former.push(fence);
+            // A client's block gets a new fence at its free.
+            arena.former.extend((!fence.tenant().hands_over()).then_some(fence));
+        }
+        if let Some(account) = central.find_account(arena.tenant.client()) {
+            account.departed.add(&arena.tally);
         }
         arena.set_keys(Stream::NO_KEY, false);
         (arena.tenant, arena.tenancy, arena.looks_left) = (Tenant::NONE, None, 0);
@@ -177,10 +193,11 @@ impl Shared {
         // A live block may be in use on any stream.
         let idle = central.departed.live == 0 && {
             self.arenas.all().for_each(|arena| central.retire_views(&mut arena.lock(), 0));
-            central.synchronize().is_ok()
+            let fences = central.outstanding();
+            central.wait_unless_capturing(&fences).unwrap_or(false)
         };
         // No later call can try again. If both tries fail, memory that may be in use is left to the end of the process.
-        (idle || (0..2).any(|_| self.meter.synchronize_device().is_ok())) && {
+        (idle || central.unlocked(|| (0..2).any(|_| self.meter.synchronize_device().is_ok()))) && {
             // SAFETY: the work is over, and no block may be used once its pool is gone.
             unsafe { central.pages.clear() };
             central.return_all_chunks()

@@ -4,7 +4,7 @@
 //! It leaves the books only once those have passed, and goes to the driver with no lock held.
 
 use crate::error::Result;
-use crate::order::Fence;
+use crate::order::Tenant;
 use crate::pages::Leaving;
 use crate::range::{self, Range};
 use crate::resource::{Trimmed, Wait};
@@ -122,7 +122,7 @@ impl Turn<'_> {
         let (mut units, mut room) = (self.in_order(self.free_units(arenas, quota.min)), quota.most - quota.released);
         units.retain(|unit| room.checked_sub(unit.len()).map(|left| room = left).is_some());
         self.disown(arenas, &units, quota.min);
-        self.unowned.poll();
+        self.poll();
         self.release_ready(quota)?;
         if wait == Wait::No {
             return Ok(());
@@ -130,10 +130,8 @@ impl Turn<'_> {
         units.sort_by_cached_key(|&unit| self.unowned.age_of(unit));
         for unit in units {
             if !quota.is_met() && self.unowned.age_of(unit) > 0 && self.unowned.has_all_of(unit) {
-                let (fences, captures) = (self.unowned.each_fence_over(unit), self.shared.meter.device.captures());
-                let wait = |fence: &Fence| captures.wait_if_possible(|| fence.synchronize()).map(drop);
-                self.unlocked(|| fences.iter().filter(|fence| !fence.is_promised()).try_for_each(wait))?;
-                self.unowned.poll();
+                let fences = self.unowned.each_fence_over(&[unit], Tenant::NONE);
+                self.wait_unless_capturing(&fences)?;
                 self.release_ready(quota)?;
             }
         }

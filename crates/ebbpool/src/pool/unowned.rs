@@ -7,7 +7,7 @@ mod tests;
 
 use std::collections::VecDeque;
 
-use crate::order::{Fence, Fences, Tenant};
+use crate::order::{ClientId, Fence, Fences, Tenant};
 use crate::range::{Range, RangeSet};
 
 use super::request::{Class, Request};
@@ -47,9 +47,18 @@ impl Batch {
         self.ranges.iter().flat_map(move |set| set.at_least(min))
     }
 
+    fn sets(&self, class: Option<Class>) -> &[RangeSet] {
+        class.map_or(&self.ranges, |class| std::slice::from_ref(&self.ranges[class as usize]))
+    }
+
     fn absorb(&mut self, other: Self) {
         self.fences.extend(other.fences.iter().cloned());
         self.ranges.iter_mut().zip(other.ranges).for_each(|(mine, theirs)| mine.absorb(theirs));
+    }
+
+    /// Whether it waits only for a hand-over that is not recorded yet, which may be for long, and which others share.
+    fn awaits_handover(&self) -> bool {
+        self.fences.iter().all(|fence| fence.tenant().client() != ClientId::NONE && !fence.has_event())
     }
 
     fn is_empty(&self) -> bool {
@@ -65,8 +74,17 @@ pub(super) struct Reach {
     pub class: Option<Class>,
     /// How many of the oldest batches it will wait for.
     pub waits: usize,
+    /// The fences that it will wait for.
+    pub accepts: fn(&Fence) -> bool,
     /// Shorter ranges are not worth looking at.
     pub min: u64,
+}
+
+impl Reach {
+    /// The ranges of `class` that `tenant` can have with no wait.
+    pub fn new(tenant: Tenant, class: Class, min: u64) -> Self {
+        Self { tenant, class: Some(class), waits: 0, accepts: |fence| !fence.is_promised(), min }
+    }
 }
 
 #[derive(Default)]
@@ -80,11 +98,16 @@ pub(super) struct Unowned {
 impl Unowned {
     pub fn add(&mut self, mut batch: Batch) {
         let full = self.pending.len() >= MAX_BATCHES;
+        let shares_handover = batch.awaits_handover();
         if batch.fences.settle(Fence::known_passed) || batch.is_empty() {
             batch.fences = Fences::default();
             self.ready.absorb(batch);
         } else if full && let Some(like) = self.pending.iter_mut().rfind(|old| old.fences.same_streams(&batch.fences)) {
             like.absorb(batch);
+        } else if let Some(same) =
+            self.pending.iter_mut().rfind(|old| shares_handover && old.fences.same_points(&batch.fences))
+        {
+            same.absorb(batch);
         } else {
             self.pending.push_back(batch);
         }
@@ -101,13 +124,15 @@ impl Unowned {
             busy.extend((!passed && fence.has_event()).then(|| fence.clone()));
             passed
         };
+        let mut moving = Vec::new();
         self.pending.retain_mut(|batch| {
+            let before = batch.fences.iter().len();
             let passed = batch.fences.settle(&mut has_passed);
-            if passed {
-                self.ready.absorb(std::mem::take(batch));
-            }
-            !passed
+            let moves = passed || batch.fences.iter().len() < before && batch.awaits_handover();
+            moving.extend(moves.then(|| std::mem::take(batch)));
+            !moves
         });
+        moving.into_iter().for_each(|batch| self.add(batch));
     }
 
     /// Replaces each fence that the driver refused to record, as no poll would see it pass, by a `later` one of its stream.
@@ -156,15 +181,19 @@ impl Unowned {
 
     /// What `tenant` must wait for before it uses `ranges`.
     pub fn fences_over(&self, ranges: &[Range], tenant: Tenant) -> Fences {
+        self.each_fence_over(ranges, tenant).into_iter().collect()
+    }
+
+    /// As `fences_over`, but not merged: one with no event is seen to pass only when it is waited for itself.
+    pub fn each_fence_over(&self, ranges: &[Range], tenant: Tenant) -> Vec<Fence> {
         let touched = |batch: &&Batch| batch.ranges.iter().any(|set| ranges.iter().any(|&range| set.overlaps(range)));
         self.pending.iter().filter(touched).flat_map(|batch| batch.fences.binding(tenant)).cloned().collect()
     }
 
-    /// The fences of each batch that has part of `range`. They are not merged: one with no event is seen to pass only
-    /// when it is waited for itself.
-    pub fn each_fence_over(&self, range: Range) -> Vec<Fence> {
-        let touched = self.pending.iter().filter(|batch| batch.bytes_in(range) > 0);
-        touched.flat_map(|batch| batch.fences.iter().cloned()).collect()
+    /// What must pass for all that is within `reach` to need no wait, oldest first.
+    pub fn fences_within(&self, reach: Reach) -> Vec<Fence> {
+        let useful = |batch: &&Batch| batch.sets(reach.class).iter().any(|set| set.count() > 0);
+        self.within(reach).filter(useful).flat_map(|batch| batch.fences.binding(reach.tenant)).cloned().collect()
     }
 
     /// Removes whatever part of `ranges` is here. The caller has dealt with `fences_over` them.
@@ -187,13 +216,13 @@ impl Unowned {
     }
 
     fn sets(&self, reach: Reach) -> impl Iterator<Item = &RangeSet> {
-        let within = move |age: usize, batch: &Batch| {
-            batch.fences.binding(reach.tenant).all(|fence| age <= reach.waits && !fence.is_promised())
+        self.within(reach).flat_map(move |batch| batch.sets(reach.class))
+    }
+
+    fn within(&self, reach: Reach) -> impl Iterator<Item = &Batch> {
+        let is_within = move |age: usize, batch: &Batch| {
+            batch.fences.binding(reach.tenant).all(|fence| age <= reach.waits && (reach.accepts)(fence))
         };
-        let batches = self.batches().enumerate().filter(move |&(age, batch)| within(age, batch));
-        batches.flat_map(move |(_, batch)| match reach.class {
-            Some(class) => std::slice::from_ref(&batch.ranges[class as usize]),
-            None => &batch.ranges[..],
-        })
+        self.batches().enumerate().filter_map(move |(age, batch)| is_within(age, batch).then_some(batch))
     }
 }

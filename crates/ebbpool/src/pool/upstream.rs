@@ -6,7 +6,6 @@ use std::sync::Arc;
 use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::fit::GRAIN;
 use crate::order::{Fences, Tenant};
 use crate::range::Range;
 use crate::resource::{Resource, source};
@@ -14,12 +13,12 @@ use crate::stream::Stream;
 
 use super::Shared;
 use super::arena::Identity;
-use super::request::{Class, Request};
+use super::request::{CLIENT_GRAIN, Class, Request};
 use super::turn::Turn;
 use super::unowned::Batch;
 
 pub(super) struct Upstream {
-    /// For chunks that no queued work uses. It never has work of its own.
+    /// For chunks that no queued work uses. It has no work but waits for the upstream.
     pub stream: Stream,
     pub resource: Arc<dyn Resource>,
     /// Whether the pool made it, and so it is plain device memory.
@@ -43,8 +42,8 @@ fn contain<T>(call: impl FnOnce() -> T) -> Result<T> {
 }
 
 impl Shared {
-    /// Takes a chunk of the first of `lens` that the upstream has, and lists it as free behind a fence on `stream`.
-    /// The stream may have lost its arena meanwhile, so this says which tenant it is now.
+    /// Takes a chunk of the first of `lens` that the upstream has, and lists it as free behind a fence on `stream`. An
+    /// upstream knows nothing of clients, so their chunks come through the pool's own stream.
     pub(super) fn fetch(
         self: &Arc<Self>,
         turn: &mut Turn<'_>,
@@ -52,15 +51,18 @@ impl Shared {
         Request { align, class, .. }: Request,
         stream: &Stream,
         identity: Identity,
-    ) -> Result<Option<(Tenant, Range)>> {
-        let Some(chunk) = turn.take_chunk(lens, align, class, stream)? else { return Ok(None) };
-        let admitted = self.admit(turn, stream, identity).map(|mut arena| {
-            (arena.tenant, arena.tenancy.as_mut().map(|tenancy| tenancy.timeline.fence_now(stream.driver_stream())))
-        });
-        let fence = admitted.as_ref().ok().and_then(|(_, fence)| fence.clone());
+    ) -> Result<Option<Range>> {
+        if stream.owner.is_client() {
+            return turn.fetch_idle(lens, align.max(CLIENT_GRAIN), class);
+        }
+        let Some(chunk) = turn.take_chunk(lens, align, class, Some(stream))? else { return Ok(None) };
+        let admitted = self
+            .admit(turn, stream, identity)
+            .map(|mut arena| arena.tenancy.as_mut().map(|tenancy| tenancy.timeline.fence_now(stream.driver_stream())));
+        let fence = admitted.as_ref().ok().and_then(Clone::clone);
         let fences = [fence.unwrap_or_else(|| turn.device_fence())].into_iter().collect();
         turn.unowned.add(Batch::of(fences, class, chunk));
-        admitted.map(|(tenant, _)| Some((tenant, chunk)))
+        admitted.map(|_| Some(chunk))
     }
 }
 
@@ -69,30 +71,29 @@ impl<'a> Turn<'a> {
         self.shared.upstream.as_ref().expect("chunks come from an upstream")
     }
 
-    /// Says whether the upstream had the initial size.
-    pub fn fetch_initial(&mut self, upstream: &Upstream) -> Result<bool> {
-        let chunk = self.take_chunk([self.policy.initial; 2], GRAIN, Class::Large, &upstream.stream)?;
-        if let Some(chunk) = chunk {
-            self.unowned.ready.insert(Class::Large, chunk);
-            // Nobody else has the pool yet.
-            upstream.stream.synchronize()?;
-        }
-        Ok(chunk.is_some())
+    /// Takes a chunk of the first of `lens` that the upstream has, waits for its last owner, and lists it as ready.
+    pub fn fetch_idle(&mut self, lens: [u64; 2], align: u64, class: Class) -> Result<Option<Range>> {
+        Ok(self.take_chunk(lens, align, class, None)?.inspect(|&chunk| self.unowned.ready.insert(class, chunk)))
     }
 
+    /// With no `stream`, the chunk is idle.
     fn take_chunk(
         &mut self,
         [best, need]: [u64; 2],
         align: u64,
         class: Class,
-        stream: &Stream,
+        stream: Option<&Stream>,
     ) -> Result<Option<Range>> {
-        let (meter, resource) = (&self.shared.meter, &self.upstream().resource);
+        let (meter, Upstream { resource, stream: own, .. }) = (&self.shared.meter, self.upstream());
         let ask = |len| {
             meter.memory_call();
-            match contain(|| resource.allocate_aligned(len, align, stream))? {
-                Err(Error::OutOfMemory(_)) => Ok(None),
-                answer => answer.map(Some),
+            let block = match contain(|| resource.allocate_aligned(len, align, stream.unwrap_or(own)))? {
+                Err(Error::OutOfMemory(_)) => return Ok(None),
+                answer => answer?,
+            };
+            match stream.map_or_else(|| own.synchronize(), |_| Ok(())) {
+                Ok(()) => Ok(Some(block)),
+                Err(error) => contain(|| resource.free(block, own)).and(Err(error)),
             }
         };
         self.transfers.arriving += best;
@@ -109,7 +110,8 @@ impl<'a> Turn<'a> {
         }))
     }
 
-    /// Returns at least `bytes` of free chunks, if there are that many, behind waits on `stream` and none on the host.
+    /// Returns at least `bytes` of free chunks, if there are that many, behind waits on `stream`. Where those
+    /// cannot be queued it only waits on the host, and is called again.
     pub fn make_room(&mut self, bytes: u64, stream: &Stream, tenant: Tenant) -> Result<()> {
         let arenas = self.arenas();
         let (mut chunks, mut found) = (self.free_units(arenas, 0), 0);
@@ -120,7 +122,15 @@ impl<'a> Turn<'a> {
         });
         self.disown(arenas, &chunks, 0);
         chunks.retain(|&chunk| self.unowned.has_all_of(chunk));
-        self.unowned.fences_over(&chunks, tenant).iter().try_for_each(|f| f.order_before(stream.driver_stream()))?;
+        let (stream, exempt) =
+            if tenant.hands_over() { (&self.upstream().stream, Tenant::NONE) } else { (stream, tenant) };
+        self.poll();
+        let fences = self.unowned.fences_over(&chunks, exempt);
+        if fences.iter().any(|fence| tenant.hands_over() || !fence.can_be_queued()) {
+            let fences = self.unowned.each_fence_over(&chunks, exempt);
+            return self.wait_unless_capturing(&fences).map(drop);
+        }
+        fences.iter().try_for_each(|fence| fence.order_before(stream.driver_stream()))?;
         self.return_chunks(&chunks, stream).map(drop)
     }
 

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::fork::Process;
 use crate::lock::locked;
 use crate::lock::sync::Mutex;
-use crate::order::{Slot, Tenant};
+use crate::order::{ClientId, Slot, Tenant};
 
 /// When a stream's frees get the fence that lets other streams reuse the memory.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -30,6 +30,32 @@ pub enum Fencing {
     /// free, and take the oldest frees first. That holds for up to 1,024 frees that the device has not reached,
     /// of blocks that are allocated and freed on this stream.
     EveryFree,
+}
+
+/// When a client's freed block may serve its own stream again. Any other gets it only after all the device's work so far.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reuse {
+    /// At once, as in PyTorch's and CuPy's caches.
+    OnStream,
+    /// After that work too, as after `cudaFree`.
+    AfterDevice,
+}
+
+/// Whose a stream's arena is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Owner {
+    pub client: ClientId,
+    pub reuse: Reuse,
+}
+
+impl Owner {
+    /// The callers of the pool's own interface.
+    pub const POOL: Self = Self { client: ClientId::NONE, reuse: Reuse::OnStream };
+
+    #[inline(always)]
+    pub fn is_client(self) -> bool {
+        self.client != ClientId::NONE
+    }
 }
 
 /// A queue of work on a device. Clones name the same stream, and any thread may use one.
@@ -61,6 +87,7 @@ pub struct Stream {
     raw: RawStream,
     device: Device,
     known: Option<Arc<Known>>,
+    pub(crate) owner: Owner,
 }
 
 /// A stream whose end we will hear of.
@@ -159,7 +186,23 @@ impl Stream {
 
     #[inline(always)]
     fn raw_on(device: Device, raw: RawStream) -> Self {
-        Self { key: Self::RAW_KEY, slot: usize::MAX, raw, device, known: None }
+        Self { key: Self::RAW_KEY, slot: usize::MAX, raw, device, known: None, owner: Owner::POOL }
+    }
+
+    /// A stream of a client, which no pool records on or makes wait. One that is `lasting` needs no driver call.
+    ///
+    /// # Safety
+    /// As for `raw`. A `lasting` one must not be destroyed before its last clone is dropped.
+    pub(crate) unsafe fn of_client(device: &Device, raw: usize, owner: Owner, lasting: bool) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let raw = unsafe { RawStream::new(raw) };
+        let lasting = lasting && raw.value() != RawStream::PER_THREAD;
+        let stream = if lasting {
+            Self::known(device, raw, Fencing::Lazy, None, None)?
+        } else {
+            Self::raw_on(device.clone(), raw)
+        };
+        Ok(Self { owner, ..stream })
     }
 
     /// The legacy default stream, as a raw one.
@@ -200,7 +243,8 @@ impl Stream {
             keeper,
         });
         let slot = check_slot(&known.slot)?;
-        Ok(Self { key: NEXT_KEY.fetch_add(1, Relaxed), slot, raw, device: device.clone(), known: Some(known) })
+        let key = NEXT_KEY.fetch_add(1, Relaxed);
+        Ok(Self { key, slot, raw, device: device.clone(), known: Some(known), owner: Owner::POOL })
     }
 
     /// The `CUstream`, to launch kernels on. Unless it is raw, do not destroy it, and

@@ -55,12 +55,13 @@ fn holes_that_a_busy_stream_left_are_used_only_after_its_work(rig: &Rig) {
     for kind in Kind::ALL {
         let (pool, a, b) = (rig.pool(), rig.stream_of(kind), rig.stream());
         let [freed, kept] = rig.stripes(&pool, 16, 64 * MIB, &a);
-        let stall = rig.stall(&a);
+        rig.finish_work();
+        // For less long than the host waits before the pool grows.
+        rig.lag(&a, 2_000_000);
         for filled in freed {
             rig.free_busy(&pool, filled.block, &a);
         }
         let moved = rig.filled(&pool, 512 * MIB, &b);
-        drop(stall);
         let stats = pool.stats();
         assert!(stats.pages_moved > 0 && stats.held_bytes < 1536 * MIB, "{kind:?}: {stats:?}");
         assert!(rig.is_intact(&moved, &b) && rig.all_intact(&kept, &a), "{kind:?}");

@@ -7,7 +7,7 @@ mod api;
 
 use std::ffi::{CStr, c_int};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use api::{Access, Api, Missing, Opaque, Properties};
 
@@ -93,6 +93,19 @@ pub(crate) fn current_ordinal() -> Option<u32> {
     (unsafe { (api.cuCtxGetDevice)(&mut device) } == api::SUCCESS).then_some(device as u32)
 }
 
+/// Whether some other GPU cannot be given access to the memory of GPU `ordinal`. It starts no context.
+pub(crate) fn has_isolated_peer(ordinal: u32) -> bool {
+    let (Ok(api), mut count) = (Api::get(), 0) else { return false };
+    let can_access = |peer| {
+        let mut can = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { (api.cuDeviceCanAccessPeer)(&mut can, peer, ordinal as c_int) == api::SUCCESS && can != 0 }
+    };
+    // SAFETY: the pointer is to a local.
+    unsafe { (api.cuDeviceGetCount)(&mut count) };
+    (0..count).any(|peer| peer != ordinal as c_int && !can_access(peer))
+}
+
 impl Cuda {
     pub fn open(ordinal: u32) -> Result<Self> {
         let api = Api::get().map_err(|missing| match missing {
@@ -152,15 +165,7 @@ impl Cuda {
     /// Whether an event recorded on `stream` now passes as quickly as on an idle one.
     fn passes_soon(&self, stream: RawStream) -> Result<bool> {
         let event = self.create_event()?;
-        let passed = self.record(&event, stream).and_then(|()| {
-            let deadline = Instant::now() + IDLE_EVENT_TIME;
-            loop {
-                let (is_last, passed) = (Instant::now() >= deadline, self.has_passed(&event)?);
-                if passed || is_last {
-                    return Ok(passed);
-                }
-            }
-        });
+        let passed = self.record(&event, stream).and_then(|()| self.passes_within(&event, IDLE_EVENT_TIME));
         self.destroy_event(event).and(passed)
     }
 
@@ -362,6 +367,10 @@ impl Driver for Cuda {
         let (record, _entered) = (self.api.cuCtxRecordEvent.ok_or_else(too_old)?, self.enter()?);
         // SAFETY: an `Event` is alive, and the context is retained.
         self.api.check("cuCtxRecordEvent", unsafe { record(self.context, event.0) })
+    }
+
+    fn can_record_device(&self) -> bool {
+        self.api.cuCtxRecordEvent.is_some()
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {

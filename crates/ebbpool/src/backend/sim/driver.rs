@@ -1,6 +1,8 @@
 //! The simulated device behind the backend trait. Each call first goes past the test's interceptor.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use super::machine::Machine;
 use super::{Call, Outcome};
@@ -19,6 +21,8 @@ pub(super) type Interceptor = Arc<dyn Fn(Call) -> Outcome + Send + Sync>;
 pub(super) struct SimDriver {
     pub capacity: u64,
     pub has_pages: bool,
+    /// Whether it lacks events on the whole device, as drivers before CUDA 12.5 do.
+    pub is_old: AtomicBool,
     pub id: Peer,
     /// The devices that can reach each other's memory, this one among them.
     pub family: Arc<Mutex<Vec<Peer>>>,
@@ -176,6 +180,9 @@ impl Driver for SimDriver {
     fn record_device(&self, event: &Event) -> Result<()> {
         /// A queue that no stream has, which waits for all the others.
         const ALL: u64 = u64::MAX / 2;
+        if !self.can_record_device() {
+            return Err(Error::Unavailable("the driver is older than CUDA 12.5".into()));
+        }
         let mut machine = self.enter(Call::Record)?;
         machine.event(event.0)?;
         machine.forbid_captures("an event is recorded on the whole device")?;
@@ -187,6 +194,19 @@ impl Driver for SimDriver {
         let record = machine.queues.record(ALL);
         machine.events.insert(event.0, Some(record));
         Ok(())
+    }
+
+    fn can_record_device(&self) -> bool {
+        !self.is_old.load(Relaxed)
+    }
+
+    /// Only a closed gate takes longer than any timeout.
+    fn passes_within(&self, event: &Event, _: Duration) -> Result<bool> {
+        let mut machine = self.enter(Call::Query)?;
+        Ok(machine.running_event(event.0)?.is_none_or(|record| {
+            machine.run(&record);
+            machine.poll(&record)
+        }))
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {

@@ -88,10 +88,31 @@ impl Sim {
         let id = Peer(NEXT_ID.fetch_add(1, Relaxed));
         locked(&family).push(id);
         let (machine, interceptor) = (Mutex::new(Machine::new(page)), Mutex::new(None));
-        let driver = Arc::new(SimDriver { capacity, has_pages, id, family, machine, interceptor });
+        let driver =
+            Arc::new(SimDriver { capacity, has_pages, is_old: false.into(), id, family, machine, interceptor });
         let (name, clock) = ("simulated device".into(), Arc::new(ManualClock::default()));
-        let device = Device::new(driver.clone(), Backend::Sim, name, page, capacity, Clock::Manual(clock.clone()));
+        let device = Device::new(
+            driver.clone(),
+            Backend::Sim,
+            name,
+            page,
+            [capacity; 2],
+            Clock::Manual(clock.clone()),
+            Arc::default(),
+        );
         Self { driver, device, clock }
+    }
+
+    /// From now on it has no events on the whole device, as drivers before CUDA 12.5 do not.
+    #[doc(hidden)]
+    pub fn use_old_driver(&self) {
+        self.driver.is_old.store(true, Relaxed);
+    }
+
+    /// Promises that every capture on it is announced, as it is on a GPU whose driver is watched.
+    #[doc(hidden)]
+    pub fn watch_captures(&self) {
+        self.device.captures().watch();
     }
 
     /// The device, to make pools and streams on.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::*;
 use crate::meter::Meter;
-use crate::order::{Events, Timeline};
+use crate::order::{Events, Source, Timeline};
 use crate::sim::{Call, Outcome, Sim};
 use crate::stream::Stream;
 
@@ -25,7 +25,7 @@ impl Rig {
         let sim = Sim::new(1 << 30);
         let meter = Arc::new(Meter::new(sim.device()));
         let events = Events::new(meter.clone());
-        let timeline = |slot| Timeline::new(Tenant::new(slot, 1), None, events.clone());
+        let timeline = |slot| Timeline::new(Tenant::new(slot, 1), Source::Marks, events.clone());
         let streams = [0, 1].map(|slot| (Stream::new(&sim.device()).unwrap(), timeline(slot)));
         Self { sim, meter, streams, unowned: Unowned::default() }
     }
@@ -65,7 +65,7 @@ fn past_the_most_batches_a_range_joins_its_own_streams_last_and_keeps_its_fence(
 fn a_batch_with_nothing_to_wait_for_is_ready_at_once() {
     let mut rig = Rig::new();
     let fences = rig.fence(0);
-    fences.synchronize().unwrap();
+    fences.iter().try_for_each(Fence::synchronize).unwrap();
     rig.unowned.add(Batch::of(fences, Class::Large, range(1)));
     assert_eq!((rig.ready(), rig.unowned.pending_batches()), (vec![range(1)], 0));
 }
@@ -117,7 +117,7 @@ fn a_small_block_takes_the_shortest_range_within_reach_and_a_large_one_the_lowes
             let batch = Batch::of(rig.fence(0), class, range);
             rig.unowned.add(batch);
         }
-        let reach = |waits| Reach { tenant: Tenant::NONE, class: Some(class), waits, min: 0 };
+        let reach = |waits| Reach { waits, ..Reach::new(Tenant::NONE, class, 0) };
         let fit = |waits| rig.unowned.fit(reach(waits), Request::new(size, 1).unwrap());
         assert_eq!([fit(1), fit(3)], [None, Some(ranges[best])]);
     }

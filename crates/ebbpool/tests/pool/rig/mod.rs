@@ -94,9 +94,14 @@ impl Rig {
 
     /// As `sim_of`, on a device of the caller's making.
     pub fn on(sim: &Sim, case: impl FnOnce(&Self)) {
-        case(&Self { device: sim.device(), machine: Machine::Sim(sim.clone()) });
+        case(&Self::unchecked(sim));
         assert_eq!(sim.violations().first(), None);
         assert_eq!(sim.usage(), Usage::default(), "something was not given back");
+    }
+
+    /// For a case that looks at the violations itself.
+    pub fn unchecked(sim: &Sim) -> Self {
+        Self { device: sim.device(), machine: Machine::Sim(sim.clone()) }
     }
 
     pub fn host(case: impl FnOnce(&Self)) {

@@ -1,0 +1,119 @@
+//! Libraries in and beside graph captures, announced or not.
+
+use ebbpool::After;
+use ebbpool::internal::Reuse;
+
+use crate::rig::{Rig, overlap, span};
+use crate::{GIB, Lane, MIB, library, watch};
+
+cases!(on [sim, cuda]:
+    a_block_that_is_freed_in_a_capture_stays_with_the_graph,
+    a_graph_gets_memory_only_after_a_stream_that_only_read_it,
+);
+cases!(on [sim]:
+    unless_captures_are_watched_nothing_unasked_fences_the_device,
+    a_graph_pool_of_a_library_ends_no_capture_as_it_goes,
+    memory_that_is_freed_beside_a_capture_serves_its_stream_at_once_and_others_afterwards,
+    two_libraries_in_one_capture_keep_their_blocks_apart,
+);
+
+const BLOCK: u64 = 64 * MIB;
+
+fn a_block_that_is_freed_in_a_capture_stays_with_the_graph(rig: &Rig) {
+    watch(rig);
+    let pool = rig.pool();
+    let [main, capturing] = library(rig, &pool);
+    let inputs = [main.filled(rig, BLOCK), capturing.filled(rig, BLOCK)];
+    let spans = inputs.each_ref().map(|input| span(&input.block));
+    main.stream.synchronize().unwrap();
+    let (graph, ()) = rig.capture(&capturing.stream, true, || {
+        inputs.iter().for_each(|input| rig.consume(input, &capturing.stream));
+        let [of_main, of_capturing] = inputs.map(|input| input.block);
+        main.client.free(of_main, After::Streams(std::slice::from_ref(&capturing.stream))).unwrap();
+        capturing.free(of_capturing);
+    });
+    main.client.trim().unwrap();
+    let others = [main.filled(rig, BLOCK), capturing.filled(rig, BLOCK)];
+    graph.launch(&capturing.stream);
+    assert!(others.iter().all(|other| spans.iter().all(|kept| !overlap(kept, &span(&other.block)))));
+    rig.finish_work();
+}
+
+fn a_graph_gets_memory_only_after_a_stream_that_only_read_it(rig: &Rig) {
+    watch(rig);
+    let (pool, reader) = (rig.pool_within(BLOCK), rig.stream());
+    let [lane] = library(rig, &pool);
+    lane.free_unread(rig, BLOCK, &reader);
+    let (graph, output) = rig.capture(&lane.stream, true, || lane.filled(rig, BLOCK));
+    graph.launch(&lane.stream);
+    assert!(rig.is_intact(&output, &lane.stream));
+
+    // And the other way.
+    reader.wait_for(&lane.stream).unwrap();
+    rig.delay(&reader);
+    rig.consume(&output, &reader);
+    lane.free(output.block);
+    drop(graph);
+    let pause = |_: &u32| std::thread::sleep(std::time::Duration::from_millis(1));
+    let block = (0..2000).inspect(pause).find_map(|_| lane.allocate(BLOCK).ok()).unwrap();
+    assert!(rig.is_intact(&rig.fill(block, &lane.stream), &lane.stream));
+}
+
+fn unless_captures_are_watched_nothing_unasked_fences_the_device(rig: &Rig) {
+    let (pool, foreign, reader) = (rig.pool(), rig.stream(), [rig.stream()]);
+    let (lanes, [other]) = (library::<2>(rig, &pool), library(rig, &pool));
+    rig.capture(&foreign, false, || {
+        for lane in lanes.iter().chain([&other]).cycle().take(9) {
+            lane.free(lane.filled(rig, GIB).block);
+            for others in [After::Streams(&reader), After::Device] {
+                lane.client.free(lane.allocate(MIB).unwrap(), others).unwrap();
+            }
+            pool.try_trim(0).unwrap();
+            rig.advance(100.0);
+        }
+    });
+    assert_eq!(pool.stats().peak_held_bytes / GIB, 3);
+    assert_eq!(pool.trim(0).unwrap().held_bytes, 0);
+}
+
+fn a_graph_pool_of_a_library_ends_no_capture_as_it_goes(rig: &Rig) {
+    let (pool, foreign) = (rig.pool(), rig.stream());
+    let [lane] = library(rig, &pool);
+    let (graph, ()) = rig.capture(&lane.stream, true, || lane.free(lane.filled(rig, BLOCK).block));
+    rig.capture(&foreign, false, || {
+        drop(graph);
+        rig.advance(100.0);
+        lane.free(lane.filled(rig, GIB).block);
+    });
+    assert_eq!(pool.trim(0).unwrap().held_bytes, 0);
+}
+
+fn memory_that_is_freed_beside_a_capture_serves_its_stream_at_once_and_others_afterwards(rig: &Rig) {
+    watch(rig);
+    let (pool, foreign) = (rig.pool(), rig.stream());
+    let [lane] = library(rig, &pool);
+    let unordered = Lane::raw(&pool.client(Reuse::AfterDevice).unwrap(), &lane.stream);
+    let block = unordered.filled(rig, BLOCK).block;
+    rig.capture(&foreign, true, || {
+        (0..20).for_each(|_| lane.free(lane.filled(rig, GIB).block));
+        unordered.free(block);
+        lane.client.trim().unwrap();
+        rig.advance(100.0);
+    });
+    assert_eq!(pool.stats().peak_held_bytes / GIB, 1);
+    rig.finish_work();
+    rig.advance(100.0);
+    assert_eq!(pool.stats().held_bytes, 0);
+}
+
+fn two_libraries_in_one_capture_keep_their_blocks_apart(rig: &Rig) {
+    let (pool, stream) = (rig.pool(), rig.stream());
+    let [first, second] = [(); 2].map(|()| Lane::raw(&pool.client(Reuse::OnStream).unwrap(), &stream));
+    rig.capture(&stream, false, || {
+        let block = first.allocate(MIB).unwrap();
+        let freed = span(&block);
+        first.free(block);
+        assert!(!overlap(&freed, &span(&second.allocate(MIB).unwrap())));
+        assert_eq!(span(&first.allocate(MIB).unwrap()), freed);
+    });
+}
