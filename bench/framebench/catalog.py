@@ -38,8 +38,9 @@ def rows(file: Path, patterns: list[str]) -> dict[str, Program]:
     own = Path(__file__).with_name("programs.py")
     given = [Program(name, file, imports) for name, imports in _GIVEN.items()]
     timed = [*given, Program("small_batch_generate", own, _LLAMA)]
+    streams = ("activation_offload", "three_stream_inference")
     programs = {
-        "time": timed,
+        "time": [*timed, *(Program(name, own, ("torch",)) for name in streams)],
         "results": timed,
         "cap": given,
         "phases": [Program("cupy_then_torch", own, ("torch", "cupy"))],

@@ -21,8 +21,6 @@ const MOST_LIVE: usize = 10;
 const UNORDERED: usize = 2;
 const OWN: usize = 3;
 
-cases!(on [sim, cuda]: random_programs_keep_every_byte_and_never_hang);
-
 /// A way to run the programs without one of the pool's two rules.
 #[derive(Clone, Copy, PartialEq)]
 enum Without {
@@ -198,15 +196,28 @@ fn seeds(usual: u64) -> std::ops::Range<u64> {
     first..first + setting("EBBPOOL_TEST_PROGRAMS").unwrap_or(usual)
 }
 
-fn random_programs_keep_every_byte_and_never_hang(rig: &Rig) {
+/// Runs one program, and returns the bytes that it released.
+fn run_watched(rig: &Rig, seed: u64) -> u64 {
     watch(rig);
-    let (seeds, mut released) = (seeds(if rig.simulator().is_some() { 120 } else { 20 }), 0);
-    for seed in seeds.clone() {
-        released += Program::new(rig, seed, None).run().unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-        assert_eq!(rig.simulator().map(Sim::violations).unwrap_or_default(), [], "seed {seed}");
+    let released = Program::new(rig, seed, None).run().unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+    assert_eq!(rig.simulator().map(Sim::violations).unwrap_or_default(), [], "seed {seed}");
+    released
+}
+
+mod random_programs_keep_every_byte_and_never_hang {
+    use super::*;
+
+    #[test]
+    fn sim() {
+        let mut released = 0;
+        seeds(150).for_each(|seed| Rig::sim(|rig| released += run_watched(rig, seed)));
+        assert!(released > GIB);
     }
-    assert!(released > GIB);
-    println!("{} programs of {STEPS} steps, which released {} GiB", seeds.count(), released / GIB);
+
+    #[test]
+    fn cuda() {
+        Rig::cuda(|rig| assert!(seeds(20).map(|seed| run_watched(rig, seed)).sum::<u64>() > GIB));
+    }
 }
 
 #[test]

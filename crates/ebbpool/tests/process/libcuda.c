@@ -5,6 +5,7 @@
 //
 // The STANDIN_* variables say how it starts and shuts down. The standin_* functions do the rest.
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -17,6 +18,8 @@
 typedef uint64_t u64;
 
 enum { OUT_OF_MEMORY = 2, DEINITIALIZED = 4, NOT_READY = 600, ILLEGAL_ADDRESS = 700, CONTEXT_IS_DESTROYED = 709 };
+enum { NOT_FOUND = 500, PEER_ALREADY_ENABLED = 704, ILLEGAL_STATE = 401, CAPTURE_INVALIDATED = 901 };
+// Each device's primary context is PRIMARY plus its number. They share all else.
 enum { PRIMARY = 0x1000, OTHER = 0x2000, FIRST_OBJECT = 16, OBJECTS = 1 << 20 };
 static const u64 TOTAL = 1ull << 30;
 
@@ -25,6 +28,11 @@ static _Atomic(const char*) hold;
 static _Atomic int64_t used, taken, things, calls_until_taken = -1, left_by_taker;
 // The generation of the context that each live stream and event is in.
 static _Atomic int objects[OBJECTS], next_object = FIRST_OBJECT;
+// The one stream that is capturing, whether its capture has been ended under it, and how many have been begun.
+static _Atomic u64 capturing, captures;
+static _Atomic int capture_failed;
+// By bit, the devices that have been granted any mapping, and those that have enabled a peer.
+static _Atomic int granted, enabled;
 static _Thread_local u64 contexts[16];
 static _Thread_local int depth;
 
@@ -83,6 +91,7 @@ void standin_take_memory(int64_t calls, int64_t left) { taken = 0; left_by_taker
 int standin_has_taken_memory(void) { return taken > 0; }
 // The handles, reservations, allocations, streams and events that it has not had back.
 int64_t standin_things(void) { return things; }
+int standin_granted_devices(void) { return granted; }
 
 // The driver.
 
@@ -101,19 +110,42 @@ int cuDeviceGetCount(int* count) { ANYWHERE; *count = setting("STANDIN_DEVICES",
 int cuDeviceGet(int* device, int ordinal) { ANYWHERE; *device = ordinal; return 0; }
 int cuDeviceGetName(char* name, int len, int device) { ANYWHERE; snprintf(name, len, "stand-in"); return 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int device) { ANYWHERE; *value = 1; return 0; }
+int cuDeviceCanAccessPeer(int* can, int device, int peer) { ANYWHERE; *can = setting("STANDIN_PEERS", 1); return 0; }
 int cuThreadExchangeStreamCaptureMode(int* mode) { ANYWHERE; return 0; }
 
-int cuDevicePrimaryCtxRetain(u64* context, int device) { ANYWHERE; *context = PRIMARY, active = 1; return 0; }
+int cuDevicePrimaryCtxRetain(u64* context, int device) { ANYWHERE; *context = PRIMARY + device, active = 1; return 0; }
 int cuDevicePrimaryCtxReset_v2(int device) { ANYWHERE; active = 0; failure = 0; ++generation; return 0; }
 int cuCtxGetId(u64 context, u64* id) { ANYWHERE; *id = generation; return active ? 0 : CONTEXT_IS_DESTROYED; }
 int cuCtxGetCurrent(u64* context) { ANYWHERE; *context = contexts[depth]; return 0; }
-int cuCtxGetDevice(int* device) { ANYWHERE; *device = 0; return depth ? 0 : 201; }
+int cuCtxGetDevice(int* device) { ANYWHERE; *device = contexts[depth] % PRIMARY; return depth ? 0 : 201; }
 int cuCtxPushCurrent_v2(u64 context) { ANYWHERE; contexts[++depth] = context; return 0; }
 int cuCtxPopCurrent_v2(u64* context) { ANYWHERE; *context = contexts[depth--]; return 0; }
 int cuCtxCreate_v2(u64* context, unsigned flags, int device) { return cuCtxPushCurrent_v2(*context = OTHER); }
 int cuCtxDestroy_v2(u64 context) { return cuCtxPopCurrent_v2(&context); }
-int cuCtxSynchronize(void) { IN_CONTEXT; stalled = 0; return 0; }
-int cuCtxRecordEvent(u64 context, u64 event) { ON(event, 0); return 0; }
+static int end_captures(void) { return capturing ? capture_failed = CAPTURE_INVALIDATED : 0; }
+int cuCtxSynchronize(void) { IN_CONTEXT; stalled = 0; return end_captures(); }
+int cuCtxRecordEvent(u64 context, u64 event) { ON(event, 0); return end_captures(); }
+int cuCtxEnablePeerAccess(u64 owner, unsigned flags) {
+  IN_CONTEXT;
+  const int peer = 1 << contexts[depth] % PRIMARY;
+  return atomic_fetch_or(&enabled, peer) & peer ? PEER_ALREADY_ENABLED : 0;
+}
+
+// As the real one, it gives the address that it exports, of the latest version, and of the per-thread variant for flag 2.
+int cuGetProcAddress(const char* name, void** out, int version, u64 flags) {
+  Dl_info own;
+  dladdr((void*)setting, &own);
+  const char* const endings[] = {"_v2_ptsz", "_ptsz", "_v2", ""};
+  for (int i = flags == 2 ? 0 : 2; i < 4; ++i) {
+    char symbol[99];
+    snprintf(symbol, sizeof symbol, "%s%s", name, endings[i]);
+    if ((*out = dlsym(dlopen(own.dli_fname, RTLD_LAZY), symbol))) return 0;
+  }
+  return NOT_FOUND;
+}
+int cuGetProcAddress_v2(const char* name, void** out, int version, u64 flags, int* status) {
+  return cuGetProcAddress(name, out, version, flags);
+}
 
 static int take(u64 len) {
   if ((used += len) + taken > TOTAL) {
@@ -150,8 +182,9 @@ int cuMemMap(u64 at, u64 len, u64 offset, u64 handle, u64 flags) {
   map(at, len, PROT_NONE, MAP_SHARED, handle);
   return 0;
 }
-int cuMemSetAccess(u64 at, u64 len, void* access, u64 count) {
+int cuMemSetAccess(u64 at, u64 len, int (*access)[3], u64 count) {
   IN_CONTEXT;
+  while (count--) granted |= 1 << access[count][1];
   return mprotect((void*)at, len, PROT_READ | PROT_WRITE);
 }
 int cuMemUnmap(u64 at, u64 len) { IN_CONTEXT; map(at, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1); return 0; }
@@ -188,9 +221,33 @@ static int create(u64* object) {
 static int destroy(u64 object) { objects[object] = 0; --things; return 0; }
 
 int cuStreamCreate(u64* stream, unsigned flags) { IN_CONTEXT; return create(stream); }
-int cuStreamDestroy_v2(u64 stream) { ON(stream, 0); return destroy(stream); }
-int cuStreamIsCapturing(u64 stream, int* status) { ON(stream, 0); *status = 0; return 0; }
-int cuStreamGetCaptureInfo_v2(u64 stream, int* status) { ON(stream, 0); *status = 0; return 0; }
+int cuStreamDestroy_v2(u64 stream) {
+  ON(stream, 0);
+  if (stream == capturing) capturing = 0;
+  return destroy(stream);
+}
+int cuStreamGetCtx(u64 stream, u64* context) { ON(stream, 0); *context = PRIMARY; return 0; }
+
+static int begin_capture(u64 stream) {
+  if (stream < 2 || capturing) return ILLEGAL_STATE;
+  capturing = stream, capture_failed = 0, ++captures;
+  return 0;
+}
+static int end_capture(u64 stream) { return stream != capturing ? ILLEGAL_STATE : (capturing = 0, capture_failed); }
+int cuStreamBeginCapture_v2(u64 stream, int mode) { ON(stream, 0); return begin_capture(stream); }
+int cuStreamBeginCapture_v2_ptsz(u64 stream, int mode) { ON(stream, 0); return begin_capture(stream ? stream : 2); }
+int cuStreamEndCapture(u64 stream, u64* graph) { ON(stream, 0); return end_capture(stream); }
+int cuStreamEndCapture_ptsz(u64 stream, u64* graph) { ON(stream, 0); return end_capture(stream ? stream : 2); }
+int cuStreamIsCapturing(u64 stream, int* status) { ON(stream, 0); *status = stream && stream == capturing; return 0; }
+int cuStreamGetCaptureInfo_v2(u64 stream, int* status, u64* id) {
+  *id = captures;
+  return cuStreamIsCapturing(stream, status);
+}
+// No graph is ever destroyed.
+int cuUserObjectCreate(void) { IN_CONTEXT; return 0; }
+int cuUserObjectRelease(void) { IN_CONTEXT; return 0; }
+int cuGraphRetainUserObject(void) { IN_CONTEXT; return 0; }
+
 int cuStreamGetId(u64 stream, u64* id) { ON(stream, 0); *id = stream; return 0; }
 int cuStreamGetFlags(u64 stream, unsigned* flags) { ON(stream, 0); *flags = 1; return 0; }
 int cuStreamQuery(u64 stream) { ON(stream, 0); return stalled ? NOT_READY : 0; }
