@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -62,8 +63,11 @@ def build(name: str, sources: Sequence[Path], flags: Sequence[str], key: str) ->
     return target
 
 
-def cuda_includes() -> list[Path]:
-    """The directories of the CUDA runtime's headers, from NVIDIA's wheels or else a toolkit."""
+def cuda_includes(major: int | None = None) -> list[Path]:
+    """The directories of the CUDA runtime's headers, from NVIDIA's wheels or else a toolkit.
+
+    Those of another `major` version come last, as one environment may hold CUDA 12 and 13.
+    """
     wheels = [
         found
         for pattern in _WHEEL_INCLUDES
@@ -79,9 +83,12 @@ def cuda_includes() -> list[Path]:
         if root
         for found in (Path(root, "include"), *sorted(Path(root).glob("targets/*/include")))
     ]
+    places = wheels + toolkits
+    if major is not None:
+        places.sort(key=lambda path: _cuda_major(path) not in (major, None))
     chosen = []
     for header, wheel in _NEEDED_HEADERS.items():
-        holder = next((path for path in wheels + toolkits if (path / header).is_file()), None)
+        holder = next((path for path in places if (path / header).is_file()), None)
         if holder is None:
             raise Error(
                 f"cannot find CUDA's header {header}: pip install {wheel}, "
@@ -89,6 +96,12 @@ def cuda_includes() -> list[Path]:
             )
         chosen.append(holder)
     return list(dict.fromkeys(chosen))
+
+
+def _cuda_major(include: Path) -> int | None:
+    header = include / "cuda_runtime_api.h"
+    found = header.is_file() and re.search(rb"#define CUDART_VERSION +(\d+)", header.read_bytes())
+    return int(found[1]) // 1000 if found else None
 
 
 def _cache_dir() -> Path:

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import sys
 import warnings
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from ._default import default_pool
 from ._errors import Error
 from ._install import install
 from ._pool import Pool
+from ._stderr import say
 
 FIRST_PROCESS = "EBBPOOL_RUN_PID"
 STATS = "EBBPOOL_RUN_STATS"
@@ -55,25 +55,20 @@ def _used_pools() -> list[Pool]:
 def _write_reports(path: Path) -> None:
     pools = _used_pools()
     if not pools and _is_first():
-        _say([f"{_UNUSED}, so there is no report"])
+        say(f"{_UNUSED}, so there is no report")
     path = path if _is_first() else _tagged(path, os.getpid())
     for pool in pools:
         file = path if pool is pools[0] else _tagged(path, f"gpu{pool.device}")
         try:
             pool.report(file)
-            _say([f"the report is {file}"])
+            say(f"the report is {file}")
         except (Error, OSError, ValueError) as error:
-            _say([str(error)])
+            say(str(error))
 
 
 def _print_stats() -> None:
-    _say([_describe(pool) for pool in _used_pools()] or ([_UNUSED] if _is_first() else []))
-
-
-def _say(lines: list[str]) -> None:
-    if lines and sys.stderr:
-        # One write, as other processes share the stream.
-        sys.stderr.write("".join(f"ebbpool: process {os.getpid()}: {line}\n" for line in lines))
+    lines = [_describe(pool) for pool in _used_pools()]
+    say(*(lines or ([_UNUSED] if _is_first() else [])))
 
 
 def _describe(pool: Pool) -> str:

@@ -70,6 +70,7 @@ bool collects() {
 
 void it_installs_once_and_takes_no_pool_until_it_must() {
   EXPECT(!ebbpool_torch_install() && caching::name() == "ebbpool");
+  EXPECT(c10::GetAllocator(c10::kCUDA) == caching::get() && c10::getDeviceAllocator(c10::kCUDA) == caching::get());
   caching::init(1);
   EXPECT(std::strstr(ebbpool_torch_install(), "top of the program"));
   caching::emptyCache();
@@ -198,9 +199,40 @@ void a_capture_is_announced_until_it_ends_or_fails() {
   }
 }
 
+// A template, so that a release with no such method can leave the test out.
+template <class Allocator = caching::CUDAAllocator>
+void the_driver_is_asked_about_a_capture_only_while_pytorch_has_one() {
+  Allocator &allocator = *caching::get();
+  if constexpr (requires { allocator.isCaptureContext(0); }) {
+    is_capturing = true;
+    EXPECT(!allocator.isCaptureContext(0));
+    allocator.markCaptureBegin(0);
+    allocator.markCaptureBegin(0);
+    allocator.markCaptureEnd(0);
+    EXPECT(allocator.isCaptureContext(0));
+    is_capturing = false;
+    EXPECT(!allocator.isCaptureContext(0));
+    allocator.markCaptureEnd(0);
+  }
+}
+
+void none_of_pytorchs_own_streams_passes_for_an_external_one() {
+  std::set<c10::StreamId> ids;
+  for (int priority = 0; priority < c10::cuda::max_compile_time_stream_priorities; ++priority) {
+    for (int turn = 0; turn < 100; ++turn) {
+      const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool(-priority);
+      EXPECT(!ebbpool_torch::is_external(stream));
+      ids.insert(stream.id());
+    }
+  }
+  EXPECT(ids.size() == 4 * 32);
+}
+
 void refusals_name_the_alternative() {
   EXPECT(fails_with("EBBPOOL_LEGACY_IPC=1", [] { caching::shareIpcHandle(allocate(1).get()); }));
-  EXPECT(fails_with("--log", [] { caching::recordHistory(true, nullptr, 1, {}, false, {}); }));
+  auto &ours = dynamic_cast<ebbpool_torch::Allocator &>(*caching::get());
+  EXPECT(fails_with("--log", [&] { ours.recordHistory(true, nullptr, 1, {}, false, {}); }));
+  EXPECT(fails_with("from_dlpack", [&] { ours.createOrIncrefPool(0, {0, 3}, {std::shared_ptr<void>(), &ours}); }));
   const auto external = reinterpret_cast<cudaStream_t>(0x7000'0000);
   caching::beginAllocateToPool(0, {0, 3}, [](cudaStream_t) { return true; });
   EXPECT(fails_with("torch.cuda.Stream()", [&] { caching::raw_alloc_with_stream(1, external); }));
@@ -278,6 +310,8 @@ int main() {
            tensors_that_other_processes_have_dropped_make_room,
            a_checkpoint_brings_back_its_blocks,
            a_capture_is_announced_until_it_ends_or_fails,
+           the_driver_is_asked_about_a_capture_only_while_pytorch_has_one<>,
+           none_of_pytorchs_own_streams_passes_for_an_external_one,
            refusals_name_the_alternative,
            a_forked_child_drops_its_tensors,
        }) {

@@ -1,5 +1,6 @@
 """Installing under PyTorch, and the ends of a process."""
 
+import ctypes
 from types import SimpleNamespace
 
 import pytest
@@ -30,24 +31,78 @@ TRAINING = """
     print(hashlib.sha256(weights.numpy()).hexdigest())
 """
 
+PIECE = """
+const char *backend = "native";
+extern "C" const char *ebbpool_torch_install() { backend = "ebbpool"; return nullptr; }
+"""
+
 
 def fake_torch(version="2.11.0+cu130", cuda="13.0", backend="native", started=False):
     return SimpleNamespace(
         __version__=version,
-        version=SimpleNamespace(cuda=cuda),
+        version=SimpleNamespace(cuda=cuda, git_version="0"),
         cuda=SimpleNamespace(get_allocator_backend=lambda: backend, is_initialized=lambda: started),
     )
+
+
+@pytest.fixture
+def hook(tmp_path, monkeypatch):
+    """Installs under a fake PyTorch, with a few lines of C++ in place of the allocator."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("ebbpool._libraries.torch._SOURCE", tmp_path / "piece.cpp")
+    monkeypatch.setattr("ebbpool._libraries.torch._flags", lambda _: [])
+
+    def backend():
+        for piece in tmp_path.glob("ebbpool/*.so"):
+            return ctypes.c_char_p.in_dll(ctypes.CDLL(str(piece)), "backend").value.decode()
+        return "native"
+
+    def run(version, source=PIECE):
+        (tmp_path / "piece.cpp").write_text(source)
+        torch = fake_torch(version)
+        torch.cuda.get_allocator_backend = backend
+        install(torch)
+        return torch
+
+    return run
 
 
 def test_a_build_without_cuda_is_left_alone():
     install(fake_torch("2.3.0+cpu", cuda=None))
 
 
-@pytest.mark.parametrize("version", ["2.1.1", "2.10.0+cu128", "2.110.0", "3.0.0"])
-def test_another_release_is_refused(version):
-    with pytest.raises(ebbpool.Error, match=r"pip install 'torch==2\.11\.\*'") as refusal:
+@pytest.mark.parametrize("version", ["1.13.1", "2.1.1", "2.8.0+cu128"])
+def test_an_older_release_is_refused(version):
+    with pytest.raises(ebbpool.Error, match=r"too old: upgrade it to 2\.9 or later") as refusal:
         install(fake_torch(version))
     assert version in str(refusal.value)
+
+
+@pytest.mark.parametrize("version", ["2.9.0", "2.10.0+cu128", "2.16.3"])
+def test_a_tested_release_is_hooked_in_silence(hook, capsys, version):
+    assert hook(version).cuda.get_allocator_backend() == "ebbpool"
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("version", ["2.17.0.dev20270101+cu132", "2.110.0", "3.0.0"])
+def test_a_newer_release_is_hooked_and_called_untested_once(hook, capsys, version):
+    torch = hook(version)
+    install(torch)
+    assert torch.cuda.get_allocator_backend() == "ebbpool"
+    [line] = capsys.readouterr().err.splitlines()
+    assert f"PyTorch {version} is untested" in line
+
+
+def test_a_newer_release_that_does_not_build_is_refused_with_what_to_do(hook, capsys):
+    with pytest.raises(ebbpool.Error, match=r"pip install 'torch==2\.16\.\*'") as refusal:
+        hook("2.17.0", "#error the interface has changed")
+    assert "the interface has changed" in str(refusal.value)
+    assert capsys.readouterr().err == ""
+
+
+def test_an_allocator_that_did_not_take_is_an_error(hook):
+    with pytest.raises(ebbpool.Error, match="still says that it uses 'native'"):
+        hook("2.16.0", PIECE.replace("ebbpool\";", "native\";"))
 
 
 def test_it_is_too_late_once_cuda_has_started():

@@ -5,8 +5,13 @@ import re
 from .._errors import Error
 
 
+def release(version: str) -> tuple[int, ...]:
+    """The major and the minor number."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 def require_version(name: str, version: str, oldest: tuple[int, int]) -> None:
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+    if release(version) < oldest:
         raise Error(f"{name} {version} is too old: upgrade it to {oldest[0]}.{oldest[1]} or later")
 
 

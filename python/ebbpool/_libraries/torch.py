@@ -6,9 +6,12 @@ from types import ModuleType
 
 from .._errors import Error
 from .._native_build import build, cuda_includes
+from .._stderr import say
+from . import release, require_version
 
-# The allocator implements a C++ interface that changes with each release.
-_RELEASE = "2.11"
+_OLDEST = (2, 9)
+# The allocator implements a C++ interface that changes with most releases.
+_NEWEST_TESTED = "2.16"
 _SOURCE = Path(__file__).parent / "pytorch" / "install.cpp"
 
 
@@ -17,11 +20,7 @@ def install(module: ModuleType) -> None:
     if module.version.cuda is None:
         return
     version = str(module.__version__)
-    if not version.startswith(f"{_RELEASE}."):
-        raise Error(
-            f"ebbpool supports PyTorch {_RELEASE}, and this is {version}: "
-            f"pip install 'torch=={_RELEASE}.*', or run without ebbpool"
-        )
+    require_version("PyTorch", version, _OLDEST)
     backend = module.cuda.get_allocator_backend()
     if backend == "ebbpool":
         return
@@ -32,8 +31,22 @@ def install(module: ModuleType) -> None:
             "PyTorch has already started CUDA with its own allocator: call ebbpool.install() at "
             "the top of the program, or start it with `ebbpool run`"
         )
-    flags = _flags(Path(module.__path__[0]), module.compiled_with_cxx11_abi())
-    piece = build("torch", [_SOURCE], flags, f"{version} {module.version.git_version}")
+    if release(version) <= release(_NEWEST_TESTED):
+        _replace_allocator(module)
+        return
+    untested = f"PyTorch {version} is untested, as this ebbpool knows it up to {_NEWEST_TESTED}"
+    try:
+        _replace_allocator(module)
+    except Error as error:
+        raise Error(
+            f"{untested}: upgrade ebbpool, or pip install 'torch=={_NEWEST_TESTED}.*'. {error}"
+        ) from error
+    say(f"{untested}. It is on the pool all the same")
+
+
+def _replace_allocator(module: ModuleType) -> None:
+    key = f"{module.__version__} {module.version.git_version}"
+    piece = build("torch", [_SOURCE], _flags(module), key)
     try:
         entry = ctypes.CDLL(str(piece)).ebbpool_torch_install
     except OSError as error:
@@ -44,13 +57,18 @@ def install(module: ModuleType) -> None:
     entry.restype = ctypes.c_char_p
     if problem := entry():
         raise Error(problem.decode())
+    if (backend := module.cuda.get_allocator_backend()) != "ebbpool":
+        raise Error(f"PyTorch took ebbpool's allocator, but still says that it uses {backend!r}")
 
 
-def _flags(root: Path, cxx11_abi: bool) -> list[str]:
+def _flags(module: ModuleType) -> list[str]:
     """The CUDA runtime is not named: it is the one that libc10_cuda loads."""
+    root = Path(module.__path__[0])
+    includes = [root / "include", *cuda_includes(major=release(module.version.cuda)[0])]
     return [
-        *(f"-isystem{path}" for path in (root / "include", *cuda_includes())),
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(cxx11_abi)}",
+        "-std=c++20",
+        *(f"-isystem{path}" for path in includes),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(module.compiled_with_cxx11_abi())}",
         "-DNDEBUG",
         "-fvisibility=hidden",
         f"-L{root / 'lib'}",

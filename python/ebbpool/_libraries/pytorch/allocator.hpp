@@ -10,14 +10,13 @@
 #include <vector>
 
 #include "checkpoint.hpp"
+#include "compat.hpp"
 #include "memory.hpp"
 #include "sharing.hpp"
 
 namespace ebbpool_torch {
 
-namespace caching = c10::cuda::CUDACachingAllocator;
-
-class Allocator final : public caching::CUDAAllocator {
+class Allocator final : public compat::Allocator {
   using Index = c10::DeviceIndex;
   using PoolId = c10::MempoolId_t;
 
@@ -83,7 +82,6 @@ class Allocator final : public caching::CUDAAllocator {
   caching::DeviceStats getDeviceStats(Index device) override { return memory().device(device).reports.stats(); }
   void resetAccumulatedStats(Index device) override { memory().device(device).reports.reset_sums(); }
   void resetPeakStats(Index device) override { memory().device(device).reports.reset_peaks(); }
-  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(Index) override { return {}; }
 
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
     memory().observe_failures(std::move(observer));

@@ -1,8 +1,23 @@
 // Puts the allocator in place. This is the only translation unit, as PyTorch's headers are slow to compile.
 
+#include <cstdint>
 #include <new>
 
 #include "allocator.hpp"
+
+namespace ebbpool_torch {
+
+// PyTorch ignores, with no error, an allocator whose priority is below that of its own, which varies by release. The
+// lowest one that it accepts leaves others as free to replace ours as they were to replace PyTorch's.
+inline bool register_for_cuda(c10::Allocator *allocator) {
+  for (int priority = 0; priority <= UINT8_MAX; ++priority) {
+    c10::SetAllocator(c10::kCUDA, allocator, priority);
+    if (c10::GetAllocator(c10::kCUDA) == allocator) return true;
+  }
+  return false;
+}
+
+}  // namespace ebbpool_torch
 
 // Gives NULL, or why it could not.
 extern "C" [[gnu::visibility("default")]] const char *ebbpool_torch_install() noexcept {
@@ -15,6 +30,7 @@ extern "C" [[gnu::visibility("default")]] const char *ebbpool_torch_install() no
   auto *const allocator = new (std::nothrow) Allocator(*replaced);
   if (!allocator) return "there is no host memory for ebbpool's PyTorch allocator";
   caching::allocator.store(allocator);
-  c10::SetAllocator(c10::kCUDA, allocator);
-  return nullptr;
+  if (caching::get() == allocator && register_for_cuda(allocator)) return nullptr;
+  caching::allocator.store(replaced);
+  return "PyTorch did not accept ebbpool's allocator";
 }

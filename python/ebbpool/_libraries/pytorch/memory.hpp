@@ -124,7 +124,8 @@ class Memory {
     const auto observers = observers_;
     lock.unlock();
     for (const auto &observer : observers) {
-      const auto [free, total] = c10::cuda::CUDACachingAllocator::get()->getMemoryInfo(on.pool.device());
+      size_t free = 0, total = 0;
+      C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
       (*observer)(on.pool.device(), size, static_cast<size_t>(on.pool.fraction() * total), free);
     }
     throw_out_of_memory(cause);

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "compat.hpp"
 #include "ledger.hpp"
 #include "pool.hpp"
 
@@ -70,8 +71,8 @@ class Reports {
 };
 
 // The pool has no segments, so a snapshot shows each live block as one.
-inline c10::CachingDeviceAllocator::SegmentInfo as_segment(const Block &block, c10::MempoolId_t owner) {
-  c10::CachingDeviceAllocator::SegmentInfo segment;
+inline caching::SegmentInfo as_segment(const Block &block, c10::MempoolId_t owner) {
+  caching::SegmentInfo segment;
   segment.device = block.device();
   segment.address = reinterpret_cast<uintptr_t>(block.pointer);
   segment.total_size = segment.requested_size = segment.allocated_size = segment.active_size = block.size;
