@@ -199,6 +199,41 @@ void a_capture_is_announced_until_it_ends_or_fails() {
   }
 }
 
+void a_graphs_destructor_may_end_a_failed_capture_late() {
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  caching::beginAllocateToPool(0, {0, 4}, [](cudaStream_t) { return false; });
+  EXPECT(collects());
+  caching::endAllocateToPool(0, {0, 4});
+  caching::releasePool(0, {0, 4});
+}
+
+// The calls of torch.cond in a capture. The last filter accepts the current stream, as that of a MemPool does.
+void a_capture_stays_announced_across_a_conditional_node() {
+  const c10::cuda::CUDAStream outer = c10::cuda::getStreamFromPool(), body = c10::cuda::getStreamFromPool();
+  const c10::cuda::CUDAStreamGuard guard(outer);
+  constexpr c10::MempoolId_t GRAPH{5, 0};
+  const auto route = [&](cudaStream_t only) {
+    caching::beginAllocateToPool(0, GRAPH, [only](cudaStream_t stream) { return is_capturing && stream == only; });
+  };
+  const auto is_routed = [&](c10::cuda::CUDAStream stream) {
+    const c10::cuda::CUDAStreamGuard current(stream);
+    const c10::DataPtr block = allocate(1);
+    return caching::checkPoolLiveAllocations(0, GRAPH, {block.get()});
+  };
+  const auto is_announced = [] { return ebbpool_compact(pool, false, nullptr, 0) != EBBPOOL_OK; };
+  route(outer);
+  is_capturing = true;
+  for (const auto &[next, other] : {std::pair{body, outer}, std::pair{outer, body}}) {
+    caching::endAllocateToPool(0, GRAPH);
+    EXPECT(is_announced());
+    route(next);
+    EXPECT(is_announced() && is_routed(next) && !is_routed(other));
+  }
+  is_capturing = false;
+  caching::endAllocateToPool(0, GRAPH);
+  EXPECT(!ebbpool_torch::memory().device(0).graph_pools.has_routes() && !is_announced());
+}
+
 // A template, so that a release with no such method can leave the test out.
 template <class Allocator = caching::CUDAAllocator>
 void the_driver_is_asked_about_a_capture_only_while_pytorch_has_one() {
@@ -310,6 +345,8 @@ int main() {
            tensors_that_other_processes_have_dropped_make_room,
            a_checkpoint_brings_back_its_blocks,
            a_capture_is_announced_until_it_ends_or_fails,
+           a_graphs_destructor_may_end_a_failed_capture_late,
+           a_capture_stays_announced_across_a_conditional_node,
            the_driver_is_asked_about_a_capture_only_while_pytorch_has_one<>,
            none_of_pytorchs_own_streams_passes_for_an_external_one,
            refusals_name_the_alternative,

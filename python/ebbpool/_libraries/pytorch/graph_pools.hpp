@@ -72,19 +72,21 @@ class GraphPools {
   // capture. But a capture's filter accepts no stream until it has begun, and every other accepts the current one.
   void begin(Id id, Filter filter, c10::cuda::CUDAStream current) {
     end_failed_captures();
-    const bool captures = !filter(current.stream());
     const ebbpool_graph_pool graph_pool = retain(id);
+    if (resume(id, filter)) return;
+    const bool captures = !filter(current.stream());
     if (captures) check(ebbpool_announce_capture(pool_.get()), "announce a capture");
     const std::lock_guard lock(mutex_);
     routes_.push_back({id, graph_pool, std::move(filter), captures, current, std::this_thread::get_id()});
     any_route_ = true;
   }
 
+  // There may be no route left: a graph's destructor ends that of a capture which was already found to have failed.
   void end(Id id) {
+    if (pause(id)) return;
     const auto self = std::this_thread::get_id();
-    const bool ended = end_last([&](const Route &route) { return route.id == id && route.thread == self; }) ||
-                       end_last([&](const Route &route) { return route.id == id; });
-    TORCH_CHECK(ended, "nothing is being allocated to the memory pool (", id.first, ", ", id.second, ")");
+    if (end_last([&](const Route &route) { return route.id == id && route.thread == self; })) return;
+    end_last([&](const Route &route) { return route.id == id; });
   }
 
   bool has_routes() const { return any_route_.load(); }
@@ -95,20 +97,17 @@ class GraphPools {
     end_failed_captures();
     const std::lock_guard lock(mutex_);
     for (auto route = routes_.rbegin(); route != routes_.rend(); ++route) {
-      if (route->filter(stream)) return route->graph_pool;
+      if (route->filter && route->filter(stream)) return route->graph_pool;
     }
     return std::nullopt;
   }
 
-  // PyTorch never ends the route of a capture that failed, and the pool would hold back its fences and collectors for
-  // ever. Only the thread that began one can tell it from a capture that is just starting.
+  // PyTorch may never end the route of a capture that failed, and the pool would hold back its fences and collectors
+  // for ever. Only the thread that began one can tell it from a capture that is just starting.
   void end_failed_captures() {
     const auto self = std::this_thread::get_id();
     end_last([&](const Route &route) {
-      if (!route.captures || route.thread != self || is_external(route.stream)) return false;
-      cudaStreamCaptureStatus status{};
-      C10_CUDA_CHECK(cudaStreamIsCapturing(route.stream.stream(), &status));
-      return status == cudaStreamCaptureStatusNone;
+      return route.captures && route.thread == self && !is_external(route.stream) && !is_capturing(route.stream);
     });
   }
 
@@ -121,6 +120,7 @@ class GraphPools {
   struct Route {
     Id id;
     ebbpool_graph_pool graph_pool;
+    // Empty while the route is paused.
     Filter filter;
     bool captures;
     c10::cuda::CUDAStream stream;
@@ -132,6 +132,38 @@ class GraphPools {
     TORCH_CHECK(found != entries_.end(), "there is no memory pool (", id.first, ", ", id.second, ") on device ",
                 int{pool_.device()}, ": it was never used there, or has been released");
     return found->second;
+  }
+
+  static bool is_capturing(c10::cuda::CUDAStream stream) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    C10_CUDA_CHECK_WARN(cudaStreamIsCapturing(stream.stream(), &status));
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  // On each side of a conditional node, PyTorch ends a capture's route and begins it again with another filter. The
+  // capture goes on meanwhile, so it has to stay announced.
+  bool pause(Id id) {
+    const std::lock_guard lock(mutex_);
+    Route *const route = own_capture(id);
+    if (!route || !is_capturing(route->stream)) return false;
+    route->filter = nullptr;
+    return true;
+  }
+
+  bool resume(Id id, const Filter &filter) {
+    const std::lock_guard lock(mutex_);
+    Route *const route = own_capture(id);
+    if (!route || route->filter) return false;
+    route->filter = filter;
+    return true;
+  }
+
+  // This thread's innermost route to the graph pool, if that is a capture's.
+  Route *own_capture(Id id) {
+    const auto self = std::this_thread::get_id();
+    const auto is_own = [&](const Route &route) { return route.id == id && route.thread == self; };
+    const auto found = std::find_if(routes_.rbegin(), routes_.rend(), is_own);
+    return found != routes_.rend() && found->captures ? &*found : nullptr;
   }
 
   template <class Matches>
