@@ -329,11 +329,15 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus *status)
 
 }  // extern "C"
 
-int main() {
+#include "test_torch_options.hpp"
+
+int main(int count, char **arguments) {
   setenv("EBBPOOL_BACKEND", "host", 1);
   setenv("EBBPOOL_LIMIT", "256MiB", 1);
   setenv("EBBPOOL_PRESSURE", "100%", 1);
   c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
+  if (count > 1) return options::CASES[std::stoi(arguments[1])].test(), 0;
+  options::test_all();
   for (const auto test : {
            it_installs_once_and_takes_no_pool_until_it_must,
            figures_are_exact,

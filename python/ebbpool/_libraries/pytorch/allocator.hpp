@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "backend_name.hpp"
 #include "checkpoint.hpp"
 #include "compat.hpp"
 #include "memory.hpp"
@@ -23,7 +24,7 @@ class Allocator final : public compat::Allocator {
  public:
   explicit Allocator(caching::CUDAAllocator &replaced) : replaced_(replaced) {}
 
-  std::string name() override { return "ebbpool"; }
+  [[gnu::noinline]] std::string name() override { return backend_name(__builtin_return_address(0), replaced_); }
   void init(int device_count) override { memory().start(device_count); }
   bool initialized() override { return memory().device_count() > 0; }
 
@@ -171,8 +172,9 @@ class Allocator final : public compat::Allocator {
     return share_with_process(memory().device(memory().ledger.find(pointer).device()).pool, pointer);
   }
 
-  // Opening another process's memory takes none from the pool, and PyTorch's allocator knows every kind of handle.
+  // Opening another process's memory takes none from the pool, and the native allocator knows every kind of handle.
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    if (replaced_.name() != "native") return open_from_process(handle);
     std::call_once(replaced_started_, [this] { replaced_.init(memory().device_count()); });
     return replaced_.getIpcDevPtr(std::move(handle));
   }

@@ -10,6 +10,7 @@
 #include <memory>
 #include <mutex>
 
+#include "compat.hpp"
 #include "errors.hpp"
 
 extern "C" void ebbpool_python_adopt(const ebbpool_pool *pool);
@@ -62,16 +63,20 @@ class Pool {
 
   double fraction() const { return fraction_; }
 
-  // A fraction never raises the limit that the pool came with.
   void set_fraction(double fraction) {
     TORCH_CHECK(fraction >= 0 && fraction <= 1, "the memory fraction must be from 0 to 1, not ", fraction);
-    const auto total = static_cast<double>(describe(get()).device_total_bytes);
-    const uint64_t limit = fraction < 1 ? static_cast<uint64_t>(fraction * total) : EBBPOOL_NONE;
-    check(ebbpool_set_limit(get(), std::min(limit, own_limit_.load())), "set the memory fraction");
+    apply_fraction(get(), fraction);
     fraction_ = fraction;
   }
 
  private:
+  // A fraction never raises the limit that the pool came with.
+  void apply_fraction(const ebbpool_pool *pool, double fraction) {
+    const auto total = static_cast<double>(describe(pool).device_total_bytes);
+    const uint64_t limit = fraction < 1 ? static_cast<uint64_t>(fraction * total) : EBBPOOL_NONE;
+    check(ebbpool_set_limit(pool, std::min(limit, own_limit_.load())), "set the memory fraction");
+  }
+
   static ebbpool_pool_info describe(const ebbpool_pool *pool) {
     ebbpool_pool_info info{};
     check(ebbpool_pool_describe(pool, &info, sizeof info), "describe the pool");
@@ -93,6 +98,7 @@ class Pool {
     if (!is_open()) {
       check(ebbpool_on_out_of_memory(pool, run_free_callbacks, nullptr, nullptr, nullptr), "add a callback");
       own_limit_ = info.limit_bytes;
+      if (fraction_ < 1) apply_fraction(pool, fraction_);
       pool_ = count.release();
     }
     return pool_;
@@ -102,7 +108,8 @@ class Pool {
   std::mutex opening_;
   std::atomic<const ebbpool_pool *> pool_{nullptr};
   std::atomic<uint64_t> own_limit_{EBBPOOL_NONE};
-  std::atomic<double> fraction_{1};
+  // Read as PyTorch starts CUDA, which is when its own allocator reads it.
+  std::atomic<double> fraction_{compat::configured_fraction()};
 };
 
 }  // namespace ebbpool_torch

@@ -6,6 +6,9 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <memory>
+#include <string>
+
 #include "pool.hpp"
 
 namespace ebbpool_torch {
@@ -48,6 +51,27 @@ inline c10::cuda::CUDACachingAllocator::ShareableHandle share_with_process(Pool 
     TORCH_CHECK(false, "cannot share a CUDA tensor (", cudaGetErrorString(cudaGetLastError()), "): ", ADVICE);
   }
   return {static_cast<char *>(pointer) - start, std::string(handle.reserved, sizeof handle.reserved)};
+}
+
+// For `backend:cudaMallocAsync`, under which PyTorch opens no handle. The driver counts the openings of one.
+inline std::shared_ptr<void> open_from_process(const std::string &sent) {
+  cudaIpcMemHandle_t handle{};
+  constexpr size_t SIZE = sizeof handle.reserved;
+  // The native allocator puts two bytes before a legacy handle: its version, and the kind.
+  TORCH_CHECK(sent.size() == SIZE || (sent.size() == SIZE + 2 && sent[1] == 'c'),
+              "only PyTorch's native backend can open this tensor: remove backend:cudaMallocAsync from the allocator's ",
+              "options here, or expandable_segments:True in the process that sends it");
+  sent.copy(handle.reserved, SIZE, sent.size() - SIZE);
+  const c10::DeviceIndex device = c10::cuda::current_device();
+  void *pointer = nullptr;
+  C10_CUDA_CHECK(cudaIpcOpenMemHandle(&pointer, handle, cudaIpcMemLazyEnablePeerAccess));
+  const auto close = [device](void *opened) {
+    without_throwing([&] {
+      const c10::cuda::CUDAGuard guard(device);
+      C10_CUDA_CHECK(cudaIpcCloseMemHandle(opened));
+    });
+  };
+  return {pointer, close};
 }
 
 }  // namespace ebbpool_torch
