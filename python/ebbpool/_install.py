@@ -2,46 +2,60 @@
 
 import importlib
 import sys
-import warnings
 from types import ModuleType
 
+from . import _nccl, _skip, _unhooked
 from ._errors import Error
 from ._import_hook import Finder
 
-# The module to wait for, and ours in `_libraries` whose `install` takes it.
+# The module to wait for, and the library's name, which is that of our module in `_libraries`.
 _LIBRARIES = {"torch": "torch", "cupy": "cupy", "numba.cuda": "numba", "rmm": "rmm"}
 
 _hooked: dict[str, object] = {}
+_skipped: frozenset[str] = frozenset()
 
 
 def install() -> None:
     """Puts PyTorch, CuPy, Numba and RMM on the default pool of each device.
 
     Call it before they use the GPU. It hooks those that are imported already, and the others when
-    they are. It imports none of them and does not start CUDA, and calling it again is harmless.
+    they are, except any that `EBBPOOL_SKIP` names. It imports none of them and does not start CUDA,
+    and calling it again is harmless. It sets `NCCL_GRAPH_REGISTER` to 0 if that has no value.
 
     A library that cannot be hooked keeps its own allocator. If it is imported already, that raises
-    `Error` once the others are hooked. Otherwise its import gives a `RuntimeWarning`.
+    `Error` once the others are hooked. Otherwise its import says so on standard error, and gives a
+    `RuntimeWarning`.
     """
+    if problems := try_install():
+        raise Error("\n".join(problems.values()))
+
+
+def try_install() -> dict[str, str]:
+    """Says what went wrong with each imported library that could not be hooked."""
+    global _skipped
+    _skipped = _skip.skipped()
+    _nccl.turn_off_graph_registration()
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    problems = [_hook(name, module) for name in _LIBRARIES if (module := sys.modules.get(name))]
-    if any(problems):
-        raise Error("\n".join(filter(None, problems)))
+    return {
+        library: problem
+        for name, library in _LIBRARIES.items()
+        if (module := sys.modules.get(name)) and (problem := _hook(name, module))
+    }
 
 
 def _after_import(name: str, module: ModuleType) -> None:
     # An exception would undo an import that these libraries cannot repeat.
     if problem := _hook(name, module):
-        warnings.warn(problem, RuntimeWarning, stacklevel=1)
+        _unhooked.tell(_LIBRARIES[name], problem)
 
 
 def _hook(name: str, module: ModuleType) -> str | None:
     """Says what went wrong, if anything did."""
+    if _LIBRARIES[name] in _skipped or getattr(module, "__file__", None) is None:
+        return None
     # A claim and not a lock, as the hook imports modules, and imports have locks of their own.
     claim = object()
-    if not hasattr(module, "__file__") or module.__file__ is None:
-        return None
     if _hooked.setdefault(name, claim) is not claim:
         return None
     try:

@@ -5,8 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from . import _session
+from . import _skip
 from ._pool import Pool
+from ._run_variables import FIRST_PROCESS, LIMIT, LOG, REPORT, STATS
 
 _STARTUP = str(Path(__file__).absolute().with_name("_startup"))
 
@@ -26,24 +27,34 @@ def main(arguments: list[str]) -> int:
         parser.error("--report and --log name the same file")
     if os.pathsep in _STARTUP:
         parser.error(f"PYTHONPATH cannot name {_STARTUP}: call ebbpool.install() in the program")
-
-    variables = dict(os.environ)
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.getenv("PYTHONPATH")]))
-    variables[_session.FIRST_PROCESS] = str(os.getpid())
-    if options.limit is not None:
-        variables["EBBPOOL_LIMIT"] = options.limit
-    if options.stats:
-        variables[_session.STATS] = "1"
-    if options.report is not None:
-        variables[_session.REPORT] = str(Path(options.report).absolute())
-        variables["EBBPOOL_HISTORY"] = "1"
-    if log := options.log or variables.get(_session.LOG):
-        variables[_session.LOG] = str(Path(log).absolute())
     try:
-        os.execve(sys.executable, [sys.executable, *program], variables)
+        skipped = _skip.skipped().union(*options.skip)
+    except ValueError as error:
+        parser.error(str(error))
+
+    try:
+        os.execve(sys.executable, [sys.executable, *program], _environment(options, skipped))
     except OSError as error:
         print(f"error: cannot start {sys.executable}: {error}", file=sys.stderr)
         return 3
+
+
+def _environment(options: argparse.Namespace, skipped: frozenset[str]) -> dict[str, str]:
+    variables = dict(os.environ)
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.getenv("PYTHONPATH")]))
+    variables[FIRST_PROCESS] = str(os.getpid())
+    if options.limit is not None:
+        variables[LIMIT] = options.limit
+    if skipped:
+        variables[_skip.VARIABLE] = ",".join(sorted(skipped))
+    if options.stats:
+        variables[STATS] = "1"
+    if options.report is not None:
+        variables[REPORT] = str(Path(options.report).absolute())
+        variables["EBBPOOL_HISTORY"] = "1"
+    if log := options.log or variables.get(LOG):
+        variables[LOG] = str(Path(log).absolute())
+    return variables
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,7 +62,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="ebbpool run",
         usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS]...",
         description="Run a Python program, and the Python processes that it starts, with PyTorch, "
-        "CuPy, Numba and RMM on one pool a device. The exit status is the program's.",
+        "CuPy, Numba and RMM on one pool a device. The exit status is the program's, or 3 if a "
+        "library that cannot be hooked would escape the limit, the log or the report.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -75,6 +87,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--stats", action="store_true", help="print each pool's figures on standard error at exit"
     )
+    parser.add_argument(
+        "--skip",
+        metavar="LIBRARY",
+        type=_libraries,
+        action="append",
+        default=[],
+        help="leave torch, cupy, numba or rmm on its own allocator. It may be repeated",
+    )
     return parser
 
 
@@ -85,7 +105,7 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
         word = arguments[index]
         if word in ("-", "--") or word.startswith("-m") or not word.startswith("-"):
             break
-        index += 2 if word in ("--limit", "--log", "--report") else 1
+        index += 2 if word in ("--limit", "--log", "--report", "--skip") else 1
     return arguments[:index], arguments[index:]
 
 
@@ -99,6 +119,13 @@ def _size(text: str) -> str:
     finally:
         os.environ.update(hidden)
     return text
+
+
+def _libraries(text: str) -> frozenset[str]:
+    try:
+        return _skip.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _destination(text: str) -> str:

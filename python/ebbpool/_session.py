@@ -2,20 +2,15 @@
 
 import atexit
 import os
-import warnings
 from pathlib import Path
 
-from . import _native
+from . import _native, _unhooked
 from ._default import default_pool
 from ._errors import Error
-from ._install import install
+from ._install import try_install
 from ._pool import Pool
-from ._stderr import say
-
-FIRST_PROCESS = "EBBPOOL_RUN_PID"
-STATS = "EBBPOOL_RUN_STATS"
-REPORT = "EBBPOOL_RUN_REPORT"
-LOG = "EBBPOOL_LOG"
+from ._run_variables import FIRST_PROCESS, LOG, REPORT, STATS
+from ._stderr import die, say
 
 _UNUSED = "nothing was allocated from a default pool"
 
@@ -29,9 +24,12 @@ def start() -> None:
     if report := os.environ.get(REPORT):
         atexit.register(_write_reports, Path(report))
     try:
-        install()
-    except Error as error:
-        warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+        problems = try_install()
+    except ValueError as error:
+        # Python would go on after an exception here, with nothing hooked.
+        die(2, str(error))
+    for library, problem in problems.items():
+        _unhooked.tell(library, problem)
 
 
 def _is_first() -> bool:

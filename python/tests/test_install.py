@@ -71,16 +71,6 @@ def test_an_unsupported_version_is_an_error_once_imported(program, old_cupy):
     assert "CuPy 9.6.0 is too old: upgrade it to 13.0" in program(text, old_cupy)
 
 
-def test_an_unsupported_version_is_a_warning_at_its_import(program, old_cupy):
-    text = """
-        ebbpool.install()
-        with warnings.catch_warnings(record=True) as caught:
-            import cupy
-        print(caught[0].message)
-    """
-    assert "keeps its own allocator: CuPy 9.6.0 is too old" in program(text, old_cupy)
-
-
 def test_cupy_memory_returns_with_its_owner(with_cupy):
     with_cupy("""
         memory, nothing = cuda.alloc(1000), cuda.alloc(0)

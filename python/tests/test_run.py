@@ -159,6 +159,7 @@ def test_stats_say_when_nothing_used_the_pool(start):
         (["--log", "nowhere/log.csv", "main.py"], "no directory 'nowhere'"),
         (["--report", ".", "main.py"], "is a directory"),
         (["--report", "a", "--log", "./a", "main.py"], "the same file"),
+        (["--skip", "jax", "main.py"], "cannot skip 'jax': choose from torch, cupy, numba, rmm"),
         (["--fast", "main.py"], "--fast"),
         (["absent.py"], "absent.py"),
     ],

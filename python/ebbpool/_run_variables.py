@@ -1,0 +1,7 @@
+"""The environment variables through which `ebbpool run` instructs each process of the program."""
+
+FIRST_PROCESS = "EBBPOOL_RUN_PID"
+STATS = "EBBPOOL_RUN_STATS"
+REPORT = "EBBPOOL_RUN_REPORT"
+LIMIT = "EBBPOOL_LIMIT"
+LOG = "EBBPOOL_LOG"
