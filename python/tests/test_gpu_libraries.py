@@ -17,13 +17,14 @@ def missing(reason):
     (pytest.fail if os.environ.get("EBBPOOL_TEST_GPU") == "required" else pytest.skip)(reason)
 
 
-def run(program, name, needs, **variables):
+def run(program, name, needs, limit="256MiB", **variables):
     if ebbpool.Pool(backend="auto").backend != "cuda":
         missing("there is no GPU")
     for library in needs:
         if not importlib.util.find_spec(library):
             missing(f"{library} is not installed")
-    command = ["-m", "ebbpool", "run", "--limit", "256MiB", "--stats", PROGRAMS / program, name]
+    options = ["--limit", limit] if limit else []
+    command = ["-m", "ebbpool", "run", *options, "--stats", PROGRAMS / program, name]
     done = subprocess.run(
         [sys.executable, *command],
         env={**os.environ, "EBBPOOL_BACKEND": "cuda", "PYTHONFAULTHANDLER": "1", **variables},
@@ -70,9 +71,13 @@ def test_numba_ipc_in_legacy_mode():
     run("with_numba.py", "ipc_works", ["numba_cuda", "cupy"], EBBPOOL_LEGACY_IPC="1")
 
 
-@pytest.mark.parametrize("name", ["catch_and_retry", "cpp_sees_it", "reinitialize_warns"])
+@pytest.mark.parametrize("name", ["catch_and_retry", "cpp_sees_it"])
 def test_rmm(name):
     run("with_rmm.py", name, ["rmm"])
+
+
+def test_rmm_can_be_taken_off_a_pool_with_no_limit():
+    run("with_rmm.py", "reinitialize_warns", ["rmm"], limit=None)
 
 
 def test_each_library_reuses_what_another_freed():

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -48,14 +50,40 @@ def test_the_resource_serves_collects_and_fails_as_rmms_do(program):
 def test_replacing_the_resource_warns_and_wrapping_it_does_not(program):
     program("""
         ebbpool.install()
+        import io
+        from contextlib import redirect_stderr
         from rmm import mr
         ours = mr.get_per_device_resource(0)
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, redirect_stderr(io.StringIO()) as said:
             mr.set_per_device_resource(0, mr.StatisticsResourceAdaptor(ours))
-            assert not caught
+            assert not caught and not said.getvalue()
             mr.set_per_device_resource(0, mr.CudaMemoryResource())
         assert "takes RMM off ebbpool" in str(caught[0].message)
+        assert (caught[0].category, caught[0].filename) == (RuntimeWarning, "<string>")
+        assert str(caught[0].message) in said.getvalue()
     """)
+
+
+@pytest.mark.parametrize(("options", "status"), [([], 0), (["--limit", "64MiB"], 3)])
+def test_reinitializing_is_told_past_any_filter_and_fails_a_limited_run(tmp_path, options, status):
+    (tmp_path / "main.py").write_text(
+        textwrap.dedent("""
+            import contextlib, rmm
+            # RMM fails where there is no driver, but only once it has run its hooks.
+            with contextlib.suppress(Exception):
+                rmm.reinitialize()
+        """)
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "ebbpool", "run", *options, tmp_path / "main.py"],
+        env={**os.environ, "EBBPOOL_BACKEND": "host", "PYTHONWARNINGS": "ignore"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == status
+    assert done.stderr.count("rmm.reinitialize takes RMM off ebbpool") == 1
+    assert ("--skip rmm" in done.stderr) == bool(status)
 
 
 def test_a_resource_that_was_chosen_before_is_left(program):

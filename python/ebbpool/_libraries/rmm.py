@@ -4,13 +4,12 @@ import ctypes
 import functools
 import importlib.util
 import sys
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .. import _native_build
+from .. import _native_build, _unhooked
 from .._errors import Error
 from . import require_version
 
@@ -19,7 +18,7 @@ _DEVICES = 16
 
 
 def install(module: ModuleType) -> None:
-    require_version("RMM", module.__version__, (26, 10))
+    require_version("RMM", module.__version__, (26, 6))
     mr, devices = module.mr, range(_most_devices())
     for device in devices:
         if type(found := mr.get_per_device_resource(device)) is not mr.CudaMemoryResource:
@@ -38,7 +37,7 @@ def install(module: ModuleType) -> None:
         if not bind(resource, mr.DeviceMemoryResource.__basicsize__, device):
             raise Error(
                 f"RMM {module.__version__} lays out its resources in a way that this ebbpool does "
-                "not know: upgrade ebbpool, or use RMM 26.10"
+                "not know: upgrade ebbpool, or use RMM 26.6 to 26.10"
             )
         mr.set_per_device_resource(device, resource)
     module.register_reinitialize_hook(_warn, "rmm.reinitialize")
@@ -90,9 +89,9 @@ def _watched(setter: Callable[..., None], ours: type) -> Callable[..., None]:
 
 
 def _warn(culprit: str) -> None:
-    warnings.warn(
+    _unhooked.tell(
+        "rmm",
         f"{culprit} takes RMM off ebbpool, so it no longer shares memory with other libraries. "
         "Remove the call, or build on rmm.mr.get_current_device_resource()",
-        RuntimeWarning,
         stacklevel=3,
     )
