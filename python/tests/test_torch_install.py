@@ -102,7 +102,7 @@ def test_a_newer_release_that_does_not_build_is_refused_with_what_to_do(hook, ca
 
 def test_an_allocator_that_did_not_take_is_an_error(hook):
     with pytest.raises(ebbpool.Error, match="still says that it uses 'native'"):
-        hook("2.16.0", PIECE.replace("ebbpool\";", "native\";"))
+        hook("2.16.0", PIECE.replace('ebbpool";', 'native";'))
 
 
 def test_it_is_too_late_once_cuda_has_started():
@@ -145,3 +145,17 @@ def test_a_child_forked_after_the_import_uses_the_gpu_and_exits_with_live_memory
         print(y.sum().item(), ebbpool.stats().live_bytes > 0)
     """
     assert python(program, EBBPOOL_BACKEND="cuda") == "2000.0 True\n"
+
+
+@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
+def test_a_program_with_allocator_options_runs_on_the_pool(python, backend):
+    need_gpu()
+    program = """
+        import ebbpool
+        ebbpool.install()
+        import torch
+        x = torch.ones(1024, pin_memory=True).cuda()
+        print(torch.cuda.get_allocator_backend(), ebbpool.stats().live_bytes, x.sum().item())
+    """
+    variables = {"EBBPOOL_BACKEND": "cuda", "PYTORCH_ALLOC_CONF": f"backend:{backend}"}
+    assert python(program, **variables) == "ebbpool 4096 1024.0\n"
