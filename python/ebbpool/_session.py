@@ -2,20 +2,15 @@
 
 import atexit
 import os
-import sys
-import warnings
 from pathlib import Path
 
-from . import _native
+from . import _native, _unhooked
 from ._default import default_pool
 from ._errors import Error
-from ._install import install
+from ._install import try_install
 from ._pool import Pool
-
-FIRST_PROCESS = "EBBPOOL_RUN_PID"
-STATS = "EBBPOOL_RUN_STATS"
-REPORT = "EBBPOOL_RUN_REPORT"
-LOG = "EBBPOOL_LOG"
+from ._run_variables import FIRST_PROCESS, LOG, REPORT, STATS
+from ._stderr import die, say
 
 _UNUSED = "nothing was allocated from a default pool"
 
@@ -29,9 +24,12 @@ def start() -> None:
     if report := os.environ.get(REPORT):
         atexit.register(_write_reports, Path(report))
     try:
-        install()
-    except Error as error:
-        warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+        problems = try_install()
+    except ValueError as error:
+        # Python would go on after an exception here, with nothing hooked.
+        die(2, str(error))
+    for library, problem in problems.items():
+        _unhooked.tell(library, problem)
 
 
 def _is_first() -> bool:
@@ -55,25 +53,20 @@ def _used_pools() -> list[Pool]:
 def _write_reports(path: Path) -> None:
     pools = _used_pools()
     if not pools and _is_first():
-        _say([f"{_UNUSED}, so there is no report"])
+        say(f"{_UNUSED}, so there is no report")
     path = path if _is_first() else _tagged(path, os.getpid())
     for pool in pools:
         file = path if pool is pools[0] else _tagged(path, f"gpu{pool.device}")
         try:
             pool.report(file)
-            _say([f"the report is {file}"])
+            say(f"the report is {file}")
         except (Error, OSError, ValueError) as error:
-            _say([str(error)])
+            say(str(error))
 
 
 def _print_stats() -> None:
-    _say([_describe(pool) for pool in _used_pools()] or ([_UNUSED] if _is_first() else []))
-
-
-def _say(lines: list[str]) -> None:
-    if lines and sys.stderr:
-        # One write, as other processes share the stream.
-        sys.stderr.write("".join(f"ebbpool: process {os.getpid()}: {line}\n" for line in lines))
+    lines = [_describe(pool) for pool in _used_pools()]
+    say(*(lines or ([_UNUSED] if _is_first() else [])))
 
 
 def _describe(pool: Pool) -> str:
