@@ -3,7 +3,7 @@
 The functions here act on the default pool of the current device.
 """
 
-from . import _bridge, _native
+from . import _bridge, _driver, _native
 from ._default import (
     compact,
     default_pool,
@@ -60,3 +60,4 @@ __all__ = [
 __version__: str = _native.version()
 
 _bridge.connect()
+_driver.interpose()

@@ -43,6 +43,8 @@ def run(program, name, needs, limit="256MiB", **variables):
         "catch_and_retry",
         "dead_cycles",
         "stream_order",
+        "unrecorded_reader",
+        "textures",
         "foreign_stream_is_closed_first",
         "default_stream_covers_blocking_ones",
         "arrays_from_a_scope",
@@ -53,6 +55,10 @@ def run(program, name, needs, limit="256MiB", **variables):
 )
 def test_cupy(name):
     run("with_cupy.py", name, ["cupy"])
+
+
+def test_cupy_keeps_its_own_limit():
+    run("with_cupy.py", "its_own_limit", ["cupy"], CUPY_GPU_MEMORY_LIMIT=str(64 << 20))
 
 
 def test_cupy_ipc_in_legacy_mode():
@@ -71,9 +77,9 @@ def test_numba_ipc_in_legacy_mode():
     run("with_numba.py", "ipc_works", ["numba_cuda", "cupy"], EBBPOOL_LEGACY_IPC="1")
 
 
-@pytest.mark.parametrize("name", ["catch_and_retry", "cpp_sees_it"])
+@pytest.mark.parametrize("name", ["catch_and_retry", "a_free_covers_every_stream", "cpp_sees_it"])
 def test_rmm(name):
-    run("with_rmm.py", name, ["rmm"])
+    run("with_rmm.py", name, ["rmm", "cupy"])
 
 
 def test_rmm_can_be_taken_off_a_pool_with_no_limit():

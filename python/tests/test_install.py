@@ -10,9 +10,9 @@ STANDINS = Path(__file__).with_name("standins")
 
 @pytest.fixture
 def program(python):
-    def run(text, first=STANDINS, start="import ebbpool"):
+    def run(text, first=STANDINS, start="import ebbpool", **variables):
         start = f"import gc, sys, warnings; sys.path.insert(0, sys.argv[1]); {start}\n"
-        return python(start + textwrap.dedent(text), first, EBBPOOL_LIMIT="64MiB")
+        return python(start + textwrap.dedent(text), first, EBBPOOL_LIMIT="64MiB", **variables)
 
     return run
 
@@ -20,7 +20,7 @@ def program(python):
 @pytest.fixture
 def with_cupy(program):
     start = "import ebbpool; ebbpool.install(); import cupy; from cupy import cuda"
-    return lambda text: program(text, start=start)
+    return lambda text, **variables: program(text, start=start, **variables)
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_an_unsupported_version_is_an_error_once_imported(program, old_cupy):
 def test_cupy_memory_returns_with_its_owner(with_cupy):
     with_cupy("""
         memory, nothing = cuda.alloc(1000), cuda.alloc(0)
-        assert (memory.size, nothing.ptr, ebbpool.stats().live_bytes) == (1000, 0, 1000)
+        assert (memory.size, nothing.ptr, ebbpool.stats().live_bytes) == (1024, 0, 1024)
         del memory, nothing
         assert ebbpool.stats().live_bytes == 0
     """)
@@ -86,39 +86,16 @@ def test_cupy_memory_goes_back_to_a_pool_that_has_been_replaced(with_cupy):
         ebbpool.set_default_pool(ebbpool.Pool())
         other = cuda.alloc(24)
         del memory
-        assert (first.stats().live_bytes, ebbpool.stats().live_bytes) == (0, 24)
+        assert (first.stats().live_bytes, ebbpool.stats().live_bytes) == (0, 512)
     """)
 
 
-def test_a_stream_outlives_its_memory_even_in_a_dead_cycle(with_cupy):
+def test_cupy_memory_is_aligned_to_512_beside_arrays_that_are_not(with_cupy):
     with_cupy("""
-        class Stream(cuda.Stream):
-            def __del__(self):
-                cupy.log.append(ebbpool.stats().live_bytes)
-
-        default, cuda.current = cuda.current, Stream(0x1000)
-        cycle = [cuda.current, cuda.alloc(1000)]
-        cycle.append(cycle)
-        cuda.current = default
-        cupy.log.clear()
-        del cycle
-        gc.collect()
-        assert cupy.log == [0], cupy.log
-    """)
-
-
-def test_a_stream_that_its_owner_may_close_is_not_kept_for_the_free(with_cupy):
-    with_cupy("""
-        class Foreign:
-            def __cuda_stream__(self):
-                return 0, 0x1000
-
-        default, cuda.current = cuda.current, cuda.Stream.from_external(Foreign())
-        memory = cuda.alloc(1000)
-        cuda.current = default
-        assert ("destroyed", 0x1000) in cupy.log
-        del memory
-        assert ebbpool.stats().live_bytes == 0
+        sizes = [1 + 997 * count**2 for count in range(40)]
+        kept = [(ebbpool.empty(size, "uint8"), cuda.alloc(size)) for size in sizes]
+        assert any(ours.ptr % 512 for ours, _ in kept)
+        assert not any(theirs.ptr % 512 or theirs.size % 512 for _, theirs in kept)
     """)
 
 
@@ -166,27 +143,19 @@ def test_cupys_default_pool_lowers_our_limit_and_never_raises_it(with_cupy):
     """)
 
 
-def test_a_capture_is_announced_for_just_as_long_as_it_lasts(with_cupy):
-    with_cupy("""
-        import contextlib
-
-        def announced():
-            try:
-                ebbpool.compact()
-            except (ebbpool.Error, ValueError):
-                return True
-            return False
-
-        with contextlib.suppress(RuntimeError):
-            cuda.Stream(0).begin_capture()
-        assert not announced()
-        stream = cuda.Stream(0x1000)
-        stream.begin_capture()
-        assert announced()
-        with contextlib.suppress(RuntimeError):
-            stream.end_capture()
-        assert not announced()
-        stream.begin_capture()
-        del stream
-        assert not announced()
-    """)
+def test_cupys_own_limit_stays_in_force_and_binds_nobody_else(with_cupy):
+    text = """
+        pool = cupy.get_default_memory_pool()
+        others = ebbpool.empty(30 << 20, "uint8")
+        kept = cuda.alloc(10 << 20)
+        assert (pool.get_limit(), pool.used_bytes()) == (16 << 20, 10 << 20)
+        assert pool.total_bytes() <= 16 << 20
+        try:
+            cuda.alloc(10 << 20)
+        except cupy.OutOfMemoryError as error:
+            assert error.args == (10 << 20, 10 << 20, 16 << 20), error.args
+        else:
+            sys.exit("it fitted")
+        ebbpool.empty(18 << 20, "uint8")
+    """
+    with_cupy(text, CUPY_GPU_MEMORY_LIMIT=str(16 << 20))

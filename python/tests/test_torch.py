@@ -1,6 +1,5 @@
-"""PyTorch's tensors, figures, streams and processes, on the pool."""
+"""PyTorch's tensors, figures and processes, on the pool."""
 
-import ctypes
 import gc
 import os
 import pickle
@@ -16,19 +15,18 @@ import pytest
 import ebbpool
 from torch_process import MIB, filled, network, on_ebbpool
 
-STALL_CYCLES = 500_000_000
-
 
 @on_ebbpool()
 def test_figures_are_exact_and_empty_cache_trims(torch):
     cuda = torch.cuda
     other_library = ebbpool.empty(10 * MIB, "uint8")
     large, small = filled(torch, 300), torch.empty(1001, dtype=torch.uint8, device="cuda")
-    assert cuda.memory_allocated() == 300 * MIB + 1001
-    assert ebbpool.stats().live_bytes == 310 * MIB + 1001
-    assert cuda.memory_reserved() >= 310 * MIB
+    assert cuda.memory_allocated() == 300 * MIB + 1024
+    assert ebbpool.stats().live_bytes == 310 * MIB + 1024
+    assert 300 * MIB < cuda.memory_reserved() <= ebbpool.stats().held_bytes - 10 * MIB
     stats = cuda.memory_stats()
-    assert stats["allocated_bytes.small_pool.current"] == 1001
+    assert stats["allocated_bytes.small_pool.current"] == 1024
+    assert stats["requested_bytes.small_pool.current"] == 1001
     assert stats["allocation.all.current"] == 2
     assert "Allocated memory" in cuda.memory_summary()
     assert {s["address"] for s in cuda.memory_snapshot()} == {large.data_ptr(), small.data_ptr()}
@@ -36,16 +34,16 @@ def test_figures_are_exact_and_empty_cache_trims(torch):
     del large
     other_library.free()
     cuda.empty_cache()
-    assert (cuda.memory_allocated(), cuda.max_memory_allocated()) == (1001, 300 * MIB + 1001)
-    assert cuda.memory_reserved() <= 64 * MIB < 310 * MIB <= cuda.max_memory_reserved()
+    assert (cuda.memory_allocated(), cuda.max_memory_allocated()) == (1024, 300 * MIB + 1024)
+    assert cuda.memory_reserved() <= 64 * MIB < 300 * MIB < cuda.max_memory_reserved()
     cuda.reset_peak_memory_stats()
-    assert cuda.max_memory_allocated() == torch.accelerator.max_memory_allocated() == 1001
+    assert cuda.max_memory_allocated() == torch.accelerator.max_memory_allocated() == 1024
     assert cuda.max_memory_reserved() <= 64 * MIB
     cuda.reset_accumulated_memory_stats()
     assert cuda.memory_stats()["allocated_bytes.all.freed"] == 0
 
     raw = cuda.caching_allocator_alloc(999)
-    assert cuda.memory_allocated() == 2000
+    assert cuda.memory_allocated() == 2048
     cuda.caching_allocator_delete(raw)
     with pytest.raises(RuntimeError, match="already freed"):
         cuda.caching_allocator_delete(raw)
@@ -75,7 +73,7 @@ def test_a_program_halves_its_batch_after_running_out(torch):
 
 
 @on_ebbpool(EBBPOOL_LIMIT="1GiB")
-def test_a_memory_fraction_lowers_the_limit_and_never_raises_it(torch):
+def test_a_memory_fraction_limits_pytorch_alone_and_within_the_pools_limit(torch):
     fraction = 256 * MIB / torch.cuda.mem_get_info()[1]
     filled(torch, 600)
     torch.cuda.synchronize()
@@ -84,86 +82,33 @@ def test_a_memory_fraction_lowers_the_limit_and_never_raises_it(torch):
     filled(torch, 200)
     with pytest.raises(torch.OutOfMemoryError):
         filled(torch, 300)
+    assert torch.cuda.memory_reserved() <= 256 * MIB
+    ebbpool.empty(600 * MIB, "uint8")
     torch.cuda.set_per_process_memory_fraction(1.0)
     filled(torch, 600)
     with pytest.raises(torch.OutOfMemoryError):
         filled(torch, 1100)
 
 
-def read_late(torch, stream):
-    """A tensor that two of do not fit, and its largest byte as a stalled `stream` will read it."""
-    # Loading a kernel waits for the device.
-    torch.cuda._sleep(1)
-    tensor = filled(torch, 300, 1)
-    tensor.max()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(STALL_CYCLES)
-        seen = tensor.max()
-    tensor.record_stream(stream)
-    return tensor, seen
+@on_ebbpool(PYTORCH_ALLOC_CONF="per_process_memory_fraction:0.01")
+def test_the_fraction_in_pytorchs_variable_stays_in_force(torch):
+    mib = torch.cuda.mem_get_info()[1] // 100 // MIB
+    others = ebbpool.empty(2 * mib * MIB, "uint8")
+    filled(torch, mib // 2)
+    with pytest.raises(torch.OutOfMemoryError):
+        filled(torch, mib + 1)
+    assert torch.cuda.memory_reserved() <= (mib + 1) * MIB < others.nbytes
 
 
-def assert_read_before_reuse(torch, seen):
-    filled(torch, 300, 2)
-    torch.cuda.synchronize()
-    assert seen.item() == 1
-
-
-@on_ebbpool(EBBPOOL_LIMIT="512MiB")
-def test_reuse_waits_for_a_recorded_stream(torch):
-    tensor, seen = read_late(torch, torch.cuda.Stream())
-    del tensor
-    assert_read_before_reuse(torch, seen)
-
-
-@on_ebbpool(EBBPOOL_LIMIT="512MiB")
-def test_reuse_and_trims_wait_for_the_stream_that_is_current_at_the_free(torch):
-    """FSDP's gradients live like this."""
-    side, third = torch.cuda.Stream(), torch.cuda.Stream()
-    torch.cuda._sleep(1)
-    for trims in (False, True):
-        with torch.cuda.stream(side):
-            tensor = filled(torch, 300, 1)
-            tensor.max()
-        torch.cuda.synchronize()
-        torch.cuda._sleep(STALL_CYCLES)
-        seen = tensor.max()
-        del tensor
-        if trims:
-            torch.cuda.empty_cache()
-        with torch.cuda.stream(third):
-            assert_read_before_reuse(torch, seen)
-
-
-@on_ebbpool(EBBPOOL_LIMIT="512MiB")
-def test_an_external_stream_may_be_destroyed_before_its_tensors(torch):
-    filled(torch, 1)
-    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-    assert driver.cuStreamCreate(ctypes.byref(handle), 1) == 0
-    stream = torch.cuda.ExternalStream(handle.value)
-    tensor, seen = read_late(torch, stream)
-    assert driver.cuStreamDestroy_v2(handle) == 0
-    del tensor
-    assert_read_before_reuse(torch, seen)
-
-
-@on_ebbpool(EBBPOOL_LIMIT="512MiB", CUDA_DEVICE_MAX_CONNECTIONS="32")
-def test_memory_from_a_side_stream_does_not_wait_for_its_later_work(torch):
-    """That work waits for the next owner here, as a receive does for its own process's send."""
-    driver, side = ctypes.CDLL("libcuda.so.1"), torch.cuda.Stream()
-    gate = torch.zeros(1, dtype=torch.int32).pin_memory()
-    filled(torch, 1)[0].item()
-    with torch.cuda.stream(side):
-        filled(torch, 300)
-    words = ctypes.c_void_p(side.cuda_stream), ctypes.c_void_p(gate.data_ptr())
-    assert driver.cuStreamWaitValue32_v2(*words, 1, 0) == 0
-    rescue = threading.Timer(20, gate.fill_, [1])
-    rescue.start()
-    assert filled(torch, 300, 7)[-1].item() == 7
-    assert not side.query()
-    rescue.cancel()
-    gate.fill_(1)
+@on_ebbpool()
+def test_tensors_are_aligned_to_512_beside_arrays_that_are_not(torch):
+    sizes = [1 + 997 * count**2 for count in range(60)]
+    arrays, tensors = [], []
+    for size in sizes:
+        arrays.append(ebbpool.empty(size, "uint8"))
+        tensors.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+    assert any(array.ptr % 512 for array in arrays)
+    assert not any(tensor.data_ptr() % 512 for tensor in tensors)
 
 
 @on_ebbpool(EBBPOOL_LIMIT="512MiB", EBBPOOL_PRESSURE="100%")

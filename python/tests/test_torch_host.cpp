@@ -1,6 +1,6 @@
 // The allocator on PyTorch's real libraries and the host backend, with the few calls to the CUDA runtime answered here.
-// scripts/test-torch builds it, with `ebbpool_pool_describe` wrapped so that the host passes for a GPU, and two of the
-// frees so that they can be watched or made to fail.
+// scripts/test-torch builds it, with `ebbpool_pool_describe` wrapped so that the host passes for a GPU, and
+// `ebbpool_client_free` so that it can be watched or made to fail.
 
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -29,7 +29,7 @@ constexpr c10::MempoolId_t PRIVATE{0, 1};
 
 bool passes_for_gpu = false, is_capturing = false, has_faulted = false;
 const ebbpool_pool *pool = nullptr;
-// What the last free named, if it was after several streams.
+// The other streams that the last free named.
 std::set<ebbpool_stream> awaited;
 c10::DataPtr sent_away;
 
@@ -81,16 +81,40 @@ void it_installs_once_and_takes_no_pool_until_it_must() {
 
 void figures_are_exact() {
   c10::DataPtr small = allocate(1001), large = allocate(100 * MIB);
-  EXPECT(allocated().current == 100 * MIB + 1001 && caching::snapshot().segments.size() == 2);
+  EXPECT(allocated().current == 100 * MIB + 1024 && caching::snapshot().segments.size() == 2);
+  EXPECT(caching::getDeviceStats(0).requested_bytes[0].current == 100 * MIB + 1001);
   std::thread([&] { large.clear(); }).join();
   caching::emptyCache();
-  EXPECT(allocated().current == 1001 && allocated().peak == 100 * MIB + 1001);
+  EXPECT(allocated().current == 1024 && allocated().peak == 100 * MIB + 1024);
   EXPECT(reserved().current < int64_t{100 * MIB} && reserved().peak > int64_t{100 * MIB});
   EXPECT(reserved().allocated - reserved().freed == reserved().current);
   caching::resetPeakStats(0);
   caching::resetAccumulatedStats(0);
-  EXPECT(allocated().peak == 1001 && allocated().freed == 0);
+  EXPECT(allocated().peak == 1024 && allocated().freed == 0);
   EXPECT(reserved().peak == reserved().current && reserved().allocated == 0);
+}
+
+void blocks_are_aligned_to_512_beside_others_that_are_not() {
+  std::vector<c10::DataPtr> blocks;
+  std::vector<void *> others(40);
+  for (void *&other : others) {
+    const size_t size = 1 + blocks.size() * blocks.size() * 997;
+    EXPECT(ebbpool_allocate(pool, size, nullptr, &other) == EBBPOOL_OK);
+    EXPECT(reinterpret_cast<uintptr_t>(blocks.emplace_back(allocate(size)).get()) % 512 == 0);
+  }
+  for (void *other : others) EXPECT(ebbpool_free(pool, other) == EBBPOOL_OK);
+}
+
+// Transformers takes reserved less allocated to be free.
+void what_is_reserved_leaves_out_the_live_bytes_of_others() {
+  caching::emptyCache();
+  caching::resetAccumulatedStats(0);
+  const c10::DataPtr own = allocate(20 * MIB);
+  void *other = nullptr;
+  EXPECT(ebbpool_allocate(pool, 160 * MIB, nullptr, &other) == EBBPOOL_OK);
+  EXPECT(reserved().current >= allocated().current && reserved().current < int64_t{96 * MIB});
+  EXPECT(reserved().freed >= 0 && reserved().allocated >= allocated().current);
+  EXPECT(ebbpool_free(pool, other) == EBBPOOL_OK);
 }
 
 void running_out_is_pytorchs_error_and_comes_after_collecting() {
@@ -100,10 +124,14 @@ void running_out_is_pytorchs_error_and_comes_after_collecting() {
   EXPECT(caching::getDeviceStats(0).num_ooms == 2);
 }
 
-void a_fraction_lowers_the_limit_and_never_raises_it() {
+void a_fraction_limits_pytorch_alone_and_within_the_pools_limit() {
   size_t room = 0;
   caching::setMemoryFraction(0, 0);
   EXPECT(fails_with("out of memory", [] { allocate(100 * MIB); }));
+  caching::cacheInfo(0, &room);
+  void *other = nullptr;
+  EXPECT(room == 0 && ebbpool_allocate(pool, 100 * MIB, nullptr, &other) == EBBPOOL_OK);
+  EXPECT(ebbpool_free(pool, other) == EBBPOOL_OK);
   caching::setMemoryFraction(1, 0);
   const c10::DataPtr block = allocate(100 * MIB);
   caching::cacheInfo(0, &room);
@@ -118,7 +146,10 @@ void blocks_of_every_kind_of_stream_are_freed() {
     const c10::cuda::CUDAStreamGuard guard(owner);
     for (const auto user : streams) caching::recordStream(allocate(200 * MIB), user);
   }
-  EXPECT(ebbpool_stream_release(pool, external.stream()) == EBBPOOL_INVALID_ARGUMENT);
+  caching::beginAllocateToPool(0, {0, 6}, [](cudaStream_t) { return true; });
+  caching::raw_delete(caching::raw_alloc_with_stream(1, external.stream()));
+  caching::endAllocateToPool(0, {0, 6});
+  caching::releasePool(0, {0, 6});
 }
 
 // FSDP allocates gradients on a side stream, and reads and frees them on the default one with no `record_stream`.
@@ -133,15 +164,23 @@ void a_free_also_waits_for_the_stream_that_is_current_then() {
     return awaited;
   };
   const Stream usual = c10::cuda::getDefaultCUDAStream(), side = c10::cuda::getStreamFromPool();
-  const std::set<ebbpool_stream> both{usual.stream(), side.stream()};
-  EXPECT(awaits(side, usual) == both && awaits(usual, side) == both);
+  const auto only = [](Stream stream) { return std::set<ebbpool_stream>{stream.stream()}; };
+  EXPECT(awaits(side, usual) == only(usual) && awaits(usual, side) == only(side));
   EXPECT(awaits(side, side).empty() && awaits(usual, usual).empty());
 
   // A graph pool has to place its blocks as PyTorch's own would.
   caching::beginAllocateToPool(0, {0, 2}, [](cudaStream_t) { return true; });
   EXPECT(awaits(side, usual).empty());
   caching::endAllocateToPool(0, {0, 2});
-  caching::releasePool(0, {0, 2});
+
+  // A route that takes none of this thread's allocations.
+  std::thread([] {
+    const auto self = std::this_thread::get_id();
+    caching::beginAllocateToPool(0, {0, 2}, [self](cudaStream_t) { return std::this_thread::get_id() == self; });
+  }).join();
+  EXPECT(awaits(side, usual) == only(usual));
+  caching::endAllocateToPool(0, {0, 2});
+  for (int use = 0; use < 2; ++use) caching::releasePool(0, {0, 2});
 }
 
 // Thrust and cuDNN's workspaces call it from destructors, as the fault's own exception unwinds.
@@ -155,7 +194,7 @@ void a_raw_free_after_a_fault_on_the_device_does_not_throw() {
   dup2(terminal, STDERR_FILENO);
   EXPECT(!threw && lseek(said, 0, SEEK_END) > 0);
   EXPECT(fails_with("already freed", [&] { caching::raw_delete(block); }));
-  EXPECT(ebbpool_free(pool, block) == EBBPOOL_OK);
+  EXPECT(ebbpool_client_free(pool, ebbpool_torch::memory().device(0).pool.client(), block, nullptr, 0) == EBBPOOL_OK);
 }
 
 void tensors_that_other_processes_have_dropped_make_room() {
@@ -181,7 +220,7 @@ void a_checkpoint_brings_back_its_blocks() {
   const auto delta = caching::setCheckpointPoolState(0, checkpoint);
   EXPECT(delta.ptrs_freed == std::vector{later} && delta.dataptrs_allocd.at(0).get() == kept);
   EXPECT(delta.dataptrs_allocd[0].get_deleter() == caching::get()->raw_deleter());
-  EXPECT(allocated().current == 3001 && caching::snapshot(PRIVATE).segments.size() == 1);
+  EXPECT(allocated().current == 3072 + 512 && caching::snapshot(PRIVATE).segments.size() == 1);
   EXPECT(caching::checkPoolLiveAllocations(0, PRIVATE, {kept}) && !caching::checkPoolLiveAllocations(0, PRIVATE, {}));
   caching::releasePool(0, PRIVATE);
   EXPECT(fails_with("released", [] { caching::getPoolUseCount(0, PRIVATE); }));
@@ -268,11 +307,6 @@ void refusals_name_the_alternative() {
   auto &ours = dynamic_cast<ebbpool_torch::Allocator &>(*caching::get());
   EXPECT(fails_with("--log", [&] { ours.recordHistory(true, nullptr, 1, {}, false, {}); }));
   EXPECT(fails_with("from_dlpack", [&] { ours.createOrIncrefPool(0, {0, 3}, {std::shared_ptr<void>(), &ours}); }));
-  const auto external = reinterpret_cast<cudaStream_t>(0x7000'0000);
-  caching::beginAllocateToPool(0, {0, 3}, [](cudaStream_t) { return true; });
-  EXPECT(fails_with("torch.cuda.Stream()", [&] { caching::raw_alloc_with_stream(1, external); }));
-  caching::endAllocateToPool(0, {0, 3});
-  caching::releasePool(0, {0, 3});
 }
 
 void a_forked_child_drops_its_tensors() {
@@ -297,17 +331,12 @@ ebbpool_status __wrap_ebbpool_pool_describe(const ebbpool_pool *described, ebbpo
   return status;
 }
 
-ebbpool_status __real_ebbpool_free(const ebbpool_pool *, void *);
-ebbpool_status __real_ebbpool_free_after(const ebbpool_pool *, void *, const ebbpool_stream *, size_t);
+ebbpool_status __real_ebbpool_client_free(const ebbpool_pool *, ebbpool_client, void *, const ebbpool_stream *, size_t);
 
-ebbpool_status __wrap_ebbpool_free(const ebbpool_pool *owner, void *pointer) {
-  return has_faulted ? EBBPOOL_DRIVER_ERROR : __real_ebbpool_free(owner, pointer);
-}
-
-ebbpool_status __wrap_ebbpool_free_after(const ebbpool_pool *owner, void *pointer, const ebbpool_stream *streams,
-                                         size_t count) {
+ebbpool_status __wrap_ebbpool_client_free(const ebbpool_pool *owner, ebbpool_client client, void *pointer,
+                                          const ebbpool_stream *streams, size_t count) {
   awaited = {streams, streams + count};
-  return __real_ebbpool_free_after(owner, pointer, streams, count);
+  return has_faulted ? EBBPOOL_DRIVER_ERROR : __real_ebbpool_client_free(owner, client, pointer, streams, count);
 }
 
 void ebbpool_python_adopt(const ebbpool_pool *adopted) { pool = adopted; }
@@ -341,8 +370,10 @@ int main(int count, char **arguments) {
   for (const auto test : {
            it_installs_once_and_takes_no_pool_until_it_must,
            figures_are_exact,
+           blocks_are_aligned_to_512_beside_others_that_are_not,
+           what_is_reserved_leaves_out_the_live_bytes_of_others,
            running_out_is_pytorchs_error_and_comes_after_collecting,
-           a_fraction_lowers_the_limit_and_never_raises_it,
+           a_fraction_limits_pytorch_alone_and_within_the_pools_limit,
            blocks_of_every_kind_of_stream_are_freed,
            a_free_also_waits_for_the_stream_that_is_current_then,
            a_raw_free_after_a_fault_on_the_device_does_not_throw,

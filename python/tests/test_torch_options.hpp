@@ -79,7 +79,7 @@ void options_may_be_set_after_the_install() {
 }
 
 // `set` hands PyTorch the option, with a fraction that comes to 100 MiB.
-void expect_a_fraction_to_limit_the_pool(const std::function<void(const std::string &)> &set) {
+void expect_a_fraction_to_limit_pytorch(const std::function<void(const std::string &)> &set) {
   if (!HAS_FRACTION<>) return;
   ebbpool_pool *host = nullptr;
   ebbpool_pool_info info{};
@@ -95,16 +95,16 @@ void expect_a_fraction_to_limit_the_pool(const std::function<void(const std::str
   EXPECT(allocate(200 * MIB) && caching::getMemoryFraction(0) == 1);
 }
 
-void a_fraction_in_the_variable_limits_the_pool() {
-  expect_a_fraction_to_limit_the_pool([](const std::string &text) { setenv(VARIABLE, text.c_str(), 1); });
+void a_fraction_in_the_variable_limits_pytorch() {
+  expect_a_fraction_to_limit_pytorch([](const std::string &text) { setenv(VARIABLE, text.c_str(), 1); });
 }
 
-void a_fraction_in_the_newer_variable_limits_the_pool() {
-  expect_a_fraction_to_limit_the_pool([](const std::string &text) { setenv(NEWER_VARIABLE, text.c_str(), 1); });
+void a_fraction_in_the_newer_variable_limits_pytorch() {
+  expect_a_fraction_to_limit_pytorch([](const std::string &text) { setenv(NEWER_VARIABLE, text.c_str(), 1); });
 }
 
-void a_fraction_that_is_set_before_cuda_starts_limits_the_pool() {
-  expect_a_fraction_to_limit_the_pool(compat::setAllocatorSettings);
+void a_fraction_that_is_set_before_cuda_starts_limits_pytorch() {
+  expect_a_fraction_to_limit_pytorch(compat::setAllocatorSettings);
 }
 
 struct Case {
@@ -123,9 +123,9 @@ const Case CASES[] = {
     {the_backend_is_accepted_when_cuda_starts, "PYTORCH_NO_CUDA_MEMORY_CACHING", "1"},
     {an_expandable_segment_is_refused_with_what_to_do, VARIABLE, "backend:cudaMallocAsync"},
     {options_may_be_set_after_the_install},
-    {a_fraction_in_the_variable_limits_the_pool},
-    {a_fraction_in_the_newer_variable_limits_the_pool},
-    {a_fraction_that_is_set_before_cuda_starts_limits_the_pool},
+    {a_fraction_in_the_variable_limits_pytorch},
+    {a_fraction_in_the_newer_variable_limits_pytorch},
+    {a_fraction_that_is_set_before_cuda_starts_limits_pytorch},
 };
 
 // Starts this program again for each case, with its index as the argument.

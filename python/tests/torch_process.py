@@ -27,8 +27,13 @@ def need_gpu():
         (pytest.fail if os.environ.get("EBBPOOL_TEST_GPU") == "required" else pytest.skip)(reason)
 
 
-def on_ebbpool(**variables):
-    """The test takes `torch`, on ebbpool, in a process that has these variables."""
+def on_ebbpool(late=False, **variables):
+    """The test takes `torch`, on ebbpool, in a process that has these variables.
+
+    With `late`, the driver is loaded before the package, as it is by an earlier `import torch`.
+    """
+    if late:
+        variables["LD_PRELOAD"] = "libcuda.so.1"
 
     def decorate(body):
         def test():

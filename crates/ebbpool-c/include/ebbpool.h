@@ -27,6 +27,9 @@
 // ways that the driver cannot see, as NCCL's does.
 #define EBBPOOL_FENCE_EVERY_FREE 1
 
+// In `flags`: even the stream that allocated a block gets it again only after all that work, as after `cudaFree`.
+#define EBBPOOL_REUSE_AFTER_DEVICE 1
+
 // A memory pool on one device. Any thread may use it. It is counted, and each buffer holds a count.
 typedef struct ebbpool_pool ebbpool_pool;
 
@@ -147,6 +150,27 @@ typedef uint64_t ebbpool_hook;
 
 // A last resort, such as emptying a cache.
 typedef void (*ebbpool_callback)(const ebbpool_out_of_memory *lack, void *user);
+
+// Names a library that uses a pool in place of its own allocator, and whose programs count on what that one does.
+//
+// Its blocks are aligned to 512 bytes, their sizes are rounded up to that, and a new one has no unfinished work on another
+// stream. None of its streams is ever made to wait. A freed block serves the stream that allocated it at once. Anyone else
+// gets it only after all the work that was queued on the device before the free, on whichever stream.
+//
+// Unless `ebbpool_watch_captures` has been called, that happens only in a trim, or when a request would otherwise fail.
+typedef uint32_t ebbpool_client;
+
+// A client's figures at one moment.
+typedef struct {
+  // The rounded sizes of what it has not freed, and all the memory of its graphs.
+  uint64_t live_bytes;
+  // What the pool holds, less what is live or cached for others.
+  uint64_t held_bytes;
+  // The most that has been.
+  uint64_t peak_held_bytes;
+  // Its own limit, or `EBBPOOL_NONE`.
+  uint64_t limit_bytes;
+} ebbpool_client_stats;
 
 // One reference to counted memory, which returns with the last of them. A value is never used again, so a freed one
 // always gives `EBBPOOL_USE_AFTER_FREE`, and never someone else's data. 0 is no buffer.
@@ -385,6 +409,84 @@ ebbpool_status ebbpool_on_out_of_memory(const ebbpool_pool *pool,
 
 // Removes a hook. A run that another thread has begun may still finish.
 ebbpool_status ebbpool_remove_hook(const ebbpool_pool *pool, ebbpool_hook hook);
+
+// As `ebbpool_announce_capture`, for all pools on the GPU `device`, present and future, and a capture that this thread is
+// about to begin on `stream`. Call `ebbpool_capture_ended` once it is over, or has failed to begin.
+ebbpool_status ebbpool_capture_begins(int32_t device,
+                                      ebbpool_stream stream);
+
+// Undoes one `ebbpool_capture_begins`. The stream may have been destroyed just now.
+ebbpool_status ebbpool_capture_ended(ebbpool_stream stream);
+
+// Promises that every capture in the process is announced, whoever begins it, or takes that back. Pools then fence all
+// streams whenever that is useful, so their clients share memory and give it back when idle. It needs CUDA 12.5.
+ebbpool_status ebbpool_watch_captures(bool watched);
+
+// Gives the pool's client of this `name`, and makes it on first use, with these `flags`. It lasts as long as the pool.
+ebbpool_status ebbpool_client_open(const ebbpool_pool *pool, const char *name, uint32_t flags, ebbpool_client *out);
+
+// Promises that `stream` outlives the pool, so that the client's allocations on it need not ask the driver for its id.
+// Unless captures are watched, announce those in which it allocates. Attaching it again does nothing.
+ebbpool_status ebbpool_client_attach(const ebbpool_pool *pool, ebbpool_client client, ebbpool_stream stream);
+
+// Allocates `size` bytes for work on `stream`, at a multiple of 512 and of `align`, a power of two. It takes them from
+// `graph_pool`, unless that is 0. Size 0 gives NULL. Free the pointer with `ebbpool_client_free`.
+ebbpool_status ebbpool_client_allocate(const ebbpool_pool *pool,
+                                       ebbpool_client client,
+                                       size_t size,
+                                       size_t align,
+                                       ebbpool_stream stream,
+                                       ebbpool_graph_pool graph_pool,
+                                       void **out);
+
+// As `ebbpool_graph_allocate_at`, for a client.
+ebbpool_status ebbpool_client_allocate_at(const ebbpool_pool *pool,
+                                          ebbpool_client client,
+                                          void *pointer,
+                                          size_t size,
+                                          ebbpool_stream stream,
+                                          ebbpool_graph_pool graph_pool);
+
+// Frees a pointer of the client, on any thread, and ignores NULL. The stream that allocated it may be gone. That stream
+// gets it again only after the work now queued on each of `count` other `streams`, which may be 0.
+//
+// Memory from before a capture stays with the graph, if one of those streams is in the capture or this thread began it.
+ebbpool_status ebbpool_client_free(const ebbpool_pool *pool,
+                                   ebbpool_client client,
+                                   void *pointer,
+                                   const ebbpool_stream *streams,
+                                   size_t count);
+
+// As `ebbpool_client_free`, but even its own stream gets it again only after all the work now queued on the device.
+ebbpool_status ebbpool_client_free_after_device(const ebbpool_pool *pool, ebbpool_client client, void *pointer);
+
+// Waits for the whole device if the client has freed anything since it last did this, and trims the pool to nothing.
+// During an announced capture it does not wait.
+ebbpool_status ebbpool_client_trim(const ebbpool_pool *pool, ebbpool_client client);
+
+// Bounds what is live and held for the client. `EBBPOOL_NONE` lifts that. The pool's own limit holds too, and nobody
+// else's request is affected.
+ebbpool_status ebbpool_client_set_limit(const ebbpool_pool *pool, ebbpool_client client, uint64_t bytes);
+
+// The client's figures now.
+ebbpool_status ebbpool_client_get_stats(const ebbpool_pool *pool,
+                                        ebbpool_client client,
+                                        ebbpool_client_stats *out,
+                                        size_t size);
+
+// Lowers the client's `peak_held_bytes` to what is held for it now.
+ebbpool_status ebbpool_client_reset_peak(const ebbpool_pool *pool, ebbpool_client client);
+
+// Says that the GPU `peer_device` has been given access to the memory of `device`, as by `cudaDeviceEnablePeerAccess`.
+// That does not cover a pool's pages. So this shares the default pool of `device` with it, now or once there is one.
+ebbpool_status ebbpool_peer_access_enabled(int32_t device, int32_t peer_device);
+
+// Says that the program may copy between GPUs with a plain `cudaMemcpy`, as CuPy and RMM do, which on a pool's pages
+// needs peer access. So the default pools are shared with each other's GPUs. Where some GPU cannot be a peer, a new one
+// takes chunks, unless its settings name an upstream or `legacy_ipc`. It starts no CUDA.
+//
+// It fails, and changes nothing, if such a default pool has pages already.
+ebbpool_status ebbpool_expect_peer_copies(void);
 
 // Allocates `size` bytes for work on `stream`, with one reference.
 ebbpool_status ebbpool_buffer_create(const ebbpool_pool *pool, size_t size, ebbpool_stream stream, ebbpool_buffer *out);

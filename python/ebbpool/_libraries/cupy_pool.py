@@ -1,4 +1,4 @@
-"""What `cupy.get_default_memory_pool()` gives: CuPy's share of the current device's default pool."""
+"""What `cupy.get_default_memory_pool()` gives: CuPy's share of the device's default pool."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Numba: an external memory manager. It is told of no stream, so a free is after the whole device."""
+"""Numba: an external memory manager. It is told of no stream, so a free covers them all."""
 
 import contextlib
 import functools

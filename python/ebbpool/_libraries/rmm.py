@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .. import _native_build, _unhooked
+from .. import _native, _native_build, _unhooked
 from .._errors import Error
 from . import require_version
 
@@ -31,6 +31,7 @@ def install(module: ModuleType) -> None:
     bind = ctypes.PyDLL(str(piece)).ebbpool_rmm_bind
     bind.argtypes = [ctypes.py_object, ctypes.c_size_t, ctypes.c_int]
     bind.restype = ctypes.c_bool
+    _native.expect_peer_copies()
     kind = type("EbbpoolMemoryResource", (mr.DeviceMemoryResource,), {})
     for device in devices:
         resource = kind()

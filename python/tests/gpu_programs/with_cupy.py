@@ -40,9 +40,57 @@ def stream_order():
         with make():
             first = empty(LARGE)
             slow_fill((1,), (32,), (first,))
-        # The array has the last reference to a new stream.
+        # A new stream is gone by now.
         del first
         expect_reuse_to_wait()
+
+
+def unrecorded_reader():
+    """CuPy's pool would give the memory to no other stream, and wait before it released it."""
+    stall = cupy.RawKernel(SLOW_FILL, "slow_fill")
+    reader, taker = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    stall.compile()
+    for take in (
+        lambda: cupy.zeros(LARGE, "uint8"),
+        cupy.get_default_memory_pool().free_all_blocks,
+    ):
+        array = cupy.ones(LARGE, "uint8")
+        expect(int(array.min()), 1)
+        with reader:
+            stall((1,), (32,), (array,))
+            least = array.min()
+        del array
+        with taker:
+            take()
+        cupy.cuda.Device().synchronize()
+        expect(int(least), 1)
+
+
+def textures():
+    from cupy.cuda import runtime, texture
+
+    code = "y = tex1Dfetch<float>(table, i)"
+    fetch = cupy.ElementwiseKernel("U table", "float32 y", code, "fetch")
+    channel = texture.ChannelFormatDescriptor(32, 0, 0, 0, runtime.cudaChannelFormatKindFloat)
+    how = texture.TextureDescriptor((runtime.cudaAddressModeClamp,), runtime.cudaFilterModePoint)
+    kept = []
+    for count in (1 + 331 * index**2 for index in range(24)):
+        values = cupy.arange(count, dtype="float32")
+        kept += [values, ebbpool.empty(count, "uint8")]
+        linear = texture.ResourceDescriptor(
+            runtime.cudaResourceTypeLinear, arr=values, chDesc=channel, sizeInBytes=values.nbytes
+        )
+        table = texture.TextureObject(linear, how)
+        expect(fetch(table, cupy.zeros_like(values)).tolist(), values.tolist())
+
+
+def its_own_limit():
+    """With CUPY_GPU_MEMORY_LIMIT at 64 MiB."""
+    pool, others = cupy.get_default_memory_pool(), ebbpool.empty(LARGE, "uint8")
+    expect((pool.get_limit(), empty(60 * MIB).nbytes), (64 * MIB, 60 * MIB))
+    with raises(cupy.cuda.memory.OutOfMemoryError, "limit set to: 67,108,864"):
+        empty(70 * MIB)
+    assert pool.total_bytes() <= 64 * MIB < others.nbytes
 
 
 def expect_reuse_to_wait():

@@ -1,5 +1,6 @@
 """What ebbpool uses of CuPy, with no GPU. `log` has what would have reached CUDA."""
 
+import os
 from types import SimpleNamespace
 
 __version__ = "14.0.0"
@@ -8,16 +9,9 @@ log = []
 
 class Stream:
     device_id = 0
-    _foreign_stream_ref = None
 
     def __init__(self, ptr):
         self.ptr = ptr
-
-    @classmethod
-    def from_external(cls, foreign):
-        stream = cls(foreign.__cuda_stream__()[1])
-        stream._foreign_stream_ref = foreign
-        return stream
 
     def __del__(self):
         log.append(("destroyed", self.ptr))
@@ -31,6 +25,9 @@ class Stream:
 
 
 class MemoryPool:
+    def get_limit(self):
+        return int(os.environ.get("CUPY_GPU_MEMORY_LIMIT", "0"))
+
     def free_all_blocks(self, stream=None):
         log.append("freed its own blocks")
 

@@ -53,7 +53,7 @@ class Allocator final : public compat::Allocator {
 
   void *getBaseAllocation(void *pointer, size_t *size) override {
     const Block block = memory().ledger.find(pointer);
-    if (size) *size = block.size;
+    if (size) *size = block.size();
     return pointer;
   }
 

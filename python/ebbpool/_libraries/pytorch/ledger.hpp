@@ -16,9 +16,12 @@
 
 namespace ebbpool_torch {
 
+// As PyTorch's allocator and the pool round a request.
+inline size_t rounded(size_t size) { return (size + 511) / 512 * 512; }
+
 struct Block {
   void *pointer;
-  size_t size;
+  size_t requested;
   // The stream that allocated it, which also gives its device.
   c10::cuda::CUDAStream stream;
   std::optional<ebbpool_graph_pool> graph_pool;
@@ -27,8 +30,10 @@ struct Block {
 
   c10::DeviceIndex device() const { return stream.device_index(); }
 
+  size_t size() const { return rounded(requested); }
+
   // Where PyTorch's statistics draw the line.
-  bool is_large() const { return size > (1 << 20); }
+  bool is_large() const { return size() > (1 << 20); }
 
   void add_user(c10::cuda::CUDAStream user) {
     if (user != stream && std::find(users.begin(), users.end(), user) == users.end()) users.push_back(user);
@@ -36,7 +41,7 @@ struct Block {
 };
 
 struct Totals {
-  c10::CachingAllocator::StatArray blocks, bytes;
+  c10::CachingAllocator::StatArray blocks, bytes, requested;
 };
 
 class Ledger {
@@ -87,8 +92,10 @@ class Ledger {
 
   void reset(c10::DeviceIndex device, void (c10::CachingAllocator::Stat::*reset)()) {
     const std::lock_guard lock(mutex_);
-    for (Stat &stat : totals_[device].blocks) (stat.*reset)();
-    for (Stat &stat : totals_[device].bytes) (stat.*reset)();
+    Totals &totals = totals_[device];
+    for (auto *stats : {&totals.blocks, &totals.bytes, &totals.requested}) {
+      for (Stat &stat : *stats) (stat.*reset)();
+    }
   }
 
  private:
@@ -100,7 +107,8 @@ class Ledger {
     Totals &totals = totals_[block.device()];
     for (StatType type : {StatType::AGGREGATE, block.is_large() ? StatType::LARGE_POOL : StatType::SMALL_POOL}) {
       change(totals.blocks[static_cast<size_t>(type)], 1);
-      change(totals.bytes[static_cast<size_t>(type)], block.size);
+      change(totals.bytes[static_cast<size_t>(type)], block.size());
+      change(totals.requested[static_cast<size_t>(type)], block.requested);
     }
   }
 

@@ -62,18 +62,12 @@ class Memory {
     Device &on = device(stream.device_index());
     const ebbpool_stream handle = on.streams.attach(stream);
     const auto graph_pool = on.graph_pools.route(static_cast<cudaStream_t>(handle));
-    const ebbpool_pool *pool = on.pool.get();
     void *pointer = nullptr;
-    const ebbpool_status status = graph_pool ? ebbpool_graph_allocate(pool, *graph_pool, size, handle, &pointer)
-                                             : ebbpool_allocate(pool, size, handle, &pointer);
-    if (status != EBBPOOL_OK) {
-      TORCH_CHECK(status != EBBPOOL_INVALID_ARGUMENT || !graph_pool || !is_external(stream),
-                  "outside a capture, ebbpool cannot allocate in a MemPool on an ExternalStream: ",
-                  "use a torch.cuda.Stream()");
-      fail(on, size, status);
-    }
+    const ebbpool_status status =
+        ebbpool_client_allocate(on.pool.get(), on.pool.client(), size, 1, handle, graph_pool.value_or(0), &pointer);
+    if (status != EBBPOOL_OK) fail(on, size, status);
     ledger.add({pointer, size, stream, graph_pool, {}});
-    on.reports.changed(pointer, size);
+    on.reports.changed(pointer, rounded(size));
     return pointer;
   }
 
@@ -84,10 +78,10 @@ class Memory {
     TORCH_CHECK(block, "cannot free ", pointer, ": PyTorch did not allocate it from ebbpool, or has already freed it");
     Device &on = device(block->device());
     without_throwing([&] {
-      // A graph pool reuses a block only on its own stream, and a graph would keep one that is freed on its stream.
-      if (!block->graph_pool && !on.graph_pools.has_routes()) on.streams.add_current_user(*block);
+      // A graph pool has to place its blocks as PyTorch's own would.
+      if (!block->graph_pool) on.streams.add_current_user(*block);
       on.streams.free(*block);
-      on.reports.changed(pointer, -static_cast<int64_t>(block->size));
+      on.reports.changed(pointer, -static_cast<int64_t>(block->size()));
     });
   }
 
@@ -95,10 +89,11 @@ class Memory {
   void revive(const Block &block) {
     Device &on = device(block.device());
     const ebbpool_stream handle = on.streams.attach(block.stream);
-    check(ebbpool_graph_allocate_at(on.pool.get(), block.graph_pool.value(), block.pointer, block.size, handle),
+    check(ebbpool_client_allocate_at(on.pool.get(), on.pool.client(), block.pointer, block.size(), handle,
+                                     block.graph_pool.value()),
           "restore a checkpoint of a graph pool");
-    ledger.add({block.pointer, block.size, block.stream, block.graph_pool, {}});
-    on.reports.changed(block.pointer, block.size);
+    ledger.add({block.pointer, block.requested, block.stream, block.graph_pool, {}});
+    on.reports.changed(block.pointer, block.size());
   }
 
   void trim() {
@@ -106,7 +101,7 @@ class Memory {
       Device &on = device(index);
       if (!on.pool.is_open()) continue;
       on.graph_pools.end_failed_captures();
-      check(ebbpool_trim(on.pool.get(), 0, true, nullptr, 0), "empty the cache");
+      check(ebbpool_client_trim(on.pool.get(), on.pool.client()), "empty the cache");
     }
   }
 

@@ -1,4 +1,4 @@
-// The default pool of one device, taken on first use and kept until the process ends.
+// PyTorch as a client of one device's default pool, which is taken on first use and kept until the process ends.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -45,10 +45,19 @@ class Pool {
     return pool ? pool : open();
   }
 
+  ebbpool_client client() { return get(), client_; }
+
   // Zeros until the pool is used: asking about a device must not make a context on it.
   ebbpool_stats stats() {
     ebbpool_stats stats{};
     if (is_open()) check(ebbpool_get_stats(get(), &stats, sizeof stats), "read the pool's figures");
+    return stats;
+  }
+
+  // PyTorch's share of those.
+  ebbpool_client_stats own_stats() {
+    ebbpool_client_stats stats{};
+    if (is_open()) check(ebbpool_client_get_stats(get(), client_, &stats, sizeof stats), "read PyTorch's figures");
     return stats;
   }
 
@@ -58,7 +67,9 @@ class Pool {
     const uint64_t limit = describe(get()).limit_bytes;
     const ebbpool_stats now = stats();
     const uint64_t most = std::min(limit, now.held_bytes + device_free_bytes());
-    return most - std::min(most, now.live_bytes);
+    const ebbpool_client_stats own = own_stats();
+    const auto left = [](uint64_t all, uint64_t used) { return all - std::min(all, used); };
+    return std::min(left(most, now.live_bytes), left(own.limit_bytes, own.live_bytes));
   }
 
   double fraction() const { return fraction_; }
@@ -70,11 +81,10 @@ class Pool {
   }
 
  private:
-  // A fraction never raises the limit that the pool came with.
   void apply_fraction(const ebbpool_pool *pool, double fraction) {
     const auto total = static_cast<double>(describe(pool).device_total_bytes);
     const uint64_t limit = fraction < 1 ? static_cast<uint64_t>(fraction * total) : EBBPOOL_NONE;
-    check(ebbpool_set_limit(pool, std::min(limit, own_limit_.load())), "set the memory fraction");
+    check(ebbpool_client_set_limit(pool, client_, limit), "set the memory fraction");
   }
 
   static ebbpool_pool_info describe(const ebbpool_pool *pool) {
@@ -89,15 +99,14 @@ class Pool {
     ebbpool_pool *pool = nullptr;
     check(ebbpool_default_pool(device_, &pool), "make the device's pool");
     std::unique_ptr<ebbpool_pool, decltype(&ebbpool_pool_release)> count(pool, ebbpool_pool_release);
-    const ebbpool_pool_info info = describe(pool);
-    TORCH_CHECK(info.on_gpu, "PyTorch needs GPU memory, but ebbpool's default pool is on the host backend: ",
+    TORCH_CHECK(describe(pool).on_gpu, "PyTorch needs GPU memory, but ebbpool's default pool is on the host backend: ",
                 "unset EBBPOOL_BACKEND");
     ebbpool_python_adopt(pool);
 
     const std::lock_guard lock(opening_);
     if (!is_open()) {
+      check(ebbpool_client_open(pool, "torch", 0, &client_), "join the device's pool");
       check(ebbpool_on_out_of_memory(pool, run_free_callbacks, nullptr, nullptr, nullptr), "add a callback");
-      own_limit_ = info.limit_bytes;
       if (fraction_ < 1) apply_fraction(pool, fraction_);
       pool_ = count.release();
     }
@@ -107,7 +116,8 @@ class Pool {
   const c10::DeviceIndex device_;
   std::mutex opening_;
   std::atomic<const ebbpool_pool *> pool_{nullptr};
-  std::atomic<uint64_t> own_limit_{EBBPOOL_NONE};
+  // Written before `pool_`.
+  ebbpool_client client_ = 0;
   // Read as PyTorch starts CUDA, which is when its own allocator reads it.
   std::atomic<double> fraction_{compat::configured_fraction()};
 };

@@ -1,8 +1,10 @@
-// Figures in PyTorch's terms: *allocated* is what its tensors take, and *reserved* is all that the pool holds.
+// Figures in PyTorch's terms: *allocated* is what its tensors take, and *reserved* is what the pool holds, less what
+// is live or cached for other libraries.
 #pragma once
 
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 
@@ -20,16 +22,20 @@ class Reports {
   c10::CachingDeviceAllocator::DeviceStats stats() {
     using c10::CachingAllocator::StatType;
     const Totals totals = ledger_.totals(pool_.device());
-    const ebbpool_stats now = pool_.stats();
+    const ebbpool_client_stats own = pool_.own_stats();
+    const uint64_t released = pool_.stats().released_bytes;
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocation = stats.active = totals.blocks;
-    stats.allocated_bytes = stats.active_bytes = stats.requested_bytes = totals.bytes;
+    stats.allocated_bytes = stats.active_bytes = totals.bytes;
+    stats.requested_bytes = totals.requested;
     for (StatType type : {StatType::AGGREGATE, StatType::LARGE_POOL}) {
       auto &reserved = stats.reserved_bytes[static_cast<size_t>(type)];
-      reserved.current = now.held_bytes;
-      reserved.peak = now.peak_held_bytes;
-      reserved.allocated = now.held_bytes + now.released_bytes - taken_before_;
-      reserved.freed = now.released_bytes - released_before_;
+      reserved.current = own.held_bytes;
+      reserved.peak = own.peak_held_bytes;
+      // Others may have taken over memory that was reserved, which counts as freed too.
+      const int64_t growth = own.held_bytes - held_before_;
+      reserved.freed = std::max<int64_t>(released - released_before_, -growth);
+      reserved.allocated = reserved.freed + growth;
     }
     stats.num_ooms = failures_;
     stats.max_split_size = -1;
@@ -38,26 +44,27 @@ class Reports {
 
   void reset_peaks() {
     ledger_.reset(pool_.device(), &c10::CachingAllocator::Stat::reset_peak);
-    if (pool_.is_open()) check(ebbpool_reset_peaks(pool_.get()), "reset the peaks");
+    if (!pool_.is_open()) return;
+    check(ebbpool_reset_peaks(pool_.get()), "reset the pool's peaks");
+    check(ebbpool_client_reset_peak(pool_.get(), pool_.client()), "reset PyTorch's peak");
   }
 
   void reset_sums() {
     ledger_.reset(pool_.device(), &c10::CachingAllocator::Stat::reset_accumulated);
-    const ebbpool_stats now = pool_.stats();
-    taken_before_ = now.held_bytes + now.released_bytes;
-    released_before_ = now.released_bytes;
+    held_before_ = pool_.own_stats().held_bytes;
+    released_before_ = pool_.stats().released_bytes;
     failures_ = 0;
   }
 
   // Tells the profiler of an allocation, or with a negative size of a free.
   void changed(void *pointer, int64_t size) {
     if (!c10::memoryProfilingEnabled()) return;
-    c10::reportMemoryUsageToProfiler(pointer, size, allocated(), pool_.stats().held_bytes, device());
+    c10::reportMemoryUsageToProfiler(pointer, size, allocated(), pool_.own_stats().held_bytes, device());
   }
 
   void failed(size_t size) {
     ++failures_;
-    c10::reportOutOfMemoryToProfiler(size, allocated(), pool_.stats().held_bytes, device());
+    c10::reportOutOfMemoryToProfiler(size, allocated(), pool_.own_stats().held_bytes, device());
   }
 
  private:
@@ -67,7 +74,7 @@ class Reports {
 
   Pool &pool_;
   Ledger &ledger_;
-  std::atomic<uint64_t> taken_before_{0}, released_before_{0}, failures_{0};
+  std::atomic<uint64_t> held_before_{0}, released_before_{0}, failures_{0};
 };
 
 // The pool has no segments, so a snapshot shows each live block as one.
@@ -75,12 +82,14 @@ inline caching::SegmentInfo as_segment(const Block &block, c10::MempoolId_t owne
   caching::SegmentInfo segment;
   segment.device = block.device();
   segment.address = reinterpret_cast<uintptr_t>(block.pointer);
-  segment.total_size = segment.requested_size = segment.allocated_size = segment.active_size = block.size;
+  segment.total_size = segment.allocated_size = segment.active_size = block.size();
+  segment.requested_size = block.requested;
   segment.stream = block.stream.stream();
   segment.is_large = block.is_large();
   segment.owner_private_pool_id = owner;
   auto &only = segment.blocks.emplace_back();
-  only.size = only.requested_size = block.size;
+  only.size = block.size();
+  only.requested_size = block.requested;
   only.allocated = only.active = true;
   return segment;
 }

@@ -28,20 +28,17 @@ class Streams {
  public:
   explicit Streams(Pool &pool) : pool_(pool) {}
 
-  // NCCL takes its streams from the same set as the program, and allocates on them, so any of them may be waiting for
-  // another process. A lazy fence would make the next owner of its memory wait for that too.
   ebbpool_stream attach(c10::cuda::CUDAStream stream) {
     cudaStream_t handle = stream.stream();
     if (handle && !is_external(stream) && !attached_[stream.id()].load()) {
-      check(ebbpool_stream_attach(pool_.get(), handle, EBBPOOL_FENCE_EVERY_FREE), "attach a stream");
+      check(ebbpool_client_attach(pool_.get(), pool_.client(), handle), "attach a stream");
       attached_[stream.id()] = true;
       any_attached_ = true;
     }
     return handle;
   }
 
-  // PyTorch's allocator reuses a block only on its own stream, and waits before it unmaps one. Programs count on that:
-  // FSDP frees a side stream's gradients behind the optimizer's kernels, and records no stream.
+  // The stream that is current at a free counts as recorded. An external one may be gone by then.
   void add_current_user(Block &block) const {
     if (!any_attached_.load()) return;
     const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream(block.device());
@@ -49,22 +46,20 @@ class Streams {
   }
 
   void free(const Block &block) {
-    check(block.users.empty() ? ebbpool_free(pool_.get(), block.pointer) : free_shared(block), "free a tensor");
-  }
-
- private:
-  ebbpool_status free_shared(const Block &block) {
-    std::vector<ebbpool_stream> streams{attach(block.stream)};
-    bool may_be_gone = is_external(block.stream);
+    std::vector<ebbpool_stream> streams;
+    bool may_be_gone = false;
     for (c10::cuda::CUDAStream user : block.users) {
       const bool is_here = user.device_index() == pool_.device();
       streams.push_back(is_here ? attach(user) : follow(user));
       may_be_gone |= is_here && is_external(user);
     }
-    return may_be_gone ? ebbpool_free_after_device(pool_.get(), block.pointer)
-                       : ebbpool_free_after(pool_.get(), block.pointer, streams.data(), streams.size());
+    const ebbpool_pool *pool = pool_.get();
+    check(may_be_gone ? ebbpool_client_free_after_device(pool, pool_.client(), block.pointer)
+                      : ebbpool_client_free(pool, pool_.client(), block.pointer, streams.data(), streams.size()),
+          "free a tensor");
   }
 
+ private:
   // A stream of this device that waits for what is now queued on one of another device.
   ebbpool_stream follow(c10::cuda::CUDAStream remote) {
     const std::lock_guard lock(following_);
