@@ -93,7 +93,8 @@ def _parser() -> argparse.ArgumentParser:
         type=_libraries,
         action="append",
         default=[],
-        help="leave torch, cupy, numba or rmm on its own allocator. It may be repeated",
+        help="leave torch, cupy, numba or rmm on its own allocator, or with `driver` do not stand "
+        "in front of the CUDA driver. It may be repeated",
     )
     return parser
 

@@ -6,7 +6,7 @@ use shuttle::thread;
 use crate::world::{PAGE, World, below, explore, together};
 
 /// Captures a graph on a stream whose freed memory others want, and launches it.
-fn capture(world: &World, pool: &Pool) {
+pub fn capture(world: &World, pool: &Pool) {
     let stream = Stream::new(&world.device).unwrap();
     world.free(pool, world.take(pool, PAGE, &stream), &stream);
     let announcement = world.device.announce_capture().unwrap();

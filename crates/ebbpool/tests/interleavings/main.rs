@@ -6,6 +6,7 @@
 #![cfg(shuttle)]
 
 mod captures;
+mod clients;
 mod hooks;
 mod misses;
 mod releases;
