@@ -11,7 +11,7 @@ CORE = Path(__file__).parents[2] / "crates/ebbpool"
 STANDINS = Path(__file__).with_name("standins")
 
 START = """
-import ctypes, sys, time
+import ctypes, os, sys, time
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
 sys.path.insert(0, sys.argv[1])
@@ -21,6 +21,8 @@ import ebbpool
 ebbpool.install()
 import cupy
 from cupy import cuda
+if sys.argv[2] == "forked" and os.fork():
+    sys.exit(os.wait()[1] != 0)
 
 MIB = 1 << 20
 driver = ctypes.CDLL("libcuda.so.1")
@@ -222,11 +224,12 @@ def test_peer_access_that_anyone_enables_covers_the_pool(program, steps):
 
 
 @pytest.mark.parametrize("are_peers", [True, False])
-def test_cupy_can_copy_between_the_pools_of_two_devices(program, are_peers):
+@pytest.mark.parametrize("when", ["first", "forked"])
+def test_cupy_can_copy_between_the_pools_of_two_devices(program, are_peers, when):
     text = """
         kept = [ebbpool.default_pool(device).empty(MIB, "uint8") for device in (0, 1)]
         print(driver.standin_granted_devices())
     """
-    said = program(text, STANDIN_DEVICES="2", STANDIN_PEERS=str(int(are_peers)))
+    said = program(text, when, STANDIN_DEVICES="2", STANDIN_PEERS=str(int(are_peers)))
     # Where they cannot be peers, the pools take chunks, and so map nothing.
     assert int(said) == (0b11 if are_peers else 0)

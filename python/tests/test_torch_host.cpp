@@ -270,7 +270,10 @@ void a_capture_stays_announced_across_a_conditional_node() {
   }
   is_capturing = false;
   caching::endAllocateToPool(0, GRAPH);
-  EXPECT(!ebbpool_torch::memory().device(0).graph_pools.has_routes() && !is_announced());
+  EXPECT(!is_announced());
+  is_capturing = true;
+  EXPECT(!is_routed(outer));
+  is_capturing = false;
 }
 
 // A template, so that a release with no such method can leave the test out.

@@ -180,7 +180,7 @@ pub unsafe extern "C" fn ebbpool_client_allocate_at(
 /// Frees a pointer of the client, on any thread, and ignores NULL. The stream that allocated it may be gone. That stream
 /// gets it again only after the work now queued on each of `count` other `streams`, which may be 0.
 ///
-/// Memory from before a capture stays with the graph, if one of those streams is in the capture or this thread began it.
+/// The memory stays with a graph that this thread is capturing, or that its own stream or one of those may be in.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_client_free(
     pool: Option<&ebbpool_pool>,

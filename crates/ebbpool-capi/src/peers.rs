@@ -1,6 +1,7 @@
 //! Making the default pools' memory as reachable from other GPUs as `cudaMalloc`'s is.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use ebbpool::{Device, Error};
 
@@ -8,21 +9,17 @@ use crate::entry::ordinal;
 use crate::globals::{globals, locked};
 use crate::status::{EBBPOOL_UNAVAILABLE, Failure, Result, ebbpool_status};
 
-#[derive(Default)]
-pub(crate) struct Peers(Mutex<Wanted>);
+/// Whether plain copies between any two GPUs must work. A forked child keeps its libraries' hooks, and so this too.
+static COPIES: AtomicBool = AtomicBool::new(false);
 
-#[derive(Default, Clone)]
-struct Wanted {
-    /// The GPU that owns the memory, and the one that may use it.
-    access: Vec<(u32, u32)>,
-    /// Whether plain copies between any two must work.
-    copies: bool,
-}
+/// Pairs of the GPU that owns the memory, and one that may use it.
+#[derive(Default)]
+pub(crate) struct Peers(Mutex<Vec<(u32, u32)>>);
 
 impl Peers {
     /// Whether a new default pool on this GPU must take chunks.
     pub fn need_chunks(&self, ordinal: u32) -> bool {
-        locked(&self.0).copies && Device::has_isolated_peer(ordinal)
+        COPIES.load(SeqCst) && Device::has_isolated_peer(ordinal)
     }
 
     /// Grants what is wanted of the default pools. It holds no lock meanwhile, as a grant may lead back here.
@@ -30,9 +27,9 @@ impl Peers {
         let (wanted, mut pools) = (locked(&self.0).clone(), locked(&globals().default_pools).clone());
         pools.retain(|pool| pool.info.on_gpu == 1);
         for pool in &pools {
-            let enabled = wanted.access.iter().filter(|(owner, _)| u64::from(*owner) == pool.info.device);
+            let enabled = wanted.iter().filter(|(owner, _)| u64::from(*owner) == pool.info.device);
             // Chunks need no grant for a copy, and one would make the program's own call to enable access fail.
-            let copying = pools.iter().filter(|_| wanted.copies && !pool.pool.stats().chunked);
+            let copying = pools.iter().filter(|_| COPIES.load(SeqCst) && !pool.pool.stats().chunked);
             for peer in enabled.map(|&(_, peer)| peer).chain(copying.map(|other| other.info.device as u32)) {
                 match pool.pool.share_with(&Device::cuda(peer)?) {
                     // The two cannot be peers, or the memory is an upstream's.
@@ -52,8 +49,8 @@ pub unsafe extern "C" fn ebbpool_peer_access_enabled(device: i32, peer_device: i
     entry!(ebbpool_peer_access_enabled(device, peer_device) {
         let (peers, pair) = (&globals().peers, (ordinal(device)?, ordinal(peer_device)?));
         let mut wanted = locked(&peers.0);
-        if !wanted.access.contains(&pair) {
-            wanted.access.push(pair);
+        if !wanted.contains(&pair) {
+            wanted.push(pair);
         }
         drop(wanted);
         peers.grant()
@@ -77,7 +74,7 @@ pub unsafe extern "C" fn ebbpool_expect_peer_copies() -> ebbpool_status {
                 pool.info.device
             )));
         }
-        locked(&globals().peers.0).copies = true;
+        COPIES.store(true, SeqCst);
         drop(pools);
         globals().peers.grant()
     })

@@ -75,10 +75,38 @@ impl Captures {
         self.watched.load(Acquire)
     }
 
-    /// The streams on which this thread has begun a capture that is still open, as far as is known.
-    pub fn begun_here(&self) -> Vec<RawStream> {
-        let thread = thread_number();
-        locked(&self.origins).iter().filter(|origin| origin.thread == thread).map(|origin| origin.stream).collect()
+    /// Announces a capture that this thread is about to begin on `stream`.
+    pub fn begin(&self, stream: RawStream) {
+        self.count(true);
+        locked(&self.origins).push(Origin { stream, thread: thread_number() });
+    }
+
+    /// Undoes one `begin` for `stream`, and says whether there was any.
+    pub fn end(&self, stream: usize) -> bool {
+        let is_it = |origin: &Origin| {
+            origin.stream.value() == stream && (stream != RawStream::PER_THREAD || origin.thread == thread_number())
+        };
+        let mut origins = locked(&self.origins);
+        let found = origins.iter().rposition(is_it).map(|index| origins.remove(index));
+        drop(origins);
+        found.map(|_| self.count(false)).is_some()
+    }
+
+    /// Calls `work` with the streams on which this thread, and then others, have begun the captures that are still open, as
+    /// far as those are known. They stay alive meanwhile.
+    pub fn with_origins<T>(&self, work: impl FnOnce(&[RawStream], &[RawStream]) -> T) -> T {
+        if !self.is_announced() {
+            return work(&[], &[]);
+        }
+        let (origins, mut own, mut others) = (locked(&self.origins), Vec::new(), Vec::new());
+        for Origin { stream, thread } in origins.iter() {
+            if *thread == thread_number() {
+                own.push(*stream);
+            } else if stream.value() != RawStream::PER_THREAD {
+                others.push(*stream);
+            }
+        }
+        work(&own, &others)
     }
 
     #[inline]
@@ -170,23 +198,14 @@ pub fn watch_gpus(watched: bool) {
 /// # Safety
 /// `stream` must stay alive until [`capture_ended`].
 pub unsafe fn capture_begins(ordinal: u32, stream: usize) {
-    let captures = Captures::of_gpu(ordinal);
-    captures.count(true);
     // SAFETY: the caller's promise.
-    locked(&captures.origins).push(Origin { stream: unsafe { RawStream::new(stream) }, thread: thread_number() });
+    Captures::of_gpu(ordinal).begin(unsafe { RawStream::new(stream) });
 }
 
 /// Undoes one [`capture_begins`] for `stream`, and says whether there was any.
 pub fn capture_ended(stream: usize) -> bool {
-    let is_it = |origin: &Origin| {
-        origin.stream.value() == stream && (stream != RawStream::PER_THREAD || origin.thread == thread_number())
-    };
-    let remove = |captures: &&Arc<Captures>| {
-        let mut origins = locked(&captures.origins);
-        origins.iter().rposition(is_it).map(|index| origins.remove(index)).is_some()
-    };
-    let found = OF_GPUS.lock().values().find(remove).cloned();
-    found.map(|captures| captures.count(false)).is_some()
+    let all: Vec<_> = OF_GPUS.lock().values().cloned().collect();
+    all.iter().any(|captures| captures.end(stream))
 }
 
 /// Lets any stream of a device capture a graph, until it is dropped. See [`Device::announce_capture`].
@@ -200,7 +219,8 @@ impl Device {
     /// calls are slower, no hook runs, and what a stream frees serves only that stream until the end.
     ///
     /// A raw stream may capture with no announcement, if it is non-blocking and nothing meanwhile needs the whole device: as
-    /// [`After::Device`](crate::After::Device) does on another stream, or compacting, or dropping a pool.
+    /// [`After::Device`](crate::After::Device) does on another stream, or compacting, or dropping a pool, or a trim of
+    /// what a hooked library has freed.
     pub fn announce_capture(&self) -> Result<Announcement> {
         self.process().check()?;
         self.captures().count(true);

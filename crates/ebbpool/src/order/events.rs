@@ -103,7 +103,7 @@ impl Events {
     }
 
     /// Whether an announced capture keeps the host from waiting for all streams.
-    pub(super) fn is_capturing(&self) -> bool {
+    pub fn is_capturing(&self) -> bool {
         self.is_paused()
             || self.meter.device.captures().is_announced()
             || locked(&self.peers).iter().any(|peer| peer.is_capturing())
@@ -112,10 +112,15 @@ impl Events {
     /// Waits for every stream that can reach the pool's memory, which passes the hand-overs so far.
     pub(super) fn synchronize_all(&self) -> Result<()> {
         let (handover, peers) = (locked(&self.handover).take(), locked(&self.peers).clone());
-        self.meter.synchronize_device()?;
-        peers.iter().try_for_each(|peer| peer.meter.synchronize_device())?;
-        handover.map(|(_, promise)| promise.set(Vec::new()));
-        Ok(())
+        let waited =
+            once(&self.meter).chain(peers.iter().map(|peer| &peer.meter)).try_for_each(|on| on.synchronize_device());
+        match (handover, &waited) {
+            (Some((_, promise)), Ok(())) => _ = promise.set(Vec::new()),
+            // It is the next one again, and so later than any that has been recorded meanwhile.
+            (Some((_, promise)), Err(_)) => _ = locked(&self.handover).get_or_insert((self.next_serial(), promise)),
+            (None, _) => {}
+        }
+        waited
     }
 }
 

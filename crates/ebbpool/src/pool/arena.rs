@@ -70,6 +70,8 @@ pub(super) struct Arena {
     pub key: u64,
     /// A capture is announced, so every call must ask whether its stream is in it.
     paused: bool,
+    /// The tally's allocations at a client's first free since then.
+    allocations_at_free: Option<u64>,
     /// How many more times it makes the pool look whether it can start afresh.
     pub looks_left: u8,
     pub tenancy: Option<Tenancy>,
@@ -93,6 +95,7 @@ impl Arena {
             quota: i64::MAX,
             key: Stream::NO_KEY,
             paused: false,
+            allocations_at_free: None,
             looks_left: 0,
             tenancy: None,
             deferred: Vec::new(),
@@ -106,6 +109,7 @@ impl Arena {
     }
 
     pub fn pause(&mut self, paused: bool) {
+        self.allocations_at_free.take_if(|_| !paused);
         self.paused = paused;
         self.warm_key = if paused { Stream::NO_KEY } else { self.key };
         let free_key = if self.sheds { Stream::NO_KEY } else { self.warm_key };
@@ -213,6 +217,12 @@ impl Arena {
     /// The stream that allocated `block`, if it is still here and may be touched at any time.
     pub fn lasting_stream_of(&self, block: &Block) -> Option<RawStream> {
         self.tenancy.as_ref().filter(|_| self.issued(block))?.stream
+    }
+
+    /// Notes the free of `block` during a capture, and says whether its stream has allocated outside that since an earlier
+    /// one. A client's own allocator would have reused the memory then, so no graph can count on what this stream frees.
+    pub fn reuses_beside_capture(&mut self, block: &Block) -> bool {
+        self.issued(block) && *self.allocations_at_free.get_or_insert(self.tally.allocations) != self.tally.allocations
     }
 
     /// Makes the next fence cover all that is now queued on `stream`, which is the tenant.

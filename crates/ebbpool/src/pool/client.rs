@@ -99,7 +99,7 @@ impl Client {
     }
 
     /// Frees `block`. Its own stream gets it again only after the work now queued on `others`, and no stream is made to
-    /// wait. One from before a capture stays with the graph, if that is captured on any of those streams or by this thread.
+    /// wait. It stays with a graph that this thread is capturing, or that its own stream or one of those may be in.
     #[inline(always)]
     pub fn free(&self, block: Block, others: After<'_>) -> Result<(), FreeError> {
         let shared = &self.pool.shared;
@@ -189,8 +189,19 @@ impl Shared {
             return Ok(());
         }
         let mut turn = self.turn();
-        let found = self.issuer.check(&block).and_then(|()| self.users_for(&mut turn, owner, &block, others));
-        let (keeper, mut users) = match found.and_then(|found| Ok((found.keeper(&mut turn, &block)?, found.users))) {
+        let mut find = || {
+            self.issuer.check(&block)?;
+            let mut found = self.named_users(&turn, owner, others)?;
+            let is_alone = found.users.captures.is_empty();
+            self.meter.device.captures().with_origins(|own, others| {
+                for stream in self.unnamed_users(&turn, &block, own, others) {
+                    self.meter.fence_call().capture_of(stream)?.inspect(|&capture| found.captures(capture, stream));
+                }
+                Ok((found.keeper(&mut turn, &block)?, found.users, is_alone))
+            })
+        };
+        // Another thread may end its capture just as it is given the block.
+        let (keeper, mut users, is_alone) = match find().or_else(|_| find()) {
             Ok(found) => found,
             Err(error) => return Err(FreeError::new(error, block)),
         };
@@ -198,7 +209,7 @@ impl Shared {
         if keeper.is_some() && turn.predates(&block, &users) {
             users.fences.extend([Fence::handover(everything, &turn.events)]);
         }
-        let is_alone = users.fences.iter().len() == 0 && users.captures.is_empty();
+        let is_alone = is_alone && users.fences.iter().len() == 0;
         match &keeper {
             _ if block.tenant == Tenant::GRAPH => {
                 turn.graphs.get(block.ticket).put_back(block.address(), is_alone.then_some(&[]), users);
@@ -225,15 +236,27 @@ impl Shared {
         Ok(())
     }
 
-    /// What `block` waits for before its own stream may have it, and the captures that may have used it.
-    fn users_for(&self, turn: &mut Turn<'_>, owner: Owner, block: &Block, others: After<'_>) -> Result<Found> {
-        let (mut found, captures) = (Found::default(), self.meter.device.captures());
-        if block.tenant != Tenant::GRAPH && captures.is_announced() {
-            let home = self.arenas.lock(block.tenant.slot()).lasting_stream_of(block);
-            for stream in home.into_iter().chain(captures.begun_here()) {
-                self.meter.fence_call().capture_of(stream)?.inspect(|&capture| found.captures(capture, stream));
-            }
+    /// The streams whose captures may have used `block`, among its own and those on which captures began.
+    fn unnamed_users(&self, turn: &Turn<'_>, block: &Block, own: &[RawStream], others: &[RawStream]) -> Vec<RawStream> {
+        if !self.meter.device.captures().is_announced() {
+            return Vec::new();
         }
+        // A graph pool that the program made lasts as long as the program says.
+        if block.tenant == Tenant::GRAPH {
+            return if turn.graphs.is_implicit(block.ticket) { [own, others].concat() } else { Vec::new() };
+        }
+        let mut home = self.arenas.lock(block.tenant.slot());
+        match (home.lasting_stream_of(block), home.reuses_beside_capture(block)) {
+            (stream, true) => Vec::from_iter(stream),
+            (Some(stream), false) => [own, &[stream]].concat(),
+            // A raw stream cannot be asked, as it may be gone.
+            (None, false) => [own, others].concat(),
+        }
+    }
+
+    /// What a block that `others` have used waits for before its own stream may have it, and their captures.
+    fn named_users(&self, turn: &Turn<'_>, owner: Owner, others: After<'_>) -> Result<Found> {
+        let mut found = Found::default();
         let mut is_unknown = matches!(others, After::Device);
         for stream in if let After::Streams(streams) = others { streams } else { &[] } {
             stream.check_device(&self.meter.device)?;

@@ -87,6 +87,11 @@ impl Graphs {
         self.pools.values().any(|memory| memory.unannounced && memory.holder.strong_count() > 0)
     }
 
+    /// Whether graph pool `id` was made for one capture, and not by the program.
+    pub fn is_implicit(&self, id: u32) -> bool {
+        self.by_capture.values().any(|&other| other == id)
+    }
+
     /// A count of graph pool `id`, which only its blocks may have kept.
     fn hold(&mut self, id: u32) -> (u32, Arc<()>) {
         let memory = self.get(id);
@@ -133,7 +138,7 @@ unsafe impl Resource for GraphPool {
         self.pool.device()
     }
 
-    /// `stream` must be capturing, or else not be a raw one.
+    /// `stream` must be capturing, or else be attached or a client's.
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
         let shared = &self.pool.shared;
         let Some(request) = Request::new(size, check_align(align)?) else {

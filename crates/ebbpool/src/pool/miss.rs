@@ -62,12 +62,12 @@ impl Shared {
             }
             return Err(error);
         };
-        let can_grow = turn.room_under(turn.policy.most.min(turn.reachable)) >= request.len + turn.policy.headroom;
         if let Some(backlog) = turn.backlog(block.tenant) {
+            let most = turn.policy_for(&self.arenas, client, 0).most.min(turn.reachable);
             // Only to bound the addresses in use, so the block is good even if this fails.
-            if !can_grow {
+            if turn.room_under(most) < request.len + turn.policy.headroom {
                 let _ = turn.wait_unless_capturing(&[backlog]);
-            } else if turn.is_patient() {
+            } else if backlog.has_event() && turn.is_patient() {
                 turn.wait_briefly(&[backlog], self.meter.device.clock().now());
             }
         }
@@ -197,6 +197,10 @@ impl Search<'_> {
         let last_resort = if policy.chunked { Self::swap_chunks } else { Self::move_pages };
         if self.central.room_under(policy.most) > 0 && !self.progress.refused {
             attempt!(last_resort(self, near));
+            // A wait for memory that is still in use after all that might never end, so the headroom comes first.
+            if !policy.chunked && self.central.unowned.pending_batches() > 0 {
+                attempt!(self.grow_and_stitch(Reach { class: None, min: GRAIN, ..near }, policy.most, 0));
+            }
         }
 
         // 7. The pool cannot grow: memory behind a wait, oldest first, and then the device's headroom.
@@ -242,6 +246,7 @@ impl Search<'_> {
         };
         if (near.waits > 0 || is_idle())
             && !self.central.is_capturing()
+            && !self.central.events.is_capturing()
             && !self.central.free_units(self.arenas, 0).is_empty()
         {
             return Err(Stop::Room);

@@ -44,7 +44,7 @@ impl Pool {
     /// from all streams, and from between live blocks. No byte moves.
     ///
     /// It waits for the streams that freed that memory, and for no other. With lazy fences, that is for all their work
-    /// so far. Other threads may allocate and free meanwhile.
+    /// so far. For what a hooked library freed, it waits for the whole device. Other threads may allocate and free meanwhile.
     ///
     /// ```
     /// # use ebbpool::{Device, Pool, Stream};

@@ -1,7 +1,8 @@
 //! Libraries in and beside graph captures, announced or not.
 
-use ebbpool::After;
 use ebbpool::internal::Reuse;
+use ebbpool::sim::Sim;
+use ebbpool::{After, Error};
 
 use crate::rig::{Rig, overlap, span};
 use crate::{GIB, Lane, MIB, library, watch};
@@ -15,6 +16,9 @@ cases!(on [sim]:
     a_graph_pool_of_a_library_ends_no_capture_as_it_goes,
     memory_that_is_freed_beside_a_capture_serves_its_stream_at_once_and_others_afterwards,
     two_libraries_in_one_capture_keep_their_blocks_apart,
+    a_block_of_a_raw_stream_stays_with_its_graph_whichever_thread_frees_it,
+    a_raw_stream_beside_a_capture_keeps_reusing_its_memory,
+    a_block_of_one_graph_stays_with_the_next_that_frees_it,
 );
 
 const BLOCK: u64 = 64 * MIB;
@@ -100,9 +104,8 @@ fn memory_that_is_freed_beside_a_capture_serves_its_stream_at_once_and_others_af
         lane.client.trim().unwrap();
         rig.advance(100.0);
     });
-    assert_eq!(pool.stats().peak_held_bytes / GIB, 1);
-    rig.finish_work();
-    rig.advance(100.0);
+    assert_eq!(pool.stats().peak_held_bytes / GIB, 2, "only the first stays with the graph");
+    idle(rig);
     assert_eq!(pool.stats().held_bytes, 0);
 }
 
@@ -116,4 +119,78 @@ fn two_libraries_in_one_capture_keep_their_blocks_apart(rig: &Rig) {
         assert!(!overlap(&freed, &span(&second.allocate(MIB).unwrap())));
         assert_eq!(span(&first.allocate(MIB).unwrap()), freed);
     });
+}
+
+fn on_another_thread(work: impl FnOnce() + Send) {
+    std::thread::scope(|scope| _ = scope.spawn(work));
+}
+
+fn idle(rig: &Rig) {
+    for _ in 0..3 {
+        rig.finish_work();
+        rig.advance(60.0);
+    }
+}
+
+fn a_block_of_a_raw_stream_stays_with_its_graph_whichever_thread_frees_it(rig: &Rig) {
+    watch(rig);
+    let pool = rig.pool();
+    let lane = Lane::raw(&pool.client(Reuse::OnStream).unwrap(), &rig.stream());
+    let input = lane.filled(rig, BLOCK);
+    lane.stream.synchronize().unwrap();
+    let (graph, ()) = rig.capture(&lane.stream, false, || {
+        rig.consume(&input, &lane.stream);
+        on_another_thread(|| lane.free(input.block));
+    });
+    idle(rig);
+    graph.launch(&lane.stream);
+    drop(graph);
+    idle(rig);
+    assert_eq!(pool.stats().held_bytes, 0);
+}
+
+fn a_raw_stream_beside_a_capture_keeps_reusing_its_memory(rig: &Rig) {
+    watch(rig);
+    let pool = rig.pool();
+    let lane = Lane::raw(&pool.client(Reuse::OnStream).unwrap(), &rig.stream());
+    let work = || (0..20).for_each(|_| lane.free(lane.allocate(GIB).unwrap()));
+    rig.capture(&rig.stream(), false, || on_another_thread(work));
+    assert_eq!(pool.stats().peak_held_bytes / GIB, 2, "only the first stays with the graph");
+}
+
+fn a_block_of_one_graph_stays_with_the_next_that_frees_it(rig: &Rig) {
+    watch(rig);
+    let pool = rig.pool();
+    let [lane] = library(rig, &pool);
+    let (first, output) = rig.capture(&lane.stream, false, || lane.filled(rig, BLOCK));
+    first.launch(&lane.stream);
+    lane.stream.synchronize().unwrap();
+    let (second, ()) = rig.capture(&lane.stream, false, || {
+        rig.consume(&output, &lane.stream);
+        lane.free(output.block);
+        (0..20).for_each(|_| lane.free(lane.filled(rig, GIB).block));
+    });
+    assert_eq!(pool.stats().peak_held_bytes / GIB, 1);
+    drop(first);
+    idle(rig);
+    second.launch(&lane.stream);
+    rig.finish_work();
+}
+
+#[test]
+fn a_request_that_a_peers_capture_holds_up_fails_at_once_and_succeeds_afterwards() {
+    for chunked in [false, true] {
+        let sim = Sim::new(GIB);
+        let (rig, peer) = (&Rig::unchecked(&sim), sim.new_peer(GIB));
+        watch(rig);
+        let pool = rig.builder().legacy_ipc(chunked).build().unwrap();
+        pool.share_with(&peer.device()).unwrap();
+        let [first, second] = library(rig, &pool);
+        first.free(first.allocate(700 * MIB).unwrap());
+        let announcement = peer.device().announce_capture().unwrap();
+        assert!(matches!(second.allocate(700 * MIB), Err(Error::OutOfMemory(_))));
+        drop(announcement);
+        second.free(second.allocate(700 * MIB).unwrap());
+        assert_eq!(sim.violations(), []);
+    }
 }

@@ -104,3 +104,21 @@ fn held_less_live_counts_nobody_elses_live_bytes(rig: &Rig) {
     drop(first);
     assert_eq!(client.stats(), figures(64 * MIB, 64 * MIB));
 }
+
+#[test]
+fn views_do_not_pile_up_at_a_limit_where_captures_are_not_watched() {
+    Rig::sim(|rig| {
+        let (pool, mut dice, mut live, mut mappings) = (rig.pool(), Dice(5), Vec::new(), Vec::new());
+        let [lane] = library(rig, &pool);
+        lane.client.set_limit(Some(2 * GIB)).unwrap();
+        for _ in 0..3000 {
+            let size = (20 + dice.below(200)) * MIB;
+            while lane.client.stats().live_bytes + size > 1900 * MIB {
+                lane.free(live.swap_remove(dice.below(live.len() as u64) as usize));
+            }
+            live.push(lane.allocate(size).unwrap());
+            mappings.push(rig.simulator().unwrap().usage().mappings);
+        }
+        assert!(mappings.iter().max().unwrap() < &(2 * mappings[..1000].iter().max().unwrap()));
+    });
+}

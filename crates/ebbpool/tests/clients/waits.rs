@@ -183,3 +183,20 @@ fn no_lock_is_held_while_the_host_waits_for_the_device(rig: &Rig) {
         stays_usable_in_waits(rig, &pool, || _ = relocate(&pool, &mut kept, GIB, &stream).unwrap());
     }
 }
+
+#[test]
+fn the_headroom_is_taken_before_anyone_waits_for_a_pending_send() {
+    Rig::sim(|rig| {
+        watch(rig);
+        let (pool, sender) = (rig.pool(), [rig.stream()]);
+        let [main] = library(rig, &pool);
+        let _weights = main.allocate(79 * GIB).unwrap();
+        let _send = rig.stall(&sender[0]);
+        for _ in 0..3 {
+            main.client.free(main.allocate(128 * MIB).unwrap(), After::Streams(&sender)).unwrap();
+            let own = pool.allocate(128 * MIB, &main.stream).unwrap();
+            pool.free_after(own, &main.stream, After::Streams(&sender)).unwrap();
+            main.stream.synchronize().unwrap();
+        }
+    });
+}

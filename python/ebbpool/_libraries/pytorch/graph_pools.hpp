@@ -89,11 +89,9 @@ class GraphPools {
     end_last([&](const Route &route) { return route.id == id; });
   }
 
-  bool has_routes() const { return any_route_.load(); }
-
   // Where an allocation on `stream` goes, if not to the pool itself. The innermost route wins.
   std::optional<ebbpool_graph_pool> route(cudaStream_t stream) {
-    if (!has_routes()) return std::nullopt;
+    if (!any_route_.load()) return std::nullopt;
     end_failed_captures();
     const std::lock_guard lock(mutex_);
     for (auto route = routes_.rbegin(); route != routes_.rend(); ++route) {

@@ -21,14 +21,18 @@ impl Sim {
     /// one in the capture. A call that would end a real capture is a [`CaptureEnded`](super::Violation::CaptureEnded).
     pub fn begin_capture(&self, stream: &Stream) -> Result<()> {
         stream.check_device(&self.device)?;
-        locked(&self.driver.machine).begin_capture(stream.as_raw())
+        let captures = self.device.captures();
+        captures.are_watched().then(|| captures.begin(stream.driver_stream()));
+        let begun = locked(&self.driver.machine).begin_capture(stream.as_raw());
+        begun.inspect_err(|_| _ = captures.end(stream.as_raw()))
     }
 
     /// Ends the capture that `stream` began. It must have waited for the work of the others in it.
     pub fn end_capture(&self, stream: &Stream) -> Result<Graph> {
         stream.check_device(&self.device)?;
-        let captured = locked(&self.driver.machine).end_capture(stream.as_raw())?;
-        Ok(Graph { sim: self.clone(), captured: Mutex::new(Some(captured)) })
+        let captured = locked(&self.driver.machine).end_capture(stream.as_raw());
+        self.device.captures().end(stream.as_raw());
+        Ok(Graph { sim: self.clone(), captured: Mutex::new(Some(captured?)) })
     }
 }
 

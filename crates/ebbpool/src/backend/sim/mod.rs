@@ -109,7 +109,7 @@ impl Sim {
         self.driver.is_old.store(true, Relaxed);
     }
 
-    /// Promises that every capture on it is announced, as it is on a GPU whose driver is watched.
+    /// From now on every capture on it is announced, as it is on a GPU whose driver is watched.
     #[doc(hidden)]
     pub fn watch_captures(&self) {
         self.device.captures().watch();
