@@ -161,14 +161,16 @@ def test_streams_share_memory(program):
 
 
 @pytest.mark.parametrize("cause", UNWATCHED)
-def test_where_captures_are_not_seen_the_device_is_fenced_only_as_cupy_would(program, cause):
+def test_a_capture_survives_where_it_is_not_seen_or_the_driver_is_old(program, cause):
     text = """
         captured, streams = new_stream(), [new_stream() for _ in range(4)]
         assert driver.cuStreamBeginCapture_v2(captured, 0) == 0
         elsewhere(allocate_on_each, *streams, *streams)
         time.sleep(0.3)
+        elsewhere(on_stream, 0, 700 * MIB)
+        ebbpool.empty(MIB, "uint8", stream=ebbpool.Stream())
+        ebbpool.trim()
         assert driver.cuStreamEndCapture(captured, 0) == 0
-        on_stream(0, 900 * MIB)
         cupy.get_default_memory_pool().free_all_blocks()
         assert ebbpool.stats().held_bytes == 0
     """

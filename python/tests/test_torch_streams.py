@@ -191,10 +191,11 @@ def a_foreign_capture_survives(torch):
         for turn, stream in enumerate(streams * 3):
             with torch.cuda.stream(stream):
                 torch.empty((100 + 50 * turn) * MIB, dtype=torch.uint8, device="cuda")
-            ebbpool.empty(200 * MIB, "uint8", stream=stream.cuda_stream)
+            ebbpool.empty(200 * MIB, "uint8", stream=own)
         time.sleep(1)
+        torch.cuda.empty_cache()
 
-    streams, target = warm_streams(torch, 3), filled(torch, 1)
+    streams, target, own = warm_streams(torch, 3), filled(torch, 1), ebbpool.Stream()
     torch.cuda.synchronize()
     (driver, handle), graph, runnable = foreign_stream(), ctypes.c_void_p(), ctypes.c_void_p()
     pointer, size = ctypes.c_void_p(target.data_ptr()), ctypes.c_size_t(MIB)

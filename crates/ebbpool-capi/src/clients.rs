@@ -23,6 +23,7 @@ use crate::streams::{Streams, ebbpool_stream};
 /// gets it only after all the work that was queued on the device before the free, on whichever stream.
 ///
 /// Unless `ebbpool_watch_captures` has been called, that happens only in a trim, or when a request would otherwise fail.
+/// The host then waits as `cudaFree` does, which ends no capture.
 pub type ebbpool_client = u32;
 
 /// In `flags`: even the stream that allocated a block gets it again only after all that work, as after `cudaFree`.
@@ -217,7 +218,6 @@ pub unsafe extern "C" fn ebbpool_client_free_after_device(
 }
 
 /// Waits for the whole device if the client has freed anything since it last did this, and trims the pool to nothing.
-/// During an announced capture it does not wait.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_client_trim(pool: Option<&ebbpool_pool>, client: ebbpool_client) -> ebbpool_status {
     entry!(ebbpool_client_trim(pool, client) {

@@ -219,8 +219,7 @@ impl Device {
     /// calls are slower, no hook runs, and what a stream frees serves only that stream until the end.
     ///
     /// A raw stream may capture with no announcement, if it is non-blocking and nothing meanwhile needs the whole device: as
-    /// [`After::Device`](crate::After::Device) does on another stream, or compacting, or dropping a pool, or a trim of
-    /// what a hooked library has freed.
+    /// [`After::Device`](crate::After::Device) does on another stream, or compacting, or dropping a pool.
     pub fn announce_capture(&self) -> Result<Announcement> {
         self.process().check()?;
         self.captures().count(true);

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::backend::{Driver, thread_number};
+use crate::backend::{Await, Driver, thread_number};
 use crate::clock;
 use crate::device::Device;
 use crate::error::Result;
@@ -43,6 +43,14 @@ impl Meter {
     pub fn synchronize_device(&self) -> Result<()> {
         self.fence_call();
         self.device.synchronize()
+    }
+
+    /// As `synchronize_device`, but it spares captures, unless the device is too full for that.
+    pub fn synchronize_as_free(&self) -> Result<()> {
+        match self.fence_call().synchronize(Await::AsFree) {
+            Err(error) if error.is_device_full() => self.synchronize_device(),
+            waited => waited,
+        }
     }
 
     fn count(&self, kind: Kind) -> &dyn Driver {

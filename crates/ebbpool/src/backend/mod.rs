@@ -192,7 +192,10 @@ pub(crate) trait Driver: WholeDriver + Send + Sync {
 pub(crate) enum Await<'a> {
     Event(&'a Event),
     Stream(RawStream),
+    /// This ends every capture.
     Device,
+    /// The same work, but as `cuMemFree` waits for it, which ends none. It costs an allocation, and so can lack memory.
+    AsFree,
 }
 
 /// Work on device memory. The two sides of a copy must not overlap.

@@ -3,7 +3,7 @@
 //! - While a capture is announced, no event may be recorded. Fences are then *promised*: they share one event, which is
 //!   recorded behind the whole device at the end.
 //! - A *hand-over* is behind every stream that can reach the memory. All that are asked for share the next one, which is
-//!   recorded only where that is known to end no capture. Elsewhere it passes with the next wait for the device.
+//!   recorded only where that is known to end no capture. Elsewhere the host has to wait for it, as in `cudaFree`.
 
 use std::iter::once;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -69,13 +69,9 @@ impl Events {
 
     /// Records the hand-over that fences are waiting for, unless that might end a capture.
     pub fn record_handover(self: &Arc<Self>) {
-        if self.meter.device.captures().are_watched() {
-            self.record_handover_unwatched();
+        if !self.meter.device.captures().are_watched() {
+            return;
         }
-    }
-
-    /// As `record_handover`, for a caller who may end a capture that nobody announced.
-    pub fn record_handover_unwatched(self: &Arc<Self>) {
         let mut handover = locked(&self.handover);
         let Some((_, promise)) = handover.as_ref().filter(|_| !self.is_paused()) else { return };
         let on_peer = |peer: &Arc<Self>| peer.meter.device.captures().try_outside(|| Loan::on_device(peer)).flatten();
@@ -110,10 +106,9 @@ impl Events {
     }
 
     /// Waits for every stream that can reach the pool's memory, which passes the hand-overs so far.
-    pub(super) fn synchronize_all(&self) -> Result<()> {
+    pub(super) fn synchronize_all(&self, wait: fn(&Meter) -> Result<()>) -> Result<()> {
         let (handover, peers) = (locked(&self.handover).take(), locked(&self.peers).clone());
-        let waited =
-            once(&self.meter).chain(peers.iter().map(|peer| &peer.meter)).try_for_each(|on| on.synchronize_device());
+        let waited = once(&self.meter).chain(peers.iter().map(|peer| &peer.meter)).try_for_each(|on| wait(on));
         match (handover, &waited) {
             (Some((_, promise)), Ok(())) => _ = promise.set(Vec::new()),
             // It is the next one again, and so later than any that has been recorded meanwhile.

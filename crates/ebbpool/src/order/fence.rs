@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
-use super::Tenant;
 use super::events::{Events, Loan};
+use super::{ClientId, Tenant};
 use crate::backend::{Await, Driver, Event, RawStream};
 use crate::error::Result;
 use crate::lock::sync::AtomicBool;
@@ -60,7 +60,12 @@ impl Fence {
 
     /// Whether nothing can wait for it until a capture is over: it is recorded only then, or needs the whole device.
     pub fn is_promised(&self) -> bool {
-        !self.has_event() && self.0.loan.supply().is_capturing()
+        !self.has_event() && !self.is_a_clients() && self.0.loan.supply().is_capturing()
+    }
+
+    /// With no event, such a one is a hand-over.
+    fn is_a_clients(&self) -> bool {
+        self.0.tenant.client() != ClientId::NONE
     }
 
     /// Whether `order_before` leaves the waiting to the stream, and so returns at once.
@@ -101,7 +106,8 @@ impl Fence {
                 Some(mut events) => {
                     events.try_for_each(|(meter, event)| meter.fence_call().synchronize(Await::Event(event)))?;
                 }
-                None => self.0.loan.supply().synchronize_all()?,
+                None if self.is_a_clients() => self.0.loan.supply().synchronize_all(Meter::synchronize_as_free)?,
+                None => self.0.loan.supply().synchronize_all(Meter::synchronize_device)?,
             }
             self.0.passed.store(true, Release);
         }

@@ -122,7 +122,7 @@ impl Client {
     }
 
     /// Waits for the whole device if this client has freed anything since its last trim, as `cudaFree` would have. Then
-    /// it trims the pool. During a capture it only trims.
+    /// it trims the pool.
     pub fn trim(&self) -> Result<Trimmed> {
         let shared = &self.pool.shared;
         shared.process.check()?;
@@ -194,7 +194,7 @@ impl Shared {
             let mut found = self.named_users(&turn, owner, others)?;
             let is_alone = found.users.captures.is_empty();
             self.meter.device.captures().with_origins(|own, others| {
-                for stream in self.unnamed_users(&turn, &block, own, others) {
+                for stream in self.unnamed_users(&turn, owner, &block, [own, others]) {
                     self.meter.fence_call().capture_of(stream)?.inspect(|&capture| found.captures(capture, stream));
                 }
                 Ok((found.keeper(&mut turn, &block)?, found.users, is_alone))
@@ -218,8 +218,8 @@ impl Shared {
             None if owner.reuse == Reuse::AfterDevice => {
                 let fence = Fence::handover(everything, &turn.events);
                 turn.set_aside(&self.arenas, block, users.fences);
-                // Where `cudaFree` would have ended any capture, and waited. The block is free even if the wait fails.
-                turn.events.record_handover_unwatched();
+                // Where it cannot be recorded, this waits as `cudaFree` would have. The block is free even if that fails.
+                turn.events.record_handover();
                 let _ = (!fence.has_event()).then(|| turn.wait_unless_capturing(&[fence]));
             }
             None => {
@@ -237,13 +237,24 @@ impl Shared {
     }
 
     /// The streams whose captures may have used `block`, among its own and those on which captures began.
-    fn unnamed_users(&self, turn: &Turn<'_>, block: &Block, own: &[RawStream], others: &[RawStream]) -> Vec<RawStream> {
+    fn unnamed_users(
+        &self,
+        turn: &Turn<'_>,
+        owner: Owner,
+        block: &Block,
+        origins: [&[RawStream]; 2],
+    ) -> Vec<RawStream> {
+        let [own, others] = origins;
         if !self.meter.device.captures().is_announced() {
             return Vec::new();
         }
         // A graph pool that the program made lasts as long as the program says.
         if block.tenant == Tenant::GRAPH {
             return if turn.graphs.is_implicit(block.ticket) { [own, others].concat() } else { Vec::new() };
+        }
+        // No graph can count on what `cudaFree` was given.
+        if owner.reuse == Reuse::AfterDevice {
+            return Vec::new();
         }
         let mut home = self.arenas.lock(block.tenant.slot());
         match (home.lasting_stream_of(block), home.reuses_beside_capture(block)) {

@@ -102,6 +102,12 @@ impl GraphMemory {
         Some(range.at)
     }
 
+    /// What the freed ranges of `stream` wait for.
+    pub fn parked_fences(&self, stream: Lane) -> Vec<Fence> {
+        let own = self.parked.iter().filter(|parked| parked.stream == stream);
+        own.flat_map(|parked| parked.users.fences.iter()).filter(|fence| !fence.known_passed()).cloned().collect()
+    }
+
     /// Makes `range` live on `stream`, if all of it is free, whatever that waits for.
     pub fn take_at(&mut self, range: Range, stream: Lane) -> bool {
         let parked = self.parked.iter().filter_map(|parked| parked.range.overlap(range)).map(Range::len);

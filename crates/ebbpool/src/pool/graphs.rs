@@ -198,8 +198,16 @@ impl Shared {
             turn.graphs.waiting += usize::from(capture.is_some());
             let chunk = turn.unlocked(|| self.idle_block(len, chunks.as_ref()));
             turn.graphs.waiting -= usize::from(capture.is_some());
-            let chunk = chunk.map_err(|error| error.for_request(request.size))?;
-            turn.graphs.get(id).add(chunk, len - gap, Lane::of(stream));
+            match chunk {
+                Ok(chunk) => turn.graphs.get(id).add(chunk, len - gap, Lane::of(stream)),
+                Err(error) => {
+                    let parked = turn.graphs.get(id).parked_fences(Lane::of(stream));
+                    let may_wait = matches!(error, Error::OutOfMemory(_)) && capture.is_none() && !parked.is_empty();
+                    if !(may_wait && turn.wait_unless_capturing(&parked)?) {
+                        return Err(error.for_request(request.size));
+                    }
+                }
+            }
         }
     }
 

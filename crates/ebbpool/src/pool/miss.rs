@@ -19,7 +19,7 @@ use super::search::{Found, Progress, Search, Stop};
 use super::turn::Turn;
 use super::unowned::Reach;
 
-/// How often a request tries again after other threads' transfers, which may never stop coming.
+/// How often a request tries again after other threads' transfers or captures, which may never stop coming.
 const RETRIES: usize = 64;
 
 /// Returns from the caller if a step found a block.
@@ -105,7 +105,8 @@ impl Shared {
                     turn.make_room(request.len, stream, tenant)?;
                     (seen, progress.refused) = (turn.transfers.completed, false);
                 }
-                Err(Stop::Wait(fences)) => _ = turn.wait_unless_capturing(&fences)?,
+                Err(Stop::Wait(_)) if retries == RETRIES => return Ok(None),
+                Err(Stop::Wait(fences)) => retries += usize::from(!turn.wait_unless_capturing(&fences)?),
                 Err(Stop::BriefWait(fences)) => {
                     let start = *progress.waiting_since.get_or_insert_with(|| self.meter.device.clock().now());
                     turn.wait_briefly(&fences, start);

@@ -2,7 +2,7 @@
 
 use ebbpool::internal::Reuse;
 use ebbpool::sim::Sim;
-use ebbpool::{After, Error};
+use ebbpool::{After, Stream};
 
 use crate::rig::{Rig, overlap, span};
 use crate::{GIB, Lane, MIB, library, watch};
@@ -10,6 +10,7 @@ use crate::{GIB, Lane, MIB, library, watch};
 cases!(on [sim, cuda]:
     a_block_that_is_freed_in_a_capture_stays_with_the_graph,
     a_graph_gets_memory_only_after_a_stream_that_only_read_it,
+    in_a_capture_a_hand_over_covers_what_its_stream_had_queued_before,
 );
 cases!(on [sim]:
     unless_captures_are_watched_nothing_unasked_fences_the_device,
@@ -19,6 +20,9 @@ cases!(on [sim]:
     a_block_of_a_raw_stream_stays_with_its_graph_whichever_thread_frees_it,
     a_raw_stream_beside_a_capture_keeps_reusing_its_memory,
     a_block_of_one_graph_stays_with_the_next_that_frees_it,
+    unwatched_a_capture_can_have_what_the_library_has_cached,
+    unwatched_a_trim_and_a_free_after_the_device_spare_a_capture,
+    unwatched_a_graph_pool_waits_for_its_freed_memory_before_it_fails,
 );
 
 const BLOCK: u64 = 64 * MIB;
@@ -178,7 +182,7 @@ fn a_block_of_one_graph_stays_with_the_next_that_frees_it(rig: &Rig) {
 }
 
 #[test]
-fn a_request_that_a_peers_capture_holds_up_fails_at_once_and_succeeds_afterwards() {
+fn memory_is_handed_over_while_a_peer_captures() {
     for chunked in [false, true] {
         let sim = Sim::new(GIB);
         let (rig, peer) = (&Rig::unchecked(&sim), sim.new_peer(GIB));
@@ -187,10 +191,58 @@ fn a_request_that_a_peers_capture_holds_up_fails_at_once_and_succeeds_afterwards
         pool.share_with(&peer.device()).unwrap();
         let [first, second] = library(rig, &pool);
         first.free(first.allocate(700 * MIB).unwrap());
-        let announcement = peer.device().announce_capture().unwrap();
-        assert!(matches!(second.allocate(700 * MIB), Err(Error::OutOfMemory(_))));
-        drop(announcement);
+        let remote = Stream::new(&peer.device()).unwrap();
+        peer.watch_captures();
+        peer.begin_capture(&remote).unwrap();
         second.free(second.allocate(700 * MIB).unwrap());
-        assert_eq!(sim.violations(), []);
+        peer.end_capture(&remote).unwrap();
+        assert_eq!((sim.violations(), peer.violations()), (vec![], vec![]));
+    }
+}
+
+fn in_a_capture_a_hand_over_covers_what_its_stream_had_queued_before(rig: &Rig) {
+    watch(rig);
+    let (pool, capturing) = (rig.pool_within(BLOCK), rig.stream());
+    let owner = Lane::raw(&pool.client(Reuse::AfterDevice).unwrap(), &rig.stream());
+    let ([taker], filled) = (library(rig, &pool), owner.filled(rig, BLOCK));
+    capturing.wait_for(&owner.stream).unwrap();
+    rig.delay(&capturing);
+    rig.consume(&filled, &capturing);
+    let (_graph, taken) = rig.capture(&capturing, true, || {
+        owner.free(filled.block);
+        taker.filled(rig, BLOCK)
+    });
+    assert!(rig.is_intact(&taken, &taker.stream));
+    rig.finish_work();
+}
+
+fn unwatched_a_capture_can_have_what_the_library_has_cached(rig: &Rig) {
+    let pool = rig.pool();
+    let lane = Lane::raw(&pool.client(Reuse::OnStream).unwrap(), &rig.stream());
+    lane.free(lane.filled(rig, 45 * GIB).block);
+    for _ in 0..3 {
+        let (graph, ()) = rig.capture(&lane.stream, true, || lane.free(lane.filled(rig, 45 * GIB).block));
+        graph.launch(&lane.stream);
+        drop(graph);
+        rig.finish_work();
+    }
+}
+
+fn unwatched_a_trim_and_a_free_after_the_device_spare_a_capture(rig: &Rig) {
+    let (pool, foreign, reader) = (rig.pool(), rig.stream(), rig.stream());
+    let ([lane], unordered) = (library(rig, &pool), Lane::raw(&pool.client(Reuse::AfterDevice).unwrap(), &reader));
+    rig.capture(&foreign, false, || {
+        (0..20).for_each(|_| _ = unordered.free_unread(rig, GIB, &lane.stream));
+        lane.free_unread(rig, GIB, &reader);
+        assert_eq!((lane.client.trim().unwrap().held_bytes, pool.stats().peak_held_bytes / GIB), (0, 1));
+    });
+}
+
+fn unwatched_a_graph_pool_waits_for_its_freed_memory_before_it_fails(rig: &Rig) {
+    let pool = rig.pool_within(4 * BLOCK);
+    let ([lane], private) = (library(rig, &pool), pool.graph_pool().unwrap());
+    for _ in 0..20 {
+        let block = lane.client.allocate(BLOCK, 1, &lane.own, Some(&private)).unwrap();
+        lane.client.free(rig.fill(block, &lane.stream).block, After::Device).unwrap();
     }
 }

@@ -50,6 +50,7 @@ struct Program<'a> {
     /// By caller and stream, the streams that it must wait for before it next allocates.
     debts: [[[bool; STREAMS]; STREAMS]; 2],
     may_receive: bool,
+    is_watched: bool,
     /// A receive that the program has yet to send for, and how many more steps that takes.
     receive: Option<(Stall, u64)>,
     /// The streams that are behind the receive.
@@ -88,6 +89,7 @@ impl<'a> Program<'a> {
             live,
             debts,
             may_receive,
+            is_watched: true,
             receive: None,
             blocked,
         }
@@ -175,6 +177,10 @@ impl<'a> Program<'a> {
         }
         let index = self.pick(self.live.len());
         let Live { filled, caller, home, user } = self.live.swap_remove(index);
+        // That free waits on the host, as `cudaFree` does.
+        if caller == UNORDERED && !self.is_watched {
+            (self.receive, self.blocked) = Default::default();
+        }
         let is_recorded = caller == OWN || caller != UNORDERED && self.dice.below(4) == 0;
         if let Some(debts) = self.debts.get_mut(caller).filter(|_| !is_recorded) {
             debts[home][user] = true;
@@ -224,11 +230,9 @@ mod random_programs_keep_every_byte_and_never_hang {
 fn they_do_so_where_captures_are_not_watched_too() {
     for seed in seeds(40) {
         Rig::sim(|rig| {
-            let is_old = seed % 2 == 0;
-            is_old.then(|| rig.simulator().unwrap().use_old_driver());
+            (seed % 2 == 0).then(|| rig.simulator().unwrap().use_old_driver());
             let mut program = Program::new(rig, seed, None);
-            // There the library whose frees wait for the device does so on the host, as on its own allocator.
-            program.may_receive &= !is_old;
+            program.is_watched = false;
             program.run().unwrap();
         });
     }

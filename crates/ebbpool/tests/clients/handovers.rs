@@ -210,7 +210,7 @@ fn a_peers_streams_are_waited_for_too(rig: &Rig) {
     main.free(main.allocate(BLOCK).unwrap());
     let announcement = peer.device().announce_capture().unwrap();
     peer.begin_capture(&remote).unwrap();
-    assert_eq!(pool.trim(0).unwrap().pending_bytes, BLOCK);
+    assert_eq!(Resource::try_trim(&pool, 0).unwrap().pending_bytes, BLOCK);
     peer.end_capture(&remote).unwrap();
     drop(announcement);
     assert_eq!((pool.trim(0).unwrap().held_bytes, peer.violations()), (0, vec![]));

@@ -160,6 +160,7 @@ pub const ROWS: &[Row] = &[
     ("beside a capture: free pinned memory", Unpromised, |b| {
         beside(b, |b| b.free(Kind::Pinned, b.allocate(Kind::Pinned, 4096).unwrap()))
     }),
+    ("beside a capture: wait as a free does", Accepted, |b| beside(b, |b| b.synchronize(Await::AsFree))),
     ("beside a capture: synchronize the device", EndsCapture, |b| beside(b, |b| b.synchronize(Await::Device))),
     ("beside a capture: record behind the device", EndsCapture, |b| beside(b, |b| b.record_device(&b.event))),
     ("beside a blocking capture: ask about the legacy stream's", Accepted, |b| {

@@ -402,6 +402,11 @@ impl Driver for Cuda {
                     call_in_context!(self, cuStreamSynchronize(stream.0))
                 }
                 Await::Device => call_in_context!(self, cuCtxSynchronize()),
+                Await::AsFree => {
+                    let mut at = 0;
+                    call_in_context!(self, cuMemAlloc_v2(&mut at, 1))?;
+                    call_in_context!(self, cuMemFree_v2(at))
+                }
             }
         }
     }

@@ -237,6 +237,7 @@ impl Driver for SimDriver {
                 machine.forbid_captures("the host waits for the whole device")?;
                 machine.queues.streams()
             }
+            Await::AsFree => machine.queues.streams(),
         };
         streams.into_iter().try_for_each(|stream| {
             let record = machine.queues.record(stream);
