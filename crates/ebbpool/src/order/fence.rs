@@ -64,7 +64,7 @@ impl Fence {
     }
 
     /// With no event, such a one is a hand-over.
-    fn is_a_clients(&self) -> bool {
+    pub fn is_a_clients(&self) -> bool {
         self.0.tenant.client() != ClientId::NONE
     }
 

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use crate::clock::{Alarm, Task};
 use crate::error::Result;
-use crate::order::{ClientId, Fence};
 use crate::range;
 use crate::release::{Release, ReleasePolicy, Sample, TICK};
 use crate::resource::Wait;
@@ -122,11 +121,7 @@ impl Turn<'_> {
         // Until it is taken back, the memory of a graph that is gone counts as live.
         let arenas = self.arenas();
         self.reap_graphs(arenas);
-        let events = self.events.clone();
-        self.unowned.renew(|tenant| match tenant.client() {
-            ClientId::NONE => arenas.get(tenant.slot())?.lock().fence_now(tenant),
-            _ => Some(Fence::handover(tenant, &events)),
-        });
+        self.unowned.renew(|tenant| arenas.get(tenant.slot())?.lock().fence_now(tenant));
         let (mut sample, still) = self.sample();
         if !still {
             self.lower_marks();

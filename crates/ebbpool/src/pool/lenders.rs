@@ -92,6 +92,9 @@ impl Search<'_> {
                 arena.note_trade();
                 self.arenas.lock(self.tenant.slot()).note_trade();
             }
+            // Its thread may have freed one block and allocated the next since the search began.
+            drop(arena);
+            self.central.take_deferred(self.arenas, slot);
         }
         if !slots.is_empty() {
             self.central.poll();

@@ -7,7 +7,7 @@ mod tests;
 
 use std::collections::VecDeque;
 
-use crate::order::{ClientId, Fence, Fences, Tenant};
+use crate::order::{Fence, Fences, Tenant};
 use crate::range::{Range, RangeSet};
 
 use super::request::{Class, Request};
@@ -58,7 +58,7 @@ impl Batch {
 
     /// Whether it waits only for a hand-over that is not recorded yet, which may be for long, and which others share.
     fn awaits_handover(&self) -> bool {
-        self.fences.iter().all(|fence| fence.tenant().client() != ClientId::NONE && !fence.has_event())
+        self.fences.iter().all(|fence| fence.is_a_clients() && !fence.has_event())
     }
 
     fn is_empty(&self) -> bool {
@@ -138,7 +138,8 @@ impl Unowned {
     /// Replaces each fence that the driver refused to record, as no poll would see it pass, by a `later` one of its stream.
     pub fn renew(&mut self, mut later: impl FnMut(Tenant) -> Option<Fence>) {
         for batch in &mut self.pending {
-            let unrecorded = batch.fences.iter().filter(|fence| !fence.has_event() && !fence.is_promised());
+            let unrecorded =
+                batch.fences.iter().filter(|fence| !fence.has_event() && !fence.is_promised() && !fence.is_a_clients());
             let renewed: Vec<_> = unrecorded.filter_map(|fence| later(fence.tenant())).collect();
             batch.fences.extend(renewed);
         }
