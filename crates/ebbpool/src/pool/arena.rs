@@ -70,7 +70,8 @@ pub(super) struct Arena {
     pub key: u64,
     /// A capture is announced, so every call must ask whether its stream is in it.
     paused: bool,
-    /// The tally's allocations at a client's first free since then.
+    /// The tally's allocations when that began, and at a client's first free since.
+    allocations_at_pause: u64,
     allocations_at_free: Option<u64>,
     /// How many more times it makes the pool look whether it can start afresh.
     pub looks_left: u8,
@@ -95,6 +96,7 @@ impl Arena {
             quota: i64::MAX,
             key: Stream::NO_KEY,
             paused: false,
+            allocations_at_pause: 0,
             allocations_at_free: None,
             looks_left: 0,
             tenancy: None,
@@ -109,7 +111,9 @@ impl Arena {
     }
 
     pub fn pause(&mut self, paused: bool) {
-        self.allocations_at_free.take_if(|_| !paused);
+        if !(paused && self.paused) {
+            (self.allocations_at_pause, self.allocations_at_free) = (self.tally.allocations, None);
+        }
         self.paused = paused;
         self.warm_key = if paused { Stream::NO_KEY } else { self.key };
         let free_key = if self.sheds { Stream::NO_KEY } else { self.warm_key };
@@ -217,6 +221,11 @@ impl Arena {
     /// The stream that allocated `block`, if it is still here and may be touched at any time.
     pub fn lasting_stream_of(&self, block: &Block) -> Option<RawStream> {
         self.tenancy.as_ref().filter(|_| self.issued(block))?.stream
+    }
+
+    /// Whether the stream that allocated `block` has allocated outside the announced captures since they began.
+    pub fn runs_beside_capture(&self, block: &Block) -> bool {
+        self.issued(block) && self.tally.allocations != self.allocations_at_pause
     }
 
     /// Notes the free of `block` during a capture, and says whether its stream has allocated outside that since an earlier

@@ -260,6 +260,7 @@ impl Shared {
         match (home.lasting_stream_of(block), home.reuses_beside_capture(block)) {
             (stream, true) => Vec::from_iter(stream),
             (Some(stream), false) => [own, &[stream]].concat(),
+            (None, false) if home.runs_beside_capture(block) => own.to_vec(),
             // A raw stream cannot be asked, as it may be gone.
             (None, false) => [own, others].concat(),
         }

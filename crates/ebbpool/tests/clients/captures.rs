@@ -159,7 +159,7 @@ fn a_raw_stream_beside_a_capture_keeps_reusing_its_memory(rig: &Rig) {
     let lane = Lane::raw(&pool.client(Reuse::OnStream).unwrap(), &rig.stream());
     let work = || (0..20).for_each(|_| lane.free(lane.allocate(GIB).unwrap()));
     rig.capture(&rig.stream(), false, || on_another_thread(work));
-    assert_eq!(pool.stats().peak_held_bytes / GIB, 2, "only the first stays with the graph");
+    assert_eq!(pool.stats().peak_held_bytes / GIB, 1);
 }
 
 fn a_block_of_one_graph_stays_with_the_next_that_frees_it(rig: &Rig) {

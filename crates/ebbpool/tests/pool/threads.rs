@@ -19,7 +19,10 @@ fn a_producer_far_ahead_of_its_consumer_holds_bounded_memory(rig: &Rig) {
     const QUEUED: u64 = 4;
     const LARGEST: u64 = 256 * KIB;
     let blocks = if rig.device.backend() == Backend::Sim { 1_000_000 } else { 50_000 };
-    let (pool, a, b) = (&rig.pool(), &rig.stream(), &rig.stream());
+    let most_held = 2 * (QUEUED + 2) * BATCH * LARGEST + 128 * MIB;
+    // While a consumer is later than a brief wait, the pool grows. In real time only a limit bounds that.
+    let pool = &if rig.device.backend() == Backend::Cuda { rig.pool_within(most_held) } else { rig.pool() };
+    let (a, b) = (&rig.stream(), &rig.stream());
     rig.delay(b);
     thread::scope(|scope| {
         let (send, batches) = mpsc::sync_channel::<Vec<Filled>>(QUEUED as usize);
@@ -32,8 +35,8 @@ fn a_producer_far_ahead_of_its_consumer_holds_bounded_memory(rig: &Rig) {
         for (count, batch) in batches.into_iter().enumerate() {
             if count % 250 == 249 {
                 rig.delay(b);
-                let (stats, most_live) = (pool.stats(), (QUEUED + 2) * BATCH * LARGEST);
-                assert!(stats.peak_held_bytes <= 2 * most_live + 128 * MIB, "{stats:?}");
+                let stats = pool.stats();
+                assert!(stats.peak_held_bytes <= most_held, "{stats:?}");
                 assert!(stats.bookkeeping_bytes <= MIB, "{stats:?}");
                 // Each wait should win back many blocks. A miss for every block is slow.
                 assert!(rig.simulator().is_none() || stats.fence_calls <= stats.allocations / 2, "{stats:?}");
