@@ -167,7 +167,7 @@ def test_a_capture_survives_where_it_is_not_seen_or_the_driver_is_old(program, c
         assert driver.cuStreamBeginCapture_v2(captured, 0) == 0
         elsewhere(allocate_on_each, *streams, *streams)
         time.sleep(0.3)
-        elsewhere(on_stream, 0, 700 * MIB)
+        elsewhere(lambda: on_stream(0, 700 * MIB).size)
         ebbpool.empty(MIB, "uint8", stream=ebbpool.Stream())
         ebbpool.trim()
         assert driver.cuStreamEndCapture(captured, 0) == 0
