@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::chunks::Chunks;
 use crate::meter::Meter;
@@ -60,8 +61,8 @@ pub(super) struct Central {
     pub next_fresh_start: u64,
     pub mappings: Mappings,
     pub drains: Drains,
-    /// The fence that a brief wait last gave up on.
-    pub late: Option<Fence>,
+    /// A fence that a brief wait gave up on, and the time that such waits have wasted since.
+    pub late: Option<(Fence, Duration)>,
     /// One for each client.
     pub accounts: Vec<Account>,
     /// Never below the true peak, as of the last census.

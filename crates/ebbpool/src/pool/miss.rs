@@ -67,8 +67,8 @@ impl Shared {
             // Only to bound the addresses in use, so the block is good even if this fails.
             if turn.room_under(most) < request.len + turn.policy.headroom {
                 let _ = turn.wait_unless_capturing(&[backlog]);
-            } else if backlog.has_event() && turn.is_patient() {
-                turn.wait_briefly(&[backlog], self.meter.device.clock().now());
+            } else if let Some(patience) = turn.left_of(policy::BRIEF_WAIT).filter(|_| backlog.has_event()) {
+                turn.wait_briefly(&[backlog], self.meter.device.clock().now(), patience);
             }
         }
         Ok(block)
@@ -107,9 +107,9 @@ impl Shared {
                 }
                 Err(Stop::Wait(_)) if retries == RETRIES => return Ok(None),
                 Err(Stop::Wait(fences)) => retries += usize::from(!turn.wait_unless_capturing(&fences)?),
-                Err(Stop::BriefWait(fences)) => {
+                Err(Stop::BriefWait(fences, patience)) => {
                     let start = *progress.waiting_since.get_or_insert_with(|| self.meter.device.clock().now());
-                    turn.wait_briefly(&fences, start);
+                    turn.wait_briefly(&fences, start, patience);
                 }
                 Ok(None) | Err(Stop::Failed(_)) => {
                     // Room that is set aside for another's chunk comes free again if the upstream refuses it.
@@ -292,15 +292,16 @@ impl Search<'_> {
     /// Stops the search for a brief wait, if that would serve the request where the pool would otherwise grow.
     fn wait_briefly(&mut self, reach: Reach, moving: bool) -> Result<(), Stop> {
         let central = &mut *self.central;
-        let is_in_time = |start| central.meter.device.clock().now() < start + policy::BRIEF_WAIT;
         let can_grow = reach.waits == 0 && central.room_under(self.policy.most) >= self.request.len;
-        if !(can_grow
-            && central.unowned.pending_batches() > 0
-            && self.progress.waiting_since.is_none_or(is_in_time)
-            && central.is_patient())
-        {
+        if !can_grow || central.unowned.pending_batches() == 0 {
             return Ok(());
         }
+        let patience = match self.tenant.hands_over() {
+            true => policy::BRIEF_WAIT,
+            false => self.policy.patience(central.held(), self.demand),
+        };
+        let waited = self.progress.waiting_since.map(|start| central.meter.device.clock().now() - start);
+        let Some(patience) = central.left_of(patience).filter(|&left| waited < Some(left)) else { return Ok(()) };
         let accepts: fn(&Fence) -> bool = match central.drains.is_affordable(central.allocations) {
             true => Fence::has_event,
             false => |fence| fence.has_event() && !fence.tenant().hands_over(),
@@ -310,6 +311,6 @@ impl Search<'_> {
         if fences.iter().any(|fence| fence.tenant().hands_over()) {
             self.central.drains.charge(self.central.allocations);
         }
-        if fences.is_empty() { Ok(()) } else { Err(Stop::BriefWait(fences)) }
+        if fences.is_empty() { Ok(()) } else { Err(Stop::BriefWait(fences, patience)) }
     }
 }

@@ -16,9 +16,13 @@ const LARGEST_HANDLE: u64 = 32 * MIB;
 /// Growth below this is never worth a wait.
 const ALLOWANCE: u64 = 64 * MIB;
 
-/// The longest that one request waits on the host rather than grow the pool. It lets the device finish a few layers of
+/// How long one request waits on the host rather than grow the pool. It lets the device finish a few layers of
 /// a model, and is hardly noticed where the fence is behind a message.
 pub(super) const BRIEF_WAIT: Duration = Duration::from_millis(5);
+
+/// The same in a pool that has already grown far past demand, as it does under a host that is far ahead of the device.
+/// A client never waits so long: that would end the overlap that its own allocator gives it.
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
 /// Less than this is not worth disturbing another stream for, unless the pool is short.
 pub(super) const WORTH_TAKING: u64 = 8 * MIB;
@@ -122,6 +126,12 @@ impl Policy {
     /// Up to here, the pool grows rather than wait, or let streams take from each other often.
     pub fn reasonable(&self, demand: u64, streams: usize) -> u64 {
         self.ceiling(demand).min(demand + demand / 10 * 3 + ALLOWANCE + streams as u64 * WORTH_TAKING)
+    }
+
+    /// How long to wait rather than grow. It rises while held memory goes from 1.3 to 1.6 times demand.
+    pub fn patience(&self, held: u64, demand: u64) -> Duration {
+        let excess = held.saturating_sub(demand + demand / 10 * 3 + ALLOWANCE) as f64 / (0.3 * demand.max(1) as f64);
+        BRIEF_WAIT + (LONGEST_WAIT - BRIEF_WAIT).mul_f64(excess.min(1.0))
     }
 
     /// Up to here, the pool grows once it has nothing cheaper to try. Past it, pages move at any cost.

@@ -28,8 +28,8 @@ pub(super) enum Stop {
     Room,
     /// It wants the host to wait for these fences, as the pool cannot grow.
     Wait(Vec<Fence>),
-    /// It wants the host to give these fences a moment, before the pool grows.
-    BriefWait(Vec<Fence>),
+    /// It wants the host to give these fences so long, from the request's first such wait, before the pool grows.
+    BriefWait(Vec<Fence>, Duration),
     Failed(Error),
 }
 

@@ -9,14 +9,14 @@ use crate::error::Result;
 use crate::order::Fence;
 
 use super::central::Central;
-use super::policy::BRIEF_WAIT;
 use super::turn::Turn;
 
 impl Central {
-    /// Whether brief waits are worth trying.
-    pub fn is_patient(&mut self) -> bool {
-        self.late.take_if(|late| late.poll());
-        self.late.is_none()
+    /// What is left of `patience`, if anything. A fence that is late uses it up until it has passed: it may be behind a
+    /// message that this thread has yet to send.
+    pub fn left_of(&mut self, patience: Duration) -> Option<Duration> {
+        self.late.take_if(|(late, _)| late.poll());
+        patience.checked_sub(self.late.as_ref().map_or(Duration::ZERO, |late| late.1)).filter(|left| !left.is_zero())
     }
 }
 
@@ -35,13 +35,12 @@ impl Turn<'_> {
         waited
     }
 
-    /// Waits for `fences` until `BRIEF_WAIT` after `start`. One that is late stops all such waits until it has passed: it
-    /// may be behind a message that this thread has yet to send.
-    pub fn wait_briefly(&mut self, fences: &[Fence], start: Duration) {
+    /// Waits for `fences` until `patience` after `start`.
+    pub fn wait_briefly(&mut self, fences: &[Fence], start: Duration, patience: Duration) {
         let clock = self.shared.meter.device.clock();
-        let is_late = |fence: &&Fence| !fence.passes_within((start + BRIEF_WAIT).saturating_sub(clock.now()));
+        let is_late = |fence: &&Fence| !fence.passes_within((start + patience).saturating_sub(clock.now()));
         if let Some(late) = self.unlocked(|| fences.iter().find(is_late).cloned()) {
-            self.late = Some(late);
+            self.late.get_or_insert((late, Duration::ZERO)).1 += patience;
         }
         self.poll();
     }

@@ -22,6 +22,7 @@ cases!(on [sim]:
     a_host_that_is_far_ahead_holds_bounded_memory,
     streams_that_need_memory_together_soon_stop_waiting_for_each_other,
     a_late_fence_is_waited_for_only_once,
+    the_pools_own_callers_wait_again_once_it_has_grown_far_past_demand,
     no_lock_is_held_while_the_host_waits_for_the_device,
 );
 
@@ -140,6 +141,18 @@ fn a_late_fence_is_waited_for_only_once(rig: &Rig) {
         main.client.free(rig.fill(main.allocate(BLOCK).unwrap(), &busy[0]).block, After::Streams(&busy)).unwrap();
     }
     assert_eq!(pool.stats().peak_held_bytes / BLOCK, 5);
+}
+
+fn the_pools_own_callers_wait_again_once_it_has_grown_far_past_demand(rig: &Rig) {
+    let (pool, main, slow) = (rig.pool(), rig.stream(), [rig.stream()]);
+    let mut stall = Some(rig.stall(&slow[0]));
+    for round in 0..8 {
+        let block = pool.allocate(BLOCK, &main).unwrap();
+        // From here the stream is only slow: on `sim` its work runs when something waits for it.
+        stall.take_if(|_| round == 1);
+        pool.free_after(rig.fill(block, &slow[0]).block, &main, After::Streams(&slow)).unwrap();
+    }
+    assert_eq!(pool.stats().peak_held_bytes / BLOCK, 2);
 }
 
 /// Runs `work`, and checks that another thread can use `pool` during each wait for the device.
