@@ -158,6 +158,7 @@ typedef void (*ebbpool_callback)(const ebbpool_out_of_memory *lack, void *user);
 // gets it only after all the work that was queued on the device before the free, on whichever stream.
 //
 // Unless `ebbpool_watch_captures` has been called, that happens only in a trim, or when a request would otherwise fail.
+// The host then waits as `cudaFree` does, which ends no capture.
 typedef uint32_t ebbpool_client;
 
 // A client's figures at one moment.
@@ -450,7 +451,7 @@ ebbpool_status ebbpool_client_allocate_at(const ebbpool_pool *pool,
 // Frees a pointer of the client, on any thread, and ignores NULL. The stream that allocated it may be gone. That stream
 // gets it again only after the work now queued on each of `count` other `streams`, which may be 0.
 //
-// Memory from before a capture stays with the graph, if one of those streams is in the capture or this thread began it.
+// The memory stays with a graph that this thread is capturing, or that its own stream or one of those may be in.
 ebbpool_status ebbpool_client_free(const ebbpool_pool *pool,
                                    ebbpool_client client,
                                    void *pointer,
@@ -461,7 +462,6 @@ ebbpool_status ebbpool_client_free(const ebbpool_pool *pool,
 ebbpool_status ebbpool_client_free_after_device(const ebbpool_pool *pool, ebbpool_client client, void *pointer);
 
 // Waits for the whole device if the client has freed anything since it last did this, and trims the pool to nothing.
-// During an announced capture it does not wait.
 ebbpool_status ebbpool_client_trim(const ebbpool_pool *pool, ebbpool_client client);
 
 // Bounds what is live and held for the client. `EBBPOOL_NONE` lifts that. The pool's own limit holds too, and nobody
