@@ -3,8 +3,8 @@
 //!
 //! A fence on all streams ends any capture. So pools record one unasked only where they hear of them all.
 //!
-//! The shared object that links this crate exports the few driver functions in [`calls`]. [`interpose`] then loads a
-//! [stub](stub) under the driver's name, which depends on that object first and on the driver second. Whoever opens the
+//! The shared object that links this crate exports the few driver functions in `calls`. [`interpose`] then loads a
+//! stub under the driver's name, which depends on that object first and on the driver second. Whoever opens the
 //! driver by name gets the stub, and finds our functions before the driver's own. All others are the driver's, at no cost.
 
 mod calls;
