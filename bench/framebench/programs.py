@@ -92,7 +92,7 @@ def three_stream_inference() -> None:
             answer = scores[:, 0, :8].float().to("cpu", non_blocking=True)
             in_flight.append((torch.cuda.current_stream().record_event(), answer))
             del scores
-    # PyTorch keeps a workspace for each stream, and the next run in this process gets other streams.
+    # PyTorch keeps a workspace for each stream, and the next run here gets other streams.
     torch.cuda.synchronize()
     torch._C._cuda_clearCublasWorkspaces()
 
