@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from . import _native
 from ._native import Array
 from ._page import Report
-from ._pool import Pool, SupportsDLPack
+from ._pool import AnyPath, Pool, SupportsDLPack
 from ._reports import Compacted, Stats, Trimmed
 from ._scopes import Scope
 from ._streams import StreamLike
@@ -93,7 +92,7 @@ def stats() -> Stats:
     return default_pool().stats()
 
 
-def report(path: str | os.PathLike[str] | None = None) -> Report:
+def report(path: AnyPath | None = None) -> Report:
     """`Pool.report`, on the default pool."""
     return default_pool().report(path)
 

@@ -21,6 +21,8 @@ from ._streams import StreamLike, value_of
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
+AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_MANAGED = 1, 2, 13
 
 
@@ -80,7 +82,7 @@ class Pool(_native.Pool):
         legacy_ipc: bool | None = None,
         shareable: bool | None = None,
         track: bool | None = None,
-        log: str | os.PathLike[str] | None = None,
+        log: AnyPath | None = None,
         history: bool | None = None,
     ) -> Self:
         settings = {
@@ -97,16 +99,16 @@ class Pool(_native.Pool):
             "legacy_ipc": legacy_ipc,
             "shareable": shareable,
             "track": track,
-            "log": None if log is None else os.fspath(log),
+            "log": None if log is None else os.fsdecode(log),
             "history": history,
         }
         given = [f"{name}={value}" for name, value in settings.items() if value is not None]
-        pool = cls._open(given)
+        pool = cls._open(list(map(os.fsencode, given)))
         _native.adopt(pool)
         return pool
 
     @classmethod
-    def _open(cls, source: list[str] | int) -> Self:
+    def _open(cls, source: list[bytes] | int) -> Self:
         """A new pool with these settings, or the default one of this device."""
         pool = _native.Pool.__new__(cls, source)
         pool._hooks = {}
@@ -200,13 +202,13 @@ class Pool(_native.Pool):
         """
         return Compacted(**dict(self._compact(force)))
 
-    def report(self, path: str | os.PathLike[str] | None = None) -> Report:
+    def report(self, path: AnyPath | None = None) -> Report:
         """A page on where its memory went, which is written to `path` too if that is given.
 
         With `history` or a `log` it covers the pool's whole life, and otherwise the present moment.
         """
         with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "report.html") if path is None else Path(path)
+            file = Path(folder, "report.html") if path is None else Path(os.fsdecode(path))
             self._write_report(os.fsencode(file))
             # A pipe or a terminal cannot be read back.
             page = file.read_text("utf-8") if file.is_file() else ""

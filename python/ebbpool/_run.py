@@ -3,11 +3,14 @@
 import argparse
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 from . import _skip
+from ._outputs import is_stream, would_destroy
+from ._pages import Pages
 from ._pool import Pool
-from ._run_variables import FIRST_PROCESS, LIMIT, LOG, REPORT, STATS
+from ._run_variables import DIRECTORY, FIRST_PROCESS, LIMIT, LOG, REPORT, STATS
 
 _STARTUP = str(Path(__file__).absolute().with_name("_startup"))
 
@@ -19,12 +22,15 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(ours)
     if program in ([], ["-m"], ["--"]):
         parser.error("give a script, or -m and a module")
-    if (
-        options.report
-        and options.log
-        and Path(options.report).resolve() == Path(options.log).resolve()
-    ):
+    options.log = options.log or os.environ.get(LOG)
+    outputs = {what: Path(name) for what in ("log", "report") if (name := getattr(options, what))}
+    if len({path.resolve() for path in outputs.values()}) < len(outputs):
         parser.error("--report and --log name the same file")
+    for what, path in outputs.items():
+        if victim := would_destroy(path, program):
+            parser.error(
+                f"the {what} would overwrite {path}, which is {victim}: choose another name"
+            )
     if os.pathsep in _STARTUP:
         parser.error(f"PYTHONPATH cannot name {_STARTUP}: call ebbpool.install() in the program")
     try:
@@ -33,7 +39,14 @@ def main(arguments: list[str]) -> int:
         parser.error(str(error))
 
     try:
-        os.execve(sys.executable, [sys.executable, *program], _environment(options, skipped))
+        variables = _environment(options, skipped)
+        if options.log and not is_stream(Path(options.log)):
+            # The list in which the C library notes the logs of this run. See its log/names.rs.
+            os.memfd_create(f"ebbpool-logs-{os.getpid()}", 0)
+        if options.report:
+            variables[DIRECTORY] = tempfile.mkdtemp(prefix="ebbpool-")
+            Pages(Path(variables[REPORT]), Path(variables[DIRECTORY]), os.getpid()).watch()
+        os.execve(sys.executable, [sys.executable, *program], variables)
     except OSError as error:
         print(f"error: cannot start {sys.executable}: {error}", file=sys.stderr)
         return 3
@@ -52,8 +65,8 @@ def _environment(options: argparse.Namespace, skipped: frozenset[str]) -> dict[s
     if options.report is not None:
         variables[REPORT] = str(Path(options.report).absolute())
         variables["EBBPOOL_HISTORY"] = "1"
-    if log := options.log or variables.get(LOG):
-        variables[LOG] = str(Path(log).absolute())
+    if options.log:
+        variables[LOG] = str(Path(options.log).absolute())
     return variables
 
 
@@ -112,7 +125,9 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 def _size(text: str) -> str:
     # The pool that reads the size must not act on the program's settings, such as its log.
-    hidden = {name: os.environ.pop(name) for name in [*os.environ] if name.startswith("EBBPOOL_")}
+    hidden = {
+        name: os.environ.pop(name) for name in [*os.environ] if name.upper()[:8] == "EBBPOOL_"
+    }
     try:
         Pool(backend="host")._parse_size(text)
     except ValueError as error:

@@ -1,28 +1,38 @@
 """What each Python process under `ebbpool run` does at its start and at its exit."""
 
 import atexit
+import functools
 import os
+import sys
+import threading
 from pathlib import Path
 
 from . import _native, _unhooked
 from ._default import default_pool
 from ._errors import Error
 from ._install import try_install
+from ._outputs import is_stream, tagged
+from ._pages import Pages
 from ._pool import Pool
-from ._run_variables import FIRST_PROCESS, LOG, REPORT, STATS
+from ._run_variables import FIRST_PROCESS, LOG, STATS
 from ._stderr import die, say
 
 _UNUSED = "nothing was allocated from a default pool"
 
+# The logs of the program that this process ran before an `exec`.
+_earlier: set[Path] = set()
+# Where the log went, if this process could not have one.
+_denied_log: str | None = None
+_finished = _printed = False
+_printing = threading.Lock()
+
 
 def start() -> None:
-    if not _is_first():
-        _take_own_log()
-    os.register_at_fork(after_in_child=_take_own_log)
+    _begin()
+    os.register_at_fork(after_in_child=_after_fork)
+    atexit.register(_finish)
     if os.environ.get(STATS):
-        atexit.register(_print_stats)
-    if report := os.environ.get(REPORT):
-        atexit.register(_write_reports, Path(report))
+        _native.before_termination(_print_stats)
     try:
         problems = try_install()
     except ValueError as error:
@@ -32,17 +42,56 @@ def start() -> None:
         _unhooked.tell(library, problem)
 
 
+def _begin() -> None:
+    global _earlier, _denied_log, _finished, _printed, _printing
+    _finished, _printed, _printing = False, False, threading.Lock()
+    _earlier = pages.entries(os.getpid()) if (pages := Pages.of_this_run()) else set()
+    if not _is_first() and (name := os.environ.get(LOG)) and "{pid}" not in name:
+        if is_stream(Path(name)):
+            # Rows of two processes in one stream are no log, and this one's may be another pipe.
+            _denied_log = os.environ.pop(LOG)
+        else:
+            os.environ[LOG] = str(tagged(Path(name), "{pid}"))
+
+
+def _after_fork() -> None:
+    _begin()
+    # A forked worker runs no `atexit` function. It runs the finalizers that it gets after the fork.
+    if util := sys.modules.get("multiprocessing.util"):
+        last = functools.partial(util.Finalize, None, exitpriority=-99)
+        util.register_after_fork(_finish_worker, last)
+
+
+def _finish_worker() -> None:
+    _finish()
+    for device in _native.devices_in_use():
+        try:
+            default_pool(device).flush_log()
+        except Error as error:
+            say(str(error))
+
+
+def _finish() -> None:
+    global _finished
+    if _finished:
+        return
+    _finished, pools = True, _used_pools()
+    if pages := Pages.of_this_run():
+        pages.write(pools)
+        for entry in pages.entries(os.getpid()) - _earlier:
+            entry.unlink(missing_ok=True)
+        if _is_first():
+            if not pools:
+                say(f"{_UNUSED} in this process, so it has no report")
+            pages.write_for_the_dead(_earlier)
+    if os.environ.get(STATS):
+        _print_stats()
+    if pools and _denied_log:
+        say(f"this process has no log, as {_denied_log} is the first process's")
+
+
 def _is_first() -> bool:
     return os.environ.get(FIRST_PROCESS) == str(os.getpid())
-
-
-def _take_own_log() -> None:
-    if (name := os.environ.get(LOG)) and "{pid}" not in name:
-        os.environ[LOG] = str(_tagged(Path(name), "{pid}"))
-
-
-def _tagged(path: Path, tag: object) -> Path:
-    return path.with_name(f"{path.stem}.{tag}{path.suffix}")
 
 
 def _used_pools() -> list[Pool]:
@@ -50,23 +99,13 @@ def _used_pools() -> list[Pool]:
     return [pool for pool, stats in pools if stats.allocations or stats.failed_allocations]
 
 
-def _write_reports(path: Path) -> None:
-    pools = _used_pools()
-    if not pools and _is_first():
-        say(f"{_UNUSED}, so there is no report")
-    path = path if _is_first() else _tagged(path, os.getpid())
-    for pool in pools:
-        file = path if pool is pools[0] else _tagged(path, f"gpu{pool.device}")
-        try:
-            pool.report(file)
-            say(f"the report is {file}")
-        except (Error, OSError, ValueError) as error:
-            say(str(error))
-
-
 def _print_stats() -> None:
-    lines = [_describe(pool) for pool in _used_pools()]
-    say(*(lines or ([_UNUSED] if _is_first() else [])))
+    """Once, though a worker of a pool is often terminated just as it exits."""
+    global _printed
+    with _printing:
+        if not _printed:
+            _printed, lines = True, [_describe(pool) for pool in _used_pools()]
+            say(*(lines or ([_UNUSED] if _is_first() else [])))
 
 
 def _describe(pool: Pool) -> str:

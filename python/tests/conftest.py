@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -36,5 +37,20 @@ def python():
         )
         assert (done.returncode, done.stderr) == (0, ""), done.stderr
         return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Writes `main.py` in a new directory, and runs a command there."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EBBPOOL_BACKEND", "host")
+    for directory in (Path(__file__).with_name("standins"), tmp_path / "site"):
+        monkeypatch.setenv("PYTHONPATH", str(directory), prepend=os.pathsep)
+
+    def run(program, *command):
+        Path("main.py").write_text(textwrap.dedent(program))
+        return subprocess.run(command, input="typed", capture_output=True, text=True, timeout=120)
 
     return run

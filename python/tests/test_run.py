@@ -1,38 +1,19 @@
 """`ebbpool run`."""
 
-import os
 import signal
-import subprocess
 import sys
-import textwrap
 import venv
 from pathlib import Path
 
 import pytest
 
 RUN = [sys.executable, "-m", "ebbpool", "run"]
-STANDINS = Path(__file__).with_name("standins")
 
 DESCRIBE = """
 import sys
 print(__name__, __file__, sys.argv, sys.path, repr(sys.stdin.read()))
 sys.exit(7)
 """
-
-
-@pytest.fixture
-def start(tmp_path, monkeypatch):
-    """Writes `main.py` in a new directory, and runs a command there."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("EBBPOOL_BACKEND", "host")
-    for directory in (STANDINS, tmp_path / "site"):
-        monkeypatch.setenv("PYTHONPATH", str(directory), prepend=os.pathsep)
-
-    def run(program, *command):
-        Path("main.py").write_text(textwrap.dedent(program))
-        return subprocess.run(command, input="typed", capture_output=True, text=True, timeout=120)
-
-    return run
 
 
 def output(done):
@@ -94,7 +75,7 @@ def test_a_python_without_ebbpool_is_left_alone(start):
 def test_the_log_of_an_unused_pool_is_a_log_however_the_process_ends(start):
     program = "import os, ebbpool; ebbpool.stats(); os._exit(0)"
     output(start(program, *RUN, "--log", "run.csv", "main.py"))
-    assert Path("run.csv").read_text() == "Thread,Time,Action,Pointer,Size,Stream\n"
+    assert Path("run.csv").read_text().rstrip("\0") == "Thread,Time,Action,Pointer,Size,Stream\n"
 
 
 def test_each_process_has_a_log_of_its_own(start):

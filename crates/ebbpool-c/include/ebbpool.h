@@ -295,8 +295,9 @@ ebbpool_status ebbpool_reset_peaks(const ebbpool_pool *pool);
 // allocate or free here. For the pool's own device, and on the host backend, it does nothing.
 ebbpool_status ebbpool_share_with(const ebbpool_pool *pool, int32_t peer_device);
 
-// Writes the rows so far to the file that the `log` setting names, if any. The pool's end and the process's exit do so
-// too. If writing has ever failed, the log stops there, and this says why.
+// Makes the file that the `log` setting names, if any, plain CSV until its next row: it takes off the NULs that follow
+// the rows. The pool's end and the process's exit do so too.
+// If writing has ever failed, the log stops there, and this says why.
 ebbpool_status ebbpool_flush_log(const ebbpool_pool *pool);
 
 // Writes a self-contained HTML page on where the pool's memory went. With the `history` or `log` setting it covers the

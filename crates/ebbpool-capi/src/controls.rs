@@ -35,8 +35,9 @@ pub unsafe extern "C" fn ebbpool_share_with(pool: Option<&ebbpool_pool>, peer_de
     })
 }
 
-/// Writes the rows so far to the file that the `log` setting names, if any. The pool's end and the process's exit do so
-/// too. If writing has ever failed, the log stops there, and this says why.
+/// Makes the file that the `log` setting names, if any, plain CSV until its next row: it takes off the NULs that follow
+/// the rows. The pool's end and the process's exit do so too.
+/// If writing has ever failed, the log stops there, and this says why.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_flush_log(pool: Option<&ebbpool_pool>) -> ebbpool_status {
     entry!(ebbpool_flush_log(pool) {

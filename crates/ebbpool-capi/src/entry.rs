@@ -118,8 +118,8 @@ pub unsafe fn report<T>(out: *mut T, size: usize, value: T) {
 
 /// # Safety
 /// `list` is null, or strings that end with a null pointer.
-pub unsafe fn strings(list: *const *const c_char) -> Vec<String> {
+pub unsafe fn strings(list: *const *const c_char) -> Vec<Vec<u8>> {
     // SAFETY: the caller's promise.
     let string = |index| unsafe { list.add(index).read().as_ref().map(|first| CStr::from_ptr(first)) };
-    (0..).take_while(|_| !list.is_null()).map_while(string).map(|text| text.to_string_lossy().into_owned()).collect()
+    (0..).take_while(|_| !list.is_null()).map_while(string).map(|text| text.to_bytes().to_vec()).collect()
 }

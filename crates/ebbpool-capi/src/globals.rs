@@ -19,7 +19,7 @@ pub struct Globals {
     pub default_pools: Mutex<Vec<Arc<ebbpool_pool>>>,
     /// What the variables said when they first led to a default pool.
     pub choice: OnceLock<Choice>,
-    /// Those to flush at exit.
+    /// Those to finish at exit.
     pub logs: Mutex<Vec<Weak<PoolLog>>>,
     pub references: References,
     pub(crate) peers: Peers,

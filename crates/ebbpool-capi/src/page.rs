@@ -8,6 +8,7 @@ use std::path::Path;
 use ebbpool_report::Report;
 
 use crate::entry::given;
+use crate::log::PoolLog;
 use crate::pools::ebbpool_pool;
 use crate::status::{EBBPOOL_DRIVER_ERROR, Failure, ebbpool_status};
 
@@ -21,8 +22,8 @@ pub unsafe extern "C" fn ebbpool_write_report(pool: Option<&ebbpool_pool>, path:
         let path = given((!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }), "path")?;
         let path = Path::new(OsStr::from_bytes(path.to_bytes()));
         let refuse = |why: String| Failure::invalid(format!("cannot write the page to {}: {why}", path.display()));
-        if pool.log.as_ref().is_some_and(|log| log.is_at(path)) {
-            return Err(refuse("it is the pool's log".into()));
+        if PoolLog::any_is_at(path) {
+            return Err(refuse("it is a pool's log".into()));
         }
 
         let place = if pool.info.on_gpu == 1 { format!("GPU {}", pool.info.device) } else { "the host".into() };

@@ -1,7 +1,13 @@
 //! A pool's settings as text, from arguments and from `EBBPOOL_*` variables. An error names the one at fault.
 
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use bstr::ByteSlice;
 use ebbpool::{Device, Pool, PoolBuilder, Release, Size, source};
 
 use crate::choice::Choice;
@@ -26,17 +32,26 @@ const NAMES: [&str; 15] = [
     "history",
 ];
 
+/// The variables that are no setting of a pool. One that ends in `_` stands for all that start so.
+const OTHER_VARIABLES: [&str; 4] = ["EBBPOOL_LIBRARY", "EBBPOOL_SKIP", "EBBPOOL_RUN_", "EBBPOOL_TEST_"];
+
 type Parsed<T> = std::result::Result<T, String>;
 
-/// The arguments, each as its name and its value.
-pub struct Settings(Vec<(String, String)>);
+/// The arguments, each as its name and its value. A file's name need not be UTF-8.
+pub struct Settings(Vec<(String, Vec<u8>)>);
 
 impl Settings {
     /// From strings such as `limit=4GiB`.
-    pub fn new(arguments: &[String]) -> Result<Self> {
-        let parse = |argument: &String| {
-            let (name, value) = argument.split_once('=').ok_or_else(|| format!("{argument:?} is not name=value"))?;
-            let name = name.trim().to_lowercase().replace('-', "_");
+    pub fn new(arguments: &[Vec<u8>]) -> Result<Self> {
+        // No `Once`, which the child of a fork could find running for ever.
+        static CHECKED: AtomicBool = AtomicBool::new(false);
+        if !CHECKED.load(Relaxed) && !CHECKED.swap(true, Relaxed) {
+            name_unknown_variables();
+        }
+        let parse = |argument: &Vec<u8>| {
+            let malformed = || format!("{:?} is not name=value", argument.as_bstr());
+            let (name, value) = argument.split_once_str("=").ok_or_else(malformed)?;
+            let name = name.to_str_lossy().trim().to_lowercase().replace('-', "_");
             if !NAMES.contains(&&*name) {
                 return Err(format!("there is no setting {name:?}: the settings are {}", NAMES.join(", ")));
             }
@@ -47,7 +62,7 @@ impl Settings {
 
     pub fn choice(&self) -> Result<Choice> {
         let number = |text: &str| text.parse().map_err(|_| format!("{text:?} is not the number of a GPU, such as 0"));
-        let on_host = || self.find("backend").is_some_and(|(_, backend)| backend.eq_ignore_ascii_case("host"));
+        let on_host = || self.find("backend").is_some_and(|(_, backend)| backend.eq_ignore_ascii_case(b"host"));
         Ok(self.get("device", number)?.or_else(|| on_host().then_some(0)).map_or(Choice::OfTheThread, Choice::Fixed))
     }
 
@@ -75,12 +90,15 @@ impl Settings {
 
     /// Opens the log of a pool on the GPU of this number.
     pub fn log(&self, device: u64) -> Result<Option<Arc<PoolLog>>> {
-        let named = |name: &str| PoolLog::open(name, device).map_err(|error| format!("cannot write {name:?}: {error}"));
+        let named = |name: &[u8]| {
+            let path = Path::new(OsStr::from_bytes(name));
+            PoolLog::open(path, device).map_err(|error| format!("cannot write {path:?}: {error}"))
+        };
         let unnamed = || {
             let folder = std::env::temp_dir();
             PoolLog::unnamed().map_err(|error| format!("cannot write in {}: {error}; set TMPDIR", folder.display()))
         };
-        match (self.get("history", switch)?, self.get("log", named)?) {
+        match (self.get("history", switch)?, self.get_bytes("log", named)?) {
             (Some(true), None) => self.get("history", |_| unnamed()),
             (_, log) => Ok(log),
         }
@@ -115,7 +133,7 @@ impl Settings {
     fn blame(&self, error: ebbpool::Error) -> Failure {
         let found =
             NAMES.iter().filter_map(|name| self.find(name)).filter(|(origin, _)| origin.starts_with("EBBPOOL_"));
-        let variables: Vec<_> = found.map(|(origin, value)| format!("{origin}={value}")).collect();
+        let variables: Vec<_> = found.map(|(origin, value)| format!("{origin}={}", value.as_bstr())).collect();
         match Failure::from(error) {
             failure if variables.is_empty() => failure,
             failure => failure.with_note(&format!("the environment has {}", variables.join(", "))),
@@ -133,17 +151,47 @@ impl Settings {
     }
 
     fn get<T>(&self, name: &str, parse: impl Fn(&str) -> Parsed<T>) -> Result<Option<T>> {
+        self.get_bytes(name, |value| parse(&value.to_str_lossy()))
+    }
+
+    fn get_bytes<T>(&self, name: &str, parse: impl Fn(&[u8]) -> Parsed<T>) -> Result<Option<T>> {
         let parsed = self.find(name).map(|(origin, value)| parse(&value).map_err(|why| format!("{origin}: {why}")));
         parsed.transpose().map_err(Failure::invalid)
     }
 
     /// Where the value comes from, and the value. An empty one is the default, so an argument can undo a variable.
-    fn find(&self, name: &str) -> Option<(String, String)> {
-        let variable = format!("EBBPOOL_{}", name.to_uppercase());
-        let from_variable =
-            || std::env::var_os(&variable).map(|value| (variable.clone(), value.to_string_lossy().into()));
+    fn find(&self, name: &str) -> Option<(String, Vec<u8>)> {
+        let variable = variable_of(name);
+        let from_variable = || std::env::var_os(&variable).map(|value| (variable.clone(), value.into_vec()));
         let (origin, value) = self.0.iter().rfind(|(other, _)| other == name).cloned().or_else(from_variable)?;
-        Some((origin, value.trim().trim_matches(['"', '\'']).to_owned())).filter(|(_, value)| !value.is_empty())
+        let value = value.trim_with(char::is_whitespace).trim_with(|mark| matches!(mark, '"' | '\''));
+        (!value.is_empty()).then(|| (origin, value.to_owned()))
+    }
+}
+
+fn variable_of(name: &str) -> String {
+    format!("EBBPOOL_{}", name.to_uppercase())
+}
+
+/// A misspelled one would do nothing, in silence. It is no error, as it may be a later release's.
+fn name_unknown_variables() {
+    let (families, others): (Vec<_>, Vec<_>) = OTHER_VARIABLES.iter().partition(|name| name.ends_with('_'));
+    let known: Vec<_> =
+        NAMES.map(variable_of).into_iter().chain(others.into_iter().map(|name: &str| name.into())).collect();
+    for (name, _) in std::env::vars_os() {
+        let name = name.to_string_lossy().into_owned();
+        let upper = name.to_uppercase();
+        if upper.starts_with("EBBPOOL_")
+            && !known.contains(&name)
+            && !families.iter().any(|start| name.starts_with(start))
+        {
+            let likeness = |other: &&String| (1e6 * strsim::jaro_winkler(&upper[8..], &other[8..])) as u32;
+            let nearest = known.iter().max_by_key(likeness).expect("there are settings");
+            let _ = writeln!(
+                io::stderr(),
+                "ebbpool: the variable {name:?} is unknown, and is ignored. The nearest is {nearest}"
+            );
+        }
     }
 }
 

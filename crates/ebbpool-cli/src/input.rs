@@ -36,7 +36,7 @@ pub fn read_with(path: &Path, options: &ReadOptions) -> Result<Trace> {
     Ok(trace)
 }
 
-fn is_stdin(path: &Path) -> bool {
+pub fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
 }
 
@@ -56,6 +56,9 @@ fn warn_of_gaps(figures: &Figures) {
             format_args!("the compressed data is cut off at line {line}; the lines before are used, with no checksum"),
         ),
         Some(line) => remark("warning", format_args!("line {line}, the last, is cut off and was skipped")),
+        None if figures.incomplete => {
+            remark("warning", "the log did not end normally, so it may lack the program's peak")
+        }
         None => {}
     }
     if let Some(line) = figures.unended_line {

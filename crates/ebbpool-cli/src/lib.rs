@@ -8,6 +8,7 @@ mod args;
 mod bench;
 #[doc(hidden)]
 mod failure;
+mod host_memory;
 mod input;
 mod limit;
 mod measure;
@@ -40,12 +41,14 @@ use clap::Parser;
 
 use crate::args::{Args, Command};
 use crate::failure::{DONE, Failure, OTHER, USAGE};
+pub use crate::host_memory::HostAllocator;
 
 /// Runs the command with these arguments, which do not include the program's name.
 ///
 /// Returns the exit status: 0 done, 1 out of memory, 2 bad input or usage, 3 anything else.
-/// It never ends the process.
+/// It ends the process only if the host runs out of memory under a [`HostAllocator`].
 pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
+    host_memory::exit_when_exhausted();
     let command = match Args::try_parse_from(args.into_iter().map(Into::<OsString>::into)) {
         Ok(args) => args.command,
         Err(error) => {

@@ -40,6 +40,7 @@ pub fn run(args: &ReportArgs) -> Result<()> {
 /// Refuses before the work what would fail after it, or would destroy the log.
 fn check_destination(page: &Path, log: &Path) -> Result<()> {
     let identity = |path| fs::metadata(path).ok().filter(fs::Metadata::is_file).map(|file| (file.dev(), file.ino()));
+    let log = if input::is_stdin(log) { Path::new("/dev/stdin") } else { log };
     let folder = page.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     match () {
         () if identity(page).is_some_and(|page| Some(page) == identity(log)) => Err(refuse(page, &"it is the log")),

@@ -30,6 +30,7 @@ pub unsafe extern "C" fn ebbpool_python_adopt(pool: *const ebbpool_pool) {
             let is_new = locked(ADOPTED.get()).insert(pool as usize, info.device).is_none();
             LATEST.store(pool as usize, Relaxed);
             if is_new {
+                crate::termination::arm();
                 let key = pool.cast_mut().cast();
                 let _ = ebbpool_on_collect(pool.as_ref(), Some(hooks::collect), Some(forget), key, None);
             }

@@ -21,10 +21,14 @@ mod pool;
 mod reference;
 mod status;
 mod stream;
+mod termination;
 
 use std::ffi::{CStr, OsString};
 
 use pyo3::prelude::*;
+
+#[global_allocator]
+static ALLOCATOR: ebbpool_cli::HostAllocator = ebbpool_cli::HostAllocator;
 
 /// Runs the `ebbpool` command, and returns its exit status.
 #[pyfunction]
@@ -55,6 +59,7 @@ mod _native {
         pool::{Pool, default_address},
         run_command,
         stream::Stream,
+        termination::before_termination,
         version,
     };
 }

@@ -78,7 +78,7 @@ pub fn default_address(py: Python<'_>, device: i32) -> PyResult<usize> {
 #[derive(FromPyObject)]
 enum Source {
     DefaultOf(i32),
-    Settings(Vec<CString>),
+    Settings(Vec<Vec<u8>>),
 }
 
 /// The named fields of one of the C interface's structures.
@@ -112,7 +112,9 @@ impl Pool {
     fn new(py: Python<'_>, source: Source) -> PyResult<Self> {
         let count = match source {
             Source::DefaultOf(device) => Count::of_default(py, device),
-            Source::Settings(settings) => Count::create(py, &settings),
+            Source::Settings(settings) => {
+                Count::create(py, &settings.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?)
+            }
         }?;
         // SAFETY: here and below, the pool is counted, and `report` gives a structure with its size.
         let info = report(py, |out, size| unsafe { ebbpool_pool_describe(count.get(), out, size) })?;
@@ -158,7 +160,7 @@ impl Pool {
         Ok(Some(info.limit_bytes).filter(|&bytes| bytes != EBBPOOL_NONE))
     }
 
-    /// Writes the rows so far to its log, if it has one. The pool's end and the process's exit do so too.
+    /// Makes its log, if it has one, plain CSV until the next row. The pool's end and the process's exit do so too.
     fn flush_log(&self, py: Python<'_>) -> PyResult<()> {
         // SAFETY: the pool is counted.
         run(py, || unsafe { ebbpool_flush_log(self.count.get()) })

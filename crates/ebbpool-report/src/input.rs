@@ -23,6 +23,8 @@ pub struct Input {
     pub missing_frees: u64,
     /// The number of a last line that was cut off, and so skipped.
     pub cut_off_line: Option<u64>,
+    /// Whether the file is known to stop before its program did.
+    pub incomplete: bool,
 }
 
 impl Input {
@@ -37,6 +39,7 @@ impl Input {
             unmatched_frees: figures.unmatched_frees,
             missing_frees: figures.missing_frees,
             cut_off_line: figures.cut_off_line,
+            incomplete: figures.incomplete,
         }
     }
 }

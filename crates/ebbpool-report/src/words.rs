@@ -26,8 +26,20 @@ impl Verdict {
     }
 
     pub(crate) fn headline(&self) -> String {
+        if !self.input.incomplete {
+            return self.finding();
+        }
+        let so_far = match (self.failures.len(), self.input.allocations) {
+            (1.., _) => self.finding(),
+            (_, 0) => "It has no allocation.".into(),
+            _ => format!("{} was live at its peak, and the program may have needed more.", Bytes(self.peak_live_bytes)),
+        };
+        format!("The log did not end normally. {so_far}")
+    }
+
+    fn finding(&self) -> String {
         let avoidable: Vec<_> = self.failures.iter().filter(|one| one.cause == Cause::Fragmentation).collect();
-        let served = avoidable.iter().all(|failure| failure.served) && self.running.is_none();
+        let served = avoidable.iter().all(|failure| failure.served) && self.running.is_none() && !self.input.incomplete;
         let had = avoidable.iter().map(|failure| failure.available_bytes).chain(self.recorded_peak_held_bytes);
         let had = had.fold(self.peak_live_bytes, u64::max);
         let rescue = match self.trial_limit_bytes.filter(|_| served) {
@@ -55,7 +67,8 @@ impl Verdict {
                     Bytes(pool.stats.held_bytes)
                 )
             }
-            _ if self.input.allocations == 0 => "Nothing was allocated.".into(),
+            (.., Some(_)) if self.input.allocations == 0 => "Nothing was allocated.".into(),
+            _ if self.input.allocations == 0 => "The file has no allocation.".into(),
             _ => match (self.smallest_limit_bytes, if self.is_still() { "was live" } else { "was live at the peak" }) {
                 (Some(limit), live) => format!("{peak} {live}, and ebbpool fits it in {}.", Bytes(limit)),
                 (None, live) => format!("{peak} {live}."),
@@ -87,7 +100,8 @@ impl Verdict {
         if let Some(limit) = self.smallest_limit_bytes {
             let free = self.peak_held_bytes.map(|held| format!(" With no limit it holds {}.", Bytes(held)));
             let (bytes, times, free) = (Bytes(limit), times(limit), free.unwrap_or_default());
-            sentences.push(format!("ebbpool completes under a limit of {bytes}, {times:.3} times peak live.{free}"));
+            let reach = if self.input.incomplete { "gets as far as the log does" } else { "completes" };
+            sentences.push(format!("ebbpool {reach} under a limit of {bytes}, {times:.3} times peak live.{free}"));
         }
         sentences
     }
@@ -147,6 +161,8 @@ impl Verdict {
         let counted = counted.into_iter().filter(|&(number, ..)| number > 0);
         let cut = if self.figures.compression_cut { "The compressed data" } else { "The log" };
         let others = [
+            (self.input.incomplete && self.input.cut_off_line.is_none())
+                .then(|| "Its program was killed, crashed or is still running, or the disk was full.".into()),
             self.input.cut_off_line.map(|line| format!("{cut} is cut off in line {}, which was skipped.", count(line))),
             self.figures
                 .unended_line

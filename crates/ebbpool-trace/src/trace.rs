@@ -58,6 +58,8 @@ pub struct Figures {
     /// Whether the gzip or xz data was cut short. The lines before [`cut_off_line`](Self::cut_off_line) are used, with
     /// no checksum to confirm them.
     pub compression_cut: bool,
+    /// Whether the file is known to stop before its program did: it is cut off, or ends in NULs.
+    pub incomplete: bool,
     /// Buffers in a table of lifetimes whose `upper` equals their `lower`. They are skipped.
     pub never_live: u64,
 }

@@ -70,7 +70,7 @@ pub mod internal {
     pub use crate::fork::ProcessLocal;
     pub use crate::lock::BiasedLock;
     pub use crate::pool::{Client, ClientStats};
-    pub use crate::resource::Log;
+    pub use crate::resource::{LOG_HEADER, LogRow};
     pub use crate::size::Bytes;
     pub use crate::stream::Reuse;
 }

@@ -1,4 +1,7 @@
 // The log setting.
+#include <sys/resource.h>
+
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <set>
@@ -14,6 +17,8 @@ struct LogFolder {
 
   std::string setting(const char* name) const { return "log=" + (path / name).string(); }
 
+  bool ends_in_nul(const std::string& name) const { return std::ifstream(path / name).seekg(-1, std::ios::end).get() == 0; }
+
   // The action, size and stream of each row. Each free must follow its allocation, and come before the next.
   std::vector<std::string> rows(const std::string& name) const {
     std::ifstream file(path / name);
@@ -21,7 +26,7 @@ struct LogFolder {
     CHECK(std::getline(file, line) && line == "Thread,Time,Action,Pointer,Size,Stream");
     std::vector<std::string> all;
     std::set<std::string> live;
-    while (std::getline(file, line)) {
+    while (std::getline(file, line) && line[0] != 0) {
       std::istringstream row(line);
       std::string fields[6];
       for (std::string& field : fields) std::getline(row, field, ',');
@@ -105,4 +110,45 @@ TEST(the_log_of_an_unused_pool_has_its_header_before_any_flush) {
   const LogFolder folder;
   const Rig rig({folder.setting("run.csv").c_str()});
   CHECK(folder.rows("run.csv").empty());
+}
+
+TEST(every_threads_rows_and_the_failure_outlive_a_kill) {
+  const LogFolder folder;
+  CHECK(!succeeds_in_a_child([&] {
+    const Rig rig({"backend=host", "limit=8MiB", folder.setting("run.csv").c_str()});
+    on_threads(4, [&](int) {
+      for (int i = 0; i < 10000; ++i) OK(ebbpool_free(rig.pool, rig.allocate(256)));
+    });
+    void* pointer;
+    CHECK(ebbpool_allocate(rig.pool, 9'000'000, nullptr, &pointer) == EBBPOOL_OUT_OF_MEMORY);
+    raise(SIGKILL);
+  }));
+  const std::vector<std::string> rows = folder.rows("run.csv");
+  CHECK(rows.size() == 80001 && rows.back() == "allocate failure 9000000 0" && folder.ends_in_nul("run.csv"));
+}
+
+TEST(a_flush_and_an_exit_leave_plain_csv_even_if_a_destructor_frees_later) {
+  const LogFolder folder;
+  CHECK(succeeds_in_a_child([&] {
+    static const Rig* rig;
+    static void* pointer;
+    // Before the library's own, so that it runs after.
+    std::atexit([] { OK(ebbpool_free(rig->pool, pointer)); });
+    rig = new Rig({"backend=host", folder.setting("run.csv").c_str()});
+    OK(ebbpool_flush_log(rig->pool));
+    CHECK(!folder.ends_in_nul("run.csv"));
+    pointer = rig->allocate(1);
+    CHECK(folder.ends_in_nul("run.csv"));
+  }));
+  CHECK(folder.rows("run.csv").size() == 2 && !folder.ends_in_nul("run.csv"));
+}
+
+TEST(a_log_that_runs_out_of_room_stops_there_and_shows_that) {
+  const LogFolder folder;
+  const Rig rig({"backend=host", folder.setting("run.csv").c_str()});
+  const rlimit small{100'000, 100'000};
+  CHECK(signal(SIGXFSZ, SIG_IGN) != SIG_ERR && setrlimit(RLIMIT_FSIZE, &small) == 0);
+  for (int i = 0; i < 5000; ++i) OK(ebbpool_free(rig.pool, rig.allocate(256)));
+  FAILS(ebbpool_flush_log(rig.pool), DRIVER_ERROR, "stops short");
+  CHECK(folder.rows("run.csv").size() > 500 && folder.ends_in_nul("run.csv"));
 }

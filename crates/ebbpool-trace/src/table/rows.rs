@@ -38,6 +38,7 @@ pub(crate) struct Tail {
     cut_off_line: Option<u64>,
     unended_line: Option<u64>,
     compression_cut: bool,
+    torn: bool,
 }
 
 impl Tail {
@@ -45,6 +46,7 @@ impl Tail {
         figures.cut_off_line = self.cut_off_line;
         figures.unended_line = self.unended_line;
         figures.compression_cut = self.compression_cut;
+        figures.incomplete = self.torn || self.cut_off_line.is_some();
     }
 }
 
@@ -62,6 +64,7 @@ pub(crate) fn read(mut table: Table<'_>, reader: &mut impl Rows) -> Result<Tail,
         if filler_bytes > FILLER_BYTES {
             return Err(refuse(format!("more than the limit of {} MiB of blank rows and headers", FILLER_BYTES >> 20)));
         }
+        tail.torn |= row.end == End::Torn;
         if row.is_blank() {
             continue;
         }

@@ -6,6 +6,6 @@ mod interface;
 mod passing;
 pub mod source;
 
-pub use adaptor::logging::Log;
+pub use adaptor::logging::row::{HEADER as LOG_HEADER, Row as LogRow};
 pub use interface::{After, Resource, Trimmed, Wait};
 pub(crate) use passing::{How, passes_frees_on};

@@ -53,10 +53,10 @@ impl Journal {
         Ok(Self { state: Mutex::new(state), changed: Condvar::new() })
     }
 
-    pub fn append(&self, row: Row) {
+    pub fn append(&self, row: Row, flush: bool) {
         let mut state = locked(&self.state);
         state.places.push_back(Place::Filled(row));
-        self.keep_up(state);
+        self.keep_up(state, flush);
     }
 
     /// Takes the next place, which must be settled later.
@@ -71,7 +71,7 @@ impl Journal {
         let index = (place - state.first) as usize;
         state.places[index] = row.map_or(Place::Cancelled, Place::Filled);
         self.wake(&state);
-        self.keep_up(state);
+        self.keep_up(state, false);
     }
 
     /// Waits until every place taken so far can be written, and writes and flushes them.
@@ -89,11 +89,11 @@ impl Journal {
         }
     }
 
-    fn keep_up(&self, state: MutexGuard<'_, State>) {
+    fn keep_up(&self, state: MutexGuard<'_, State>, flush: bool) {
         let is_behind = |state: &State| {
             state.places.len() > BACKLOG && matches!(state.pen, Pen::Taken { thread } if thread != thread_number())
         };
-        self.write(self.sleep_while(state, is_behind), false);
+        self.write(self.sleep_while(state, is_behind), flush);
     }
 
     /// Writes the rows that are ready, unless the writer is taken. Those that come meanwhile are left for the

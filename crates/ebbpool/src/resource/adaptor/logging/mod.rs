@@ -1,17 +1,24 @@
 //! Records every call, for replay.
+//!
+//! A free takes its place in the log before it starts, and an allocation after it ends. So a free always comes
+//! before any allocation that it made room for, whichever threads made them.
 
 mod journal;
-mod log;
-mod row;
+pub(crate) mod row;
 
+use std::cell::Cell;
 use std::io::Write;
+use std::mem::ManuallyDrop;
 
 use crate::block::{Block, FreeError};
 use crate::device::Device;
 use crate::error::Result;
+use crate::fork::Process;
+use crate::resource::adaptor::Finally;
 use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
-pub use log::Log;
+use journal::Journal;
+use row::Row;
 
 /// Writes RMM's CSV log, which `ebbpool replay` reads: allocations, failed allocations and frees.
 ///
@@ -33,19 +40,32 @@ pub struct Logging<R> {
     log: Log,
 }
 
+struct Log(ManuallyDrop<Journal>, Process);
+
+impl Drop for Log {
+    /// In the child of a fork, even dropping the writer could write the parent's buffered rows a second time.
+    fn drop(&mut self) {
+        if self.1.is_current() {
+            // SAFETY: this is its last use.
+            unsafe { ManuallyDrop::drop(&mut self.0) };
+        }
+    }
+}
+
 wraps_upstream!(Logging);
 
 impl<R: Resource> Logging<R> {
-    /// Writes the header to `writer` now, and rows as they come. Give a file a `BufWriter`.
+    /// Writes the header to `writer` now, and rows as they come. It flushes after each failed allocation, so a
+    /// `BufWriter` loses nothing to an abort that follows one. A bare `File` loses nothing to any.
     pub fn new(upstream: R, writer: impl Write + Send + 'static) -> Result<Self> {
-        Ok(Self { upstream, log: Log::new(writer)? })
+        Ok(Self { upstream, log: Log(ManuallyDrop::new(Journal::new(Box::new(writer))?), Process::current()) })
     }
 
     /// Writes all rows so far and flushes the writer. It waits for frees that other threads have begun.
     /// Once the writer has failed, every call returns that error.
     pub fn flush(&self) -> Result<()> {
         self.device().process().check()?;
-        self.log.flush()
+        self.log.0.flush()
     }
 }
 
@@ -58,7 +78,8 @@ unsafe impl<R: Resource> Resource for Logging<R> {
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
         self.device().process().check()?;
         let result = self.upstream.allocate_aligned(size, align, stream);
-        self.log.allocated(&result, size, stream.as_raw());
+        // A program may well abort after a failure.
+        self.log.0.append(Row::allocation(&result, size, stream.as_raw()), result.is_err());
         result
     }
 
@@ -66,7 +87,9 @@ unsafe impl<R: Resource> Resource for Logging<R> {
         if self.device().is_inherited() {
             return Ok(());
         }
-        self.log.free(block, how.stream.as_raw(), |block| how.on(&self.upstream, block))
+        let (row, place, done) = (Row::free(&block, how.stream.as_raw()), self.log.0.reserve(), Cell::new(None));
+        let _settle = Finally(|| self.log.0.settle(place, done.take()));
+        how.on(&self.upstream, block).inspect(|()| done.set(Some(row)))
     });
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {

@@ -4,17 +4,21 @@ use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use crate::backend::thread_number;
+use crate::block::Block;
+use crate::error::Result;
 
-pub(super) const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream\n";
+/// The first line of a log.
+pub const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream\n";
 
 #[derive(Clone, Copy)]
-pub(super) enum Action {
+enum Action {
     Allocate,
     Fail,
     Free,
 }
 
-pub(super) struct Row {
+/// What the calling thread does now. It prints as a line of the log.
+pub struct Row {
     thread: u64,
     since_epoch: Duration,
     action: Action,
@@ -24,8 +28,25 @@ pub(super) struct Row {
 }
 
 impl Row {
-    /// What the calling thread does now.
-    pub fn now(action: Action, address: u64, size: u64, stream: usize) -> Self {
+    /// For a request of `size` bytes, and its `outcome`.
+    pub fn allocation(outcome: &Result<Block>, size: u64, stream: usize) -> Self {
+        match outcome {
+            Ok(block) => Self::now(Action::Allocate, block.address(), size, stream),
+            Err(_) => Self::now(Action::Fail, 0, size, stream),
+        }
+    }
+
+    /// For the free of `block`.
+    pub fn free(block: &Block, stream: usize) -> Self {
+        Self::now(Action::Free, block.address(), block.size(), stream)
+    }
+
+    /// For a free that was written down and then failed, which leaves `block` live.
+    pub fn revival(block: &Block, stream: usize) -> Self {
+        Self::now(Action::Allocate, block.address(), block.size(), stream)
+    }
+
+    fn now(action: Action, address: u64, size: u64, stream: usize) -> Self {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self { thread: thread_number(), since_epoch, action, address, size, stream }
     }

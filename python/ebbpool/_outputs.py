@@ -1,0 +1,36 @@
+"""The names of the logs and pages of one `ebbpool run`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|(/dev|/proc/self)/fd/\d+")
+_SOURCES = (".py", ".pyc", ".pyw", ".ipynb")
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe, a terminal or a descriptor, and so no place for files beside it."""
+    return bool(_DESCRIPTOR.fullmatch(str(path))) or (path.exists() and not path.is_file())
+
+
+def tagged(path: Path, tag: object) -> Path:
+    return path.with_name(f"{path.stem}.{tag}{path.suffix}")
+
+
+def would_destroy(path: Path, program: Sequence[str]) -> str | None:
+    """What writing `path` would overwrite of the command `program`, if anything."""
+    if is_stream(path) or not path.exists():
+        return None
+    if path.suffix in _SOURCES:
+        return "a Python source"
+    named = {part for word in program for part in (word, word.partition("=")[2])}
+    if any(_is_same(path, name) for name in named):
+        return "the program's script or one of its arguments"
+    return "the program's standard input" if _is_same(path, "/dev/stdin") else None
+
+
+def _is_same(path: Path, name: str) -> bool:
+    try:
+        return path.samefile(name)
+    except OSError:
+        return False
