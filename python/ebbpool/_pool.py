@@ -207,12 +207,13 @@ class Pool(_native.Pool):
 
         With `history` or a `log` it covers the pool's whole life, and otherwise the present moment.
         """
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "report.html") if path is None else Path(os.fsdecode(path))
-            self._write_report(os.fsencode(file))
-            # A pipe or a terminal cannot be read back.
-            page = file.read_text("utf-8") if file.is_file() else ""
-            return Report(html=page, path=None if path is None else file)
+        if path is None:
+            with tempfile.TemporaryDirectory() as folder:
+                return Report(html=self.report(Path(folder, "report.html")).html, path=None)
+        file = Path(os.fsdecode(path))
+        self._write_report(os.fsencode(file))
+        # A pipe or a terminal cannot be read back.
+        return Report(html=file.read_text("utf-8") if file.is_file() else "", path=file)
 
     def on_out_of_memory(self, callback: Callable[[OutOfMemoryError], object]) -> Hook:
         """Adds a last resort, such as emptying a cache, for when a full collection is not enough.

@@ -176,6 +176,53 @@ fn the_log_of_a_crash_replays_and_says_what_was_skipped() {
 }
 
 #[test]
+fn a_log_that_did_not_end_normally_gets_no_cheerful_verdict() {
+    let rows = "1,0,allocate,0x100,700,0\n1,0,allocate,0x900,700,0\n1,0,free,0x100,700,0\n";
+    let failure = "1,0,allocate failure,(nil),600,0\n";
+    for (rows, finding) in
+        [("", "no allocation"), (rows, "may have needed more"), (&format!("{rows}{failure}"), "fragmentation")]
+    {
+        for end in ["\0".into(), "\0".repeat(1 << 20), "1,0,allo\0\0".into(), "1,0,allo".into()] {
+            let log = format!("{HEADER}{rows}{end}");
+            let verdict = piped("report -", &log).stdout;
+            let headline = verdict.lines().next().unwrap();
+            assert!(headline.starts_with("The log did not end normally.") && headline.contains(finding), "{verdict}");
+            assert!(["fits", "fitted", "completes"].iter().all(|word| !verdict.contains(word)), "{verdict}");
+            let replay = piped("replay - --backend sim --json", &log);
+            assert_has(&replay.json(0), json!({"incomplete": true, "allocations": rows.matches(",allocate,").count()}));
+            assert!(replay.stderr.contains("warning: "));
+        }
+        assert_has(&piped("report - --json", format!("{HEADER}{rows}")).json(0), json!({"incomplete": false}));
+    }
+}
+
+#[test]
+fn the_log_of_the_first_release_is_read_whole() {
+    let expected = json!({
+        "allocations": 40, "frees": 39, "recorded_failures": 1, "streams": 2, "unmatched_frees": 0, "missing_frees": 0,
+        "peak_live_bytes": 820_000, "end_live_bytes": 1000, "incomplete": false,
+    });
+    for args in ["replay ebbpool-version-1.csv --backend sim --json", "report ebbpool-version-1.csv --json"] {
+        assert_has(&piped(args, "").json(0), expected.clone());
+    }
+}
+
+#[test]
+fn a_lack_of_host_memory_is_an_error_and_no_abort() {
+    for args in ["report -", "replay - --backend sim"] {
+        let mut limited = Command::new("sh");
+        limited.args(["-c", &format!("ulimit -d 32768; exec \"$0\" {args}"), env!("CARGO_BIN_EXE_ebbpool")]);
+        let mut child = limited.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut input = io::BufWriter::new(child.stdin.take().unwrap());
+        input.write_all(HEADER.as_bytes()).unwrap();
+        assert!((1..10_000_000).any(|row| writeln!(input, "1,0,allocate,{row},8,0").is_err()));
+        let output = child.wait_with_output().unwrap();
+        assert_eq!(output.status.code(), Some(3));
+        assert!(String::from_utf8_lossy(&output.stderr).contains("out of host memory"));
+    }
+}
+
+#[test]
 fn a_log_with_no_rows_replays_nothing() {
     let outcome = piped("replay - --backend host --limit 1.03x --json", HEADER);
     assert_has(&outcome.json(0), json!({"allocations": 0, "peak_held_bytes": 0, "warm_ns_per_op": null}));

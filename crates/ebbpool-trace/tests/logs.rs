@@ -119,7 +119,12 @@ fn a_log_cut_anywhere_in_its_last_line_keeps_the_rest() {
             assert_eq!(trace.figures().cut_off_line, Some(6), "cut at {length}, with {nuls} NULs");
         }
     }
-    assert_eq!(read(format!("{log}{}", "\0".repeat(300_000))).unwrap(), read(&log).unwrap());
+    let whole = read(&log).unwrap();
+    for nuls in [1, 4000, 65_536, 300_000] {
+        let left = read(format!("{log}{}", "\0".repeat(nuls))).unwrap();
+        assert_eq!((left.ops(), left.figures().cut_off_line), (whole.ops(), None));
+        assert!(left.figures().incomplete && !whole.figures().incomplete);
+    }
 }
 
 #[test]

@@ -146,6 +146,8 @@ TEST(a_flush_and_an_exit_leave_plain_csv_even_if_a_destructor_frees_later) {
 TEST(a_log_that_runs_out_of_room_stops_there_and_shows_that) {
   const LogFolder folder;
   const Rig rig({"backend=host", folder.setting("run.csv").c_str()});
+  // The host backend's memory is a file too.
+  rig.allocate(256);
   const rlimit small{100'000, 100'000};
   CHECK(signal(SIGXFSZ, SIG_IGN) != SIG_ERR && setrlimit(RLIMIT_FSIZE, &small) == 0);
   for (int i = 0; i < 5000; ++i) OK(ebbpool_free(rig.pool, rig.allocate(256)));
