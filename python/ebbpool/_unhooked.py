@@ -1,7 +1,10 @@
 """What happens when a library is off the pool: the user is told, or the run fails."""
 
+import functools
 import os
 import warnings
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from ._run_variables import FIRST_PROCESS, LIMIT, LOG, REPORT
@@ -35,3 +38,21 @@ def _warn_without_printing(text: str, stacklevel: int) -> None:
         warnings.warn(text, RuntimeWarning, stacklevel=stacklevel + 1)
     finally:
         warnings.formatwarning = usual
+
+
+def watch_replacement(
+    owner: ModuleType, setter: str, library: str, is_ours: Callable[[object], bool]
+) -> None:
+    """Says so when the program gives `library` another allocator through that function of `owner`.
+
+    That is no failure, as the new one may draw on another library that is on the pool.
+    """
+    original = getattr(owner, setter)
+
+    @functools.wraps(original)
+    def replace(allocator: object = None) -> None:
+        original(allocator)
+        if not is_ours(allocator):
+            say(f"{setter} gives {library} another allocator, which ebbpool does not limit or log")
+
+    setattr(owner, setter, replace)

@@ -159,3 +159,15 @@ def test_cupys_own_limit_stays_in_force_and_binds_nobody_else(with_cupy):
         ebbpool.empty(18 << 20, "uint8")
     """
     with_cupy(text, CUPY_GPU_MEMORY_LIMIT=str(16 << 20))
+
+
+def test_another_allocator_for_cupy_is_told_of_and_ours_is_not(with_cupy):
+    with_cupy("""
+        import contextlib, io
+        with contextlib.redirect_stderr(io.StringIO()) as said:
+            cuda.set_allocator(cuda.alloc)
+            cuda.set_allocator(cupy.get_default_memory_pool().malloc)
+            assert not said.getvalue()
+            cuda.set_allocator(None)
+        assert cuda.alloc is None and "gives CuPy another allocator" in said.getvalue()
+    """)

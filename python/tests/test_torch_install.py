@@ -61,6 +61,8 @@ def hook(tmp_path, monkeypatch):
         (tmp_path / "piece.cpp").write_text(source)
         torch = fake_torch(version)
         torch.cuda.get_allocator_backend = backend
+        torch.cuda.change_current_allocator = lambda _: None
+        torch.cuda.memory = SimpleNamespace(change_current_allocator=lambda _: None)
         install(torch)
         return torch
 
@@ -82,6 +84,13 @@ def test_an_older_release_is_refused(version):
 def test_a_tested_release_is_hooked_in_silence(hook, capsys, version):
     assert hook(version).cuda.get_allocator_backend() == "ebbpool"
     assert capsys.readouterr().err == ""
+
+
+def test_another_allocator_is_told_of(hook, capsys):
+    cuda = hook("2.11.0").cuda
+    for owner in (cuda, cuda.memory):
+        owner.change_current_allocator(object())
+        assert "gives PyTorch another allocator" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("version", ["2.17.0.dev20270101+cu132", "2.110.0", "3.0.0"])

@@ -29,7 +29,9 @@ fn the_log_of_a_crash_gives_its_peak_its_cause_and_what_was_skipped() {
     let [failure] = &verdict.failures[..] else { panic!("{verdict:?}") };
     assert_eq!((failure.cause, failure.line, failure.served), (Cause::Fragmentation, Some(9), true));
     let words = verdict.to_string();
-    for part in ["did not end normally. It ran out of memory by fragmentation.\n", "1 free of a pointer", "cut off in line 10"] {
+    for part in
+        ["did not end normally. It ran out of memory by fragmentation.\n", "1 free of a pointer", "cut off in line 10"]
+    {
         assert!(words.contains(part), "no {part:?} in {words}");
     }
 }

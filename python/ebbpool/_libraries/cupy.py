@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from .. import _native
+from .. import _native, _unhooked
 from .._errors import OutOfMemoryError
 from . import no_ipc_handle, require_version
 from .cupy_pool import Clients, memory_pool
@@ -36,6 +36,12 @@ def install(module: ModuleType) -> None:
     pool = memory_pool(module, allocator, clients)
     cuda.set_allocator(allocator)
     vars(module)["_default_memory_pool"] = pool
+    _unhooked.watch_replacement(
+        cuda,
+        "set_allocator",
+        "CuPy",
+        lambda new: new is allocator or getattr(new, "__self__", None) is pool,
+    )
     _announce_captures(cuda)
     _explain_ipc(cuda.runtime)
 

@@ -4,6 +4,7 @@ import ctypes
 from pathlib import Path
 from types import ModuleType
 
+from .. import _unhooked
 from .._errors import Error
 from .._native_build import build, cuda_includes
 from .._stderr import say
@@ -59,6 +60,8 @@ def _replace_allocator(module: ModuleType) -> None:
         raise Error(problem.decode())
     if (backend := module.cuda.get_allocator_backend()) != "ebbpool":
         raise Error(f"PyTorch took ebbpool's allocator, but still says that it uses {backend!r}")
+    for owner in (module.cuda, module.cuda.memory):
+        _unhooked.watch_replacement(owner, "change_current_allocator", "PyTorch", lambda _: False)
 
 
 def _flags(module: ModuleType) -> list[str]:

@@ -11,7 +11,7 @@ mod file;
 mod names;
 
 use std::fs::{self, File, Metadata};
-use std::io::{self, Cursor, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -133,9 +133,8 @@ impl Rows {
     }
 
     fn append(&self, row: &LogRow) {
-        let mut text = Cursor::new([0; 128]);
-        write!(text, "{row}").expect("a row has at most 113 bytes");
-        locked(&self.0).append(&text.get_ref()[..text.position() as usize]);
+        let line = row.line();
+        locked(&self.0).append(line.as_bytes());
     }
 }
 

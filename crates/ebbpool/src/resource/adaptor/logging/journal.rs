@@ -6,7 +6,6 @@
 //! always a prefix of the true one.
 
 use std::collections::VecDeque;
-use std::fmt::Write as _;
 use std::io::{self, Write};
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -32,6 +31,8 @@ struct State {
     first: u64,
     pen: Pen,
     sleepers: usize,
+    /// Whether a flush has returned the writer's error.
+    reported: bool,
 }
 
 enum Place {
@@ -49,7 +50,7 @@ enum Pen {
 impl Journal {
     pub fn new(mut writer: Box<dyn Write + Send>) -> Result<Self> {
         writer.write_all(HEADER.as_bytes()).map_err(broken)?;
-        let state = State { places: VecDeque::new(), first: 0, pen: Pen::Idle(writer), sleepers: 0 };
+        let state = State { places: VecDeque::new(), first: 0, pen: Pen::Idle(writer), sleepers: 0, reported: false };
         Ok(Self { state: Mutex::new(state), changed: Condvar::new() })
     }
 
@@ -83,10 +84,9 @@ impl Journal {
         let end = state.end();
         let is_early = |state: &State| state.first + (state.ready() as u64) < end;
         self.write(self.sleep_while(state, |state| matches!(state.pen, Pen::Taken { .. }) || is_early(state)), true);
-        match &locked(&self.state).pen {
-            Pen::Broken(error) => Err(error.clone()),
-            _ => Ok(()),
-        }
+        let State { pen: Pen::Broken(error), reported, .. } = &mut *locked(&self.state) else { return Ok(()) };
+        *reported = true;
+        Err(error.clone())
     }
 
     fn keep_up(&self, state: MutexGuard<'_, State>, flush: bool) {
@@ -114,15 +114,15 @@ impl Journal {
         };
         drop(state);
 
-        let mut text = String::new();
+        let mut text = Vec::new();
         for place in places {
             if let Place::Filled(row) = place {
-                let _ = write!(text, "{row}");
+                text.extend(row.line().as_bytes());
             }
         }
         // A panic must not unwind through the caller, which may have a block to hand out.
         let written = catch_unwind(AssertUnwindSafe(move || {
-            writer.write_all(text.as_bytes())?;
+            writer.write_all(&text)?;
             if flush { writer.flush().map(|()| writer) } else { Ok(writer) }
         }));
         let written = written.unwrap_or_else(|_| Err(io::Error::other("it panicked")));
@@ -165,7 +165,11 @@ impl State {
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        let _ = self.flush();
+        if !locked(&self.state).reported
+            && let Err(error) = self.flush()
+        {
+            let _ = writeln!(io::stderr(), "ebbpool: {error}");
+        }
     }
 }
 

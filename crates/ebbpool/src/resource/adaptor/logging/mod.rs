@@ -23,7 +23,7 @@ use row::Row;
 /// Writes RMM's CSV log, which `ebbpool replay` reads: allocations, failed allocations and frees.
 ///
 /// If the writer fails, the log ends there, allocations and frees go on, and [`flush`](Self::flush) reports it.
-/// Dropping the adaptor flushes too, but cannot report.
+/// Dropping the adaptor flushes too, and tells standard error of a failure that nobody has heard of.
 ///
 /// ```
 /// use std::{fs::File, io::BufWriter};
