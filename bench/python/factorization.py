@@ -75,7 +75,8 @@ def run(mode: str, sources: list[ebbpool.Array], results: ebbpool.Pool) -> dict[
 
 
 def measure() -> list[dict[str, Any]]:
-    gc.disable()
+    # Python never collects by itself. With `gc.disable()` the pool would not collect early either.
+    gc.set_threshold(2**30)
     other, random = ebbpool.Pool(backend="cuda"), np.random.default_rng(0)
     sources = [other.from_numpy(random.standard_normal((ORDER, ORDER))) for _ in range(4)]
     Factorization(other, sources[0]).info.to_numpy()

@@ -57,7 +57,8 @@ def run(is_baseline: bool, is_old: bool) -> dict[str, Any]:
 
 
 def measure() -> list[dict[str, Any]]:
-    gc.disable()
+    # Python never collects by itself. With `gc.disable()` the pool would not collect early either.
+    gc.set_threshold(2**30)
     ebbpool.Pool().zeros(1).to_numpy()
     cases = [(is_baseline, is_old) for is_old in (True, False) for is_baseline in (False, True)]
     rounds = [[run(*case) for case in cases] for _ in range(ROUNDS)]

@@ -28,11 +28,12 @@ def connect() -> None:
         "export_copy": _export_copy,
         "fill": _contents.fill,
         "numpy_dtype": _numpy_dtype,
+        "run_signal_handlers": _hooks.run_signal_handlers,
         "site": _site,
         "stream_value": _streams.value_of,
         "to_numpy": _contents.to_numpy,
     }
-    _native.connect(functions, _scopes.innermost.get, _default._pools)
+    _native.connect(functions, _scopes.open_scopes.get, _default._pools)
     atexit.register(_native.close_helpers)
 
 

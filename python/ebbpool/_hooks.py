@@ -16,20 +16,30 @@ if TYPE_CHECKING:
 
 _EARLY, _FULL = 0, 2
 
-# With automatic collection off, the youngest generation can be the whole heap. That is no cheap
-# collection, so it is left until a request is about to fail.
+# With a high threshold, the youngest generation can be the whole heap. That is no cheap collection,
+# so it is left until a request is about to fail.
 _MOST_YOUNG = 50_000
 
 # How long to wait for a collection on another thread, whose finalizers may be waiting for us.
 _PATIENCE_SECONDS = 1.0
 
 
+def run_signal_handlers() -> None:
+    """Python does so on entering any function."""
+
+
 def collect(generation: int) -> None:
     """The C interface numbers its collections as Python does its generations."""
     if generation == _FULL:
         _collect_fully()
-    elif generation != _EARLY or gc.get_count()[0] <= _MOST_YOUNG:
+    elif generation != _EARLY or _may_collect_early():
         gc.collect(generation)
+
+
+def _may_collect_early() -> bool:
+    """A program that has turned automatic collection off may count on no finalizer running."""
+    is_automatic = gc.isenabled() and gc.get_threshold()[0] > 0
+    return is_automatic and gc.get_count()[0] <= _MOST_YOUNG
 
 
 def _collect_fully() -> None:

@@ -1,6 +1,5 @@
-"""Compiles the C++ pieces, which must match an installed library, on first use, and caches them."""
+"""Compiles the C++ pieces, which must match an installed library, on first use."""
 
-import fcntl
 import hashlib
 import os
 import re
@@ -8,9 +7,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from . import _native_cache
 from ._errors import Error
 from ._paths import include_dir, library_path
 
@@ -32,7 +33,7 @@ _NEEDED_HEADERS = {
 
 
 def build(name: str, sources: Sequence[Path], flags: Sequence[str], key: str) -> Path:
-    """A shared object of `sources`, linked to the package's library.
+    """A shared object of `sources`, linked to the package's library, for this process to load.
 
     `flags` follow the sources, so they may name libraries. `key` stands for whatever else the
     result depends on, such as a library's version. Headers beside the sources count by themselves.
@@ -44,23 +45,11 @@ def build(name: str, sources: Sequence[Path], flags: Sequence[str], key: str) ->
         *flags,
         str(library_path()),
     ]
-    cache = _cache_dir()
-    target = cache / f"{name}-{_digest(sources, [key, os.environ.get('CXX', ''), *arguments])}.so"
-    if target.exists():
-        return target
-    command = [*_compiler(name), *arguments]
+    digest = _digest(sources, [key, os.environ.get("CXX", ""), *arguments])
     try:
-        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with target.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not target.exists():
-                _compile(name, command, target)
+        return _native_cache.get(f"{name}-{digest}", lambda: _compile(name, arguments))
     except OSError as error:
-        raise Error(
-            f"cannot build ebbpool's piece for {name} in {cache}: {error}. "
-            "XDG_CACHE_HOME chooses another directory"
-        ) from error
-    return target
+        raise Error(f"cannot build ebbpool's piece for {name}: {error}") from error
 
 
 def cuda_includes(major: int | None = None) -> list[Path]:
@@ -104,11 +93,6 @@ def _cuda_major(include: Path) -> int | None:
     return int(found[1]) // 1000 if found else None
 
 
-def _cache_dir() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (base if base.is_absolute() else Path.home() / ".cache") / "ebbpool"
-
-
 def _digest(sources: Sequence[Path], words: Sequence[str]) -> str:
     directories = {include_dir(), *(source.parent for source in sources)}
     headers = [
@@ -138,12 +122,13 @@ def _compiler(name: str) -> list[str]:
     )
 
 
-def _compile(name: str, command: list[str], target: Path) -> None:
-    """The target appears whole or not at all, as others load it without the lock."""
-    partial = target.with_suffix(f".{os.getpid()}.partial")
-    try:
+def _compile(name: str, arguments: list[str]) -> bytes:
+    command = [*_compiler(name), *arguments]
+    # Not in the cache, where others may be able to replace the file.
+    with tempfile.TemporaryDirectory(prefix="ebbpool-") as folder:
+        output = Path(folder, "piece.so")
         done = subprocess.run(
-            [*command, "-o", str(partial)],
+            [*command, "-o", str(output)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -155,6 +140,4 @@ def _compile(name: str, command: list[str], target: Path) -> None:
                 f"ebbpool's piece for {name} did not compile:\n"
                 f"{shlex.join(command)}\n{done.stdout[:_MOST_OUTPUT]}"
             )
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+        return output.read_bytes()

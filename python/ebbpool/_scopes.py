@@ -1,20 +1,28 @@
-"""Scopes: lists of references to kill, held weakly.
+"""Scopes: sets of references to kill, held weakly, and which of them a new array joins.
 
-The innermost is in a context variable. A task or a thread that is started with a copy of the
-context sees the scope too, but does not own it, and so adds nothing to it.
+A context variable has the stack of open scopes. A task or a thread that is started with a copy of
+the context sees that stack too, but does not own it, and so adds nothing to its scopes. Generators
+share their caller's context, so a scope also counts only while the generator or coroutine that it
+was entered in is running. The steps that a signal must not cut short are in the native base.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import inspect
+import itertools
+import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextvars import Context, ContextVar
+from types import FrameType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
-from ._errors import Error
-from ._native import Array, count_scopes
+from . import _native
+from ._native import Array
+from ._reachable import arrays_in
 
 if TYPE_CHECKING:
     from ._pool import Pool
@@ -22,75 +30,101 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-innermost: ContextVar[_Open | None] = ContextVar("ebbpool.scope", default=None)
-_probe: ContextVar[None] = ContextVar("ebbpool.scope.owner")
+_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+# In the order of entry. An empty one belongs to no context, and is never filled again.
+open_scopes: ContextVar[list[_Entry] | None] = ContextVar("ebbpool.scopes", default=None)
+_probe: ContextVar[None] = ContextVar("ebbpool.scopes.probe")
 
 
-class _Open:
-    """One entry into a scope."""
+class _Entry:
+    """One entry into a scope. The native base puts it in `stack`, and takes it out again."""
 
-    def __init__(self, pool: Pool) -> None:
-        self.pool: Pool | None = pool
-        self.outer = innermost.get()
+    __slots__ = ("arrays", "context", "frames", "pool", "pool_key", "stack")
+
+    def __init__(self, pool: Pool, frame: FrameType | None) -> None:
+        # The pool is held, so that no other gets its key.
+        self.pool, self.pool_key = pool, pool._key
         self.arrays: set[weakref.ref[Array]] = set()
-        self._token = _probe.set(None)
-        count_scopes(1)
+        self.frames = _suspendable_frames(frame)
+        self.context = _current_context()
+        stack = open_scopes.get()
+        # A slice, as its owner may empty it on another thread.
+        if not stack or not (first := stack[:1]) or first[0].context is not self.context:
+            open_scopes.set(stack := [])
+        self.stack: list[_Entry] = stack
 
-    def is_owned_here(self) -> bool:
-        """Only the context that made a token can redeem it, whatever library runs the tasks."""
-        try:
-            _probe.reset(self._token)
-        except (ValueError, RuntimeError):
-            return False
-        self._token = _probe.set(None)
-        return True
+    def add(self, array: Array) -> None:
+        self.arrays.add(weakref.ref(array, self.arrays.discard))
 
-    def close(self) -> None:
-        self.pool = None
-        count_scopes(-1)
-        # Generators can leave their scopes out of order.
-        current = innermost.get()
-        while current and current.pool is None:
-            current = current.outer
-        innermost.set(current)
-        failures = []
-        for reference in self.arrays.copy():
-            try:
-                if (array := reference()) is not None:
-                    array.free()
-            except Error as failure:
-                failures.append(failure)
-        self.arrays.clear()
-        if failures:
-            raise failures[0]
+    def owner(self) -> FrameType | None:
+        """The generator or coroutine that it is open in. One that ends leaves it to its caller."""
+        # The collector tracks a frame from the moment that its code has finished.
+        while self.frames and gc.is_tracked(self.frames[-1]):
+            self.frames.pop()
+        return self.frames[-1] if self.frames else None
 
 
-def adopt(scope: _Open | None, pool_key: int, array: Array) -> None:
-    """Gives `array` to the innermost scope of its pool, from `scope` outward."""
-    while scope:
-        if (pool := scope.pool) and pool._key == pool_key:
-            if scope.is_owned_here():
-                scope.arrays.add(weakref.ref(array, scope.arrays.discard))
-            return
-        scope = scope.outer
+def _suspendable_frames(frame: FrameType | None) -> list[FrameType]:
+    """The generators and coroutines from `frame` outward, with the innermost last.
+
+    The generator of a `contextmanager` is left out, as its `yield` stands for the `with` block.
+    """
+    frames = []
+    while frame:
+        caller = frame.f_back
+        if (flags := frame.f_code.co_flags) & _SUSPENDABLE and (
+            flags & inspect.CO_COROUTINE or not caller or caller.f_globals is not vars(contextlib)
+        ):
+            frames.append(frame)
+        frame = caller
+    return frames[::-1]
 
 
-def _arrays_in(value: object) -> Iterator[Array]:
-    pending, seen = [value], set()
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Array):
-            yield item
-        elif isinstance(item, tuple | list | set | frozenset | dict) and id(item) not in seen:
-            seen.add(id(item))
-            pending.extend(item.values() if isinstance(item, dict) else item)
+def _current_context() -> Context:
+    """Whatever library runs the tasks. Python has no function for it, but a token holds it."""
+    for part in gc.get_referents(_probe.set(None)):
+        if type(part) is Context:
+            return part
+    raise NotImplementedError("scopes do not work on this version of Python")
 
 
-class Scope:
+def _enclosing(stack: list[_Entry], pool_key: int) -> list[_Entry]:
+    """The scopes of a pool that the running code is inside, from the innermost outward."""
+    context, outer = _current_context(), []
+    by_owner: dict[FrameType, list[_Entry]] = {}
+    # A copy, as a generator may leave its scope on another thread.
+    for entry in stack[::-1]:
+        if entry.pool_key == pool_key and entry.context is context:
+            if entry.frames and (owner := entry.owner()):
+                by_owner.setdefault(owner, []).append(entry)
+            else:
+                outer.append(entry)
+    return _by_call_stack(by_owner) + outer if by_owner else outer
+
+
+def _by_call_stack(by_owner: dict[FrameType, list[_Entry]]) -> list[_Entry]:
+    """Those whose owners are running. One may be resumed inside a scope newer than its own."""
+    running: list[_Entry] = []
+    frame = sys._getframe().f_back
+    while frame and by_owner:
+        running += by_owner.pop(frame, ())
+        frame = frame.f_back
+    return running
+
+
+def adopt(stack: list[_Entry], pool_key: int, array: Array) -> None:
+    """Gives a new array to the innermost scope of its pool, if there is one."""
+    if scopes := _enclosing(stack, pool_key):
+        scopes[0].add(array)
+
+
+class Scope(_native.Scope):
     """Frees, at its exit, the references to one pool that its thread or task made inside it.
 
     Those are arrays, views and imports. Get one from `Pool.scope`. As a decorator, it opens anew
-    for each call of a function or coroutine function, and keeps what that returns.
+    for each call of a function or coroutine function, and keeps what that returns. In a generator,
+    it takes nothing while that is suspended.
 
     >>> with ebbpool.scope() as scope:
     ...     scratch, result = ebbpool.empty(1000), scope.keep(ebbpool.zeros(3))
@@ -102,47 +136,47 @@ class Scope:
 
     def __init__(self, pool: Callable[[], Pool]) -> None:
         self._pool = pool
-        self._open: _Open | None = None
 
     def keep(self, value: _T) -> _T:
         """Hands the arrays in `value` to the enclosing scope, if any, and returns `value`.
 
-        It looks inside tuples, lists, sets and the values of dicts. A view of a kept array is a
-        reference of its own, and must be kept too.
+        It looks inside containers, the attributes of objects, and closures, but not inside classes
+        or modules. A view of a kept array is a reference of its own, and must be kept too.
         """
-        this = self._open
-        if this is None or this.pool is None:
+        this = self._entry
+        if this is None:
             raise ValueError("this scope is not open: call keep inside its with block")
-        holders, inner = [this], innermost.get()
-        while inner and inner is not this:
-            if inner.pool is this.pool and inner.is_owned_here():
-                holders.append(inner)
-            inner = inner.outer
-        for array in _arrays_in(value):
+        scopes = iter(_enclosing(this.stack, this.pool_key))
+        holders = [this, *itertools.takewhile(lambda entry: entry is not this, scopes)]
+        outer = next(scopes, None)
+        arrays, at_stake = arrays_in(value), [holder.arrays for holder in holders]
+        # A large value is searched only while there are arrays to lose.
+        while any(at_stake) and (array := next(arrays, None)) is not None:
             reference = weakref.ref(array)
-            for holder in holders:
-                if reference in holder.arrays:
-                    holder.arrays.discard(reference)
-                    adopt(this.outer, this.pool._key, array)
+            for references in at_stake:
+                if reference in references:
+                    references.discard(reference)
+                    if outer:
+                        outer.add(array)
         return value
 
     def __enter__(self) -> Self:
-        if self._open:
+        # Not native: after a native one, Python 3.14 looks for signals before the block has begun.
+        entry = _Entry(self._pool(), sys._getframe().f_back)
+        if self._entry:
             raise ValueError("this scope is open already: make another with scope()")
-        self._open = _Open(self._pool())
-        innermost.set(self._open)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        this, self._open = self._open, None
-        if this:
-            this.close()
+        try:
+            self._open(entry)
+            return self
+        except BaseException:
+            self.__exit__()
+            raise
 
     def __call__(self, function: Callable[_P, _T]) -> Callable[_P, _T]:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(
-                "a scope cannot decorate a generator, as it would stay open over the caller's "
-                "code: open one between the yields"
+                "a scope cannot decorate a generator, which returns before its code has run: "
+                "open one inside it, and keep what it yields"
             )
 
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:

@@ -140,6 +140,26 @@ def test_a_copy_may_overlap(pool):
     assert array.to_numpy().tolist() == [3, 2, 1, 0, 0]
 
 
+@pytest.mark.parametrize("use", [bool, len, lambda array: len(list(array))])
+@pytest.mark.parametrize("values", [0, 3, [0], [[0.5]], [np.nan], [1j], [False], [0, 0], [[1, 2]]])
+def test_truth_length_and_iteration_are_numpys(pool, use, values):
+    def outcome(array):
+        try:
+            return use(array)
+        except (TypeError, ValueError) as error:
+            return type(error)
+
+    assert outcome(pool.from_numpy(values)) == outcome(np.array(values))
+
+
+def test_truth_is_that_of_the_viewed_element_and_an_empty_array_has_none(pool):
+    array = pool.from_numpy([0, 5, 0])
+    assert [bool(element) for element in array] == [False, True, False]
+    assert len(array[:0]) == 0
+    with pytest.raises(ValueError, match="0 elements is ambiguous"):
+        bool(array[:0])
+
+
 def test_numpy_does_not_copy_unasked(pool):
     with pytest.raises(TypeError, match="to_numpy"):
         np.asarray(pool.empty(3))
@@ -161,7 +181,7 @@ USES = (
     "a.shape a.strides a.dtype a.ndim a.size a.nbytes a.readonly a.T a.ptr a.ptr_on() a[0] len(a) "
     "a.reshape(-1) a.transpose() a.view() a.fill(0) a.copy_from(0) a.to_numpy() a.__enter__() "
     "a.__dlpack__() a.__dlpack_device__() a.__cuda_array_interface__ np.asarray(a) "
-    "pool.empty(4).copy_from(a) pool.from_dlpack(a)"
+    "pool.empty(4).copy_from(a) pool.from_dlpack(a) bool(a) iter(a)"
 )
 
 

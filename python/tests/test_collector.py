@@ -9,7 +9,25 @@ import pytest
 import ebbpool
 
 MIB = 1 << 20
-pytestmark = pytest.mark.usefixtures("no_gc")
+
+
+@pytest.fixture(autouse=True)
+def only_the_pool_collects():
+    gc.collect()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(2**30)
+    yield
+    gc.set_threshold(*thresholds)
+    gc.enable()
+
+
+@pytest.fixture
+def generations():
+    """That of each collection, as it starts."""
+    seen = []
+    gc.callbacks.append(lambda phase, info: phase == "start" and seen.append(info["generation"]))
+    yield seen
+    gc.callbacks.pop()
 
 
 def in_a_cycle(item):
@@ -30,21 +48,29 @@ def test_dead_temporaries_of_twenty_times_the_limit_fit(mode):
     assert (stats.early_collections > 0) == (mode == "pressure")
     if mode in ("free", "scope"):
         assert (stats.collections, stats.peak_live_bytes) == (0, 4 * MIB)
-    assert not gc.isenabled()
+
+
+@pytest.mark.parametrize("turn_off", [gc.disable, lambda: gc.set_threshold(0)])
+def test_with_collection_off_only_a_request_that_would_fail_collects(pool, generations, turn_off):
+    turn_off()
+    for _ in range(6):
+        in_a_cycle(pool.empty(10 * MIB, "uint8"))
+    assert (generations, pool.stats().live_bytes) == ([], 60 * MIB)
+    array = pool.empty(10 * MIB, "uint8")
+    assert (generations, pool.stats().live_bytes) == ([1], array.nbytes)
 
 
 @pytest.mark.parametrize(("young", "expected"), [(0, [0, 1, 2]), (100_000, [1, 2])])
-def test_collections_grow_stronger_and_an_early_one_is_only_ever_cheap(pool, young, expected):
+def test_collections_grow_stronger_and_an_early_one_is_only_ever_cheap(
+    pool, generations, young, expected
+):
     old = in_a_cycle(pool.empty(40 * MIB, "uint8"))
     gc.collect()
     del old
-    _heap, seen = [[] for _ in range(young)], []
-    gc.callbacks.append(lambda phase, info: phase == "start" and seen.append(info["generation"]))
-    try:
-        pool.empty(40 * MIB, "uint8")
-    finally:
-        gc.callbacks.pop()
-    assert seen == expected
+    _heap = [[] for _ in range(young)]
+    generations.clear()
+    pool.empty(40 * MIB, "uint8")
+    assert generations == expected
 
 
 def test_callbacks_run_in_order_until_the_request_fits(pool, monkeypatch):
@@ -59,22 +85,6 @@ def test_callbacks_run_in_order_until_the_request_fits(pool, monkeypatch):
     removed.remove()
     pool.empty(30 * MIB, "uint8")
     assert seen == [30 * MIB, ebbpool.OutOfMemoryError]
-
-
-def test_an_interrupt_in_a_callback_reaches_the_program(python):
-    program = """
-        import ebbpool, signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        pool = ebbpool.Pool("4MiB")
-        cache = [pool.workspace("4MiB")]
-        pool.on_out_of_memory(lambda _: (cache.clear(), signal.raise_signal(signal.SIGINT)))
-        try:
-            pool.empty(1)
-            pool.stats()
-        except KeyboardInterrupt:
-            print("interrupted")
-    """
-    assert python(program) == "interrupted\n"
 
 
 def test_a_callback_does_not_keep_its_pool_alive():
@@ -110,7 +120,7 @@ def test_a_finalizer_may_free_and_allocate_inside_an_allocation(python, threads)
     program = """
         import gc, sys, ebbpool
         from concurrent.futures import ThreadPoolExecutor
-        gc.disable()
+        gc.set_threshold(2**30)
         pool, finalized = ebbpool.Pool("64MiB"), []
 
         class Garbage:

@@ -96,3 +96,21 @@ def test_what_cannot_be_wrapped_is_refused(pool):
     source.__dlpack_device__ = lambda: (2, 0)
     with pytest.raises(ValueError, match="from_numpy"):
         pool.from_dlpack(source)
+
+
+@pytest.mark.parametrize("between", ["np.from_dlpack", "lambda array: array[:]"])
+def test_a_long_chain_of_round_trips_is_freed_on_a_small_stack(python, between):
+    program = f"""
+        import threading, numpy as np, ebbpool
+        pool, between = ebbpool.Pool(), {between}
+        chain = [pool.zeros(4)]
+        for _ in range(20_000):
+            chain[0] = pool.from_dlpack(between(chain[0]))
+        print(pool.stats().live_bytes)
+        threading.stack_size(256 << 10)
+        thread = threading.Thread(target=chain.clear)
+        thread.start()
+        thread.join()
+        print(pool.stats().live_bytes)
+    """
+    assert python(program) == "32\n0\n"

@@ -24,7 +24,7 @@ import pytest
 def test_exit_with_live_arrays_and_daemon_threads_is_silent(python, work):
     program = f"""
         import gc, threading, time, numpy as np, ebbpool
-        gc.disable()
+        gc.set_threshold(2**30)
 
         class Garbage:
             def __init__(self, pool):
@@ -84,7 +84,9 @@ def test_a_forked_child_harms_neither_itself_nor_its_parent(python):
                     sys.exit("an inherited pool was used")
                 except ebbpool.Error as error:
                     assert "fork" in str(error)
-            assert not array.free()
+            assert exported.tolist() == list(range(1000))
+            exported[:] = -1
+            assert exported.sum() == -1000 and not array.free()
             del view, exported, dropped, stream, pool
             assert not ebbpool.zeros(1000).to_numpy().any()
             sys.exit()

@@ -151,6 +151,9 @@ typedef uint64_t ebbpool_hook;
 // A last resort, such as emptying a cache.
 typedef void (*ebbpool_callback)(const ebbpool_out_of_memory *lack, void *user);
 
+// Is told that an announcement is about to begin, or that one has ended.
+typedef void (*ebbpool_capture_listener)(bool begins, void *user);
+
 // Names a library that uses a pool in place of its own allocator, and whose programs count on what that one does.
 //
 // Its blocks are aligned to 512 bytes, their sizes are rounded up to that, and a new one has no unfinished work on another
@@ -411,6 +414,12 @@ ebbpool_status ebbpool_on_out_of_memory(const ebbpool_pool *pool,
 
 // Removes a hook. A run that another thread has begun may still finish.
 ebbpool_status ebbpool_remove_hook(const ebbpool_pool *pool, ebbpool_hook hook);
+
+// Adds a listener to all later announcements in the process, for a collector that goes on after its hook has returned.
+//
+// It runs with no lock held, on the thread that begins or ends one, and the capture waits for it. Announcements may
+// overlap. It is never removed, so its code and `user` must last. The child of a fork has none.
+ebbpool_status ebbpool_on_capture(ebbpool_capture_listener listener, void *user);
 
 // As `ebbpool_announce_capture`, for all pools on the GPU `device`, present and future, and a capture that this thread is
 // about to begin on `stream`. Call `ebbpool_capture_ended` once it is over, or has failed to begin.

@@ -9,12 +9,13 @@ use ebbpool::Buffer;
 use crate::blocking::{ebbpool_blocking, run_blocking};
 use crate::entry::{given, offer, report};
 use crate::globals::globals;
-use crate::hooks::{UserData, ebbpool_destructor};
+use crate::hooks::ebbpool_destructor;
 use crate::pools::ebbpool_pool;
 use crate::references::{Origin, Reference, is_wrapped, pool_of};
 use crate::reports::ebbpool_buffer_info;
 use crate::status::{Failure, Result, ebbpool_status};
 use crate::streams::ebbpool_stream;
+use crate::user_data::UserData;
 
 /// One reference to counted memory, which returns with the last of them. A value is never used again, so a freed one
 /// always gives `EBBPOOL_USE_AFTER_FREE`, and never someone else's data. 0 is no buffer.

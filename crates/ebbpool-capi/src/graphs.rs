@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use ebbpool::{Announcement, GraphPool, Resource};
 use rustc_hash::FxHashMap;
 
+use crate::captures::Notice;
 use crate::entry::given;
 use crate::globals::locked;
 use crate::memory::hand_out;
@@ -20,7 +21,7 @@ pub type ebbpool_graph_pool = u64;
 
 #[derive(Default)]
 pub(crate) struct Graphs {
-    announcements: Vec<Announcement>,
+    announcements: Vec<(Announcement, Notice)>,
     pools: FxHashMap<ebbpool_graph_pool, GraphPool>,
     made: u64,
 }
@@ -40,8 +41,8 @@ pub(crate) fn graph_pool_of(pool: &ebbpool_pool, name: ebbpool_graph_pool) -> Re
 pub unsafe extern "C" fn ebbpool_announce_capture(pool: Option<&ebbpool_pool>) -> ebbpool_status {
     entry!(ebbpool_announce_capture(pool) {
         let pool = ebbpool_pool::usable(pool)?;
-        let announcement = pool.pool.device().announce_capture()?;
-        locked(&pool.graphs).announcements.push(announcement);
+        let (notice, announcement) = (Notice::give(), pool.pool.device().announce_capture()?);
+        locked(&pool.graphs).announcements.push((announcement, notice));
         Ok(())
     })
 }

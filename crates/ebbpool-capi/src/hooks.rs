@@ -10,6 +10,7 @@ use crate::globals::locked;
 use crate::pools::ebbpool_pool;
 use crate::reports::ebbpool_out_of_memory;
 use crate::status::{Failure, ebbpool_status};
+use crate::user_data::UserData;
 
 /// What a pool asks of a collector: one of `EBBPOOL_COLLECT_*`. Later releases may add kinds, which it may ignore.
 #[repr(transparent)]
@@ -34,26 +35,6 @@ pub type ebbpool_callback = Option<unsafe extern "C" fn(lack: *const ebbpool_out
 
 /// Is told, once and on any thread, that `user` is no longer needed.
 pub type ebbpool_destructor = Option<unsafe extern "C" fn(user: *mut c_void)>;
-
-/// The caller's pointer, which it has promised that any thread may have.
-pub(crate) struct UserData(usize, ebbpool_destructor);
-
-impl UserData {
-    pub fn new(user: *mut c_void, done: ebbpool_destructor) -> Self {
-        Self(user as usize, done)
-    }
-
-    fn get(&self) -> *mut c_void {
-        self.0 as *mut c_void
-    }
-}
-
-impl Drop for UserData {
-    fn drop(&mut self) {
-        // SAFETY: the promise of whoever gave it.
-        self.1.inspect(|done| unsafe { done(self.get()) });
-    }
-}
 
 fn name(pool: &ebbpool_pool, id: HookId) -> ebbpool_hook {
     let mut hooks = locked(&pool.hooks);

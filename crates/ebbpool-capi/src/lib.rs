@@ -18,6 +18,7 @@ mod log;
 mod pointers;
 mod references;
 mod settings;
+mod user_data;
 
 // The header has these in this order.
 mod status;

@@ -11,9 +11,9 @@ use ebbpool::{After, Block, Device, FreeError, Resource, SharedBuffer, Stream, T
 use rustc_hash::FxHashMap;
 
 use crate::globals::locked;
-use crate::hooks::UserData;
 use crate::pools::ebbpool_pool;
 use crate::status::{EBBPOOL_USE_AFTER_FREE, Failure, Result};
+use crate::user_data::UserData;
 
 pub type Reference = SharedBuffer<u8, Origin>;
 

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use ebbpool_capi::*;
 use pyo3::prelude::*;
 
-use crate::hooks;
 use crate::pool::Pool;
+use crate::{capture_gate, hooks, termination};
 
 /// The device of each pool, by the pool's address.
 static ADOPTED: ProcessLocal<Mutex<BTreeMap<usize, u64>>> = ProcessLocal::new();
@@ -30,7 +30,8 @@ pub unsafe extern "C" fn ebbpool_python_adopt(pool: *const ebbpool_pool) {
             let is_new = locked(ADOPTED.get()).insert(pool as usize, info.device).is_none();
             LATEST.store(pool as usize, Relaxed);
             if is_new {
-                crate::termination::arm();
+                termination::arm();
+                capture_gate::listen();
                 let key = pool.cast_mut().cast();
                 let _ = ebbpool_on_collect(pool.as_ref(), Some(hooks::collect), Some(forget), key, None);
             }

@@ -11,7 +11,7 @@ use crate::pool::Home;
 use crate::reference::Reference;
 use crate::status::fetch_address;
 use crate::stream::{RawStream, StreamArgument};
-use crate::{dlpack, package};
+use crate::{dlpack, package, scope};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -36,11 +36,8 @@ impl Array {
     /// Makes it a Python object, which belongs to the scope that is open.
     #[inline]
     pub fn publish(self, py: Python<'_>) -> PyResult<Bound<'_, Self>> {
-        let (key, array) = (self.home.key, Bound::new(py, self)?);
-        if let Some(scope) = package::current_scope(py)? {
-            package::call(py, "adopt", (scope, key, &array))?;
-        }
-        Ok(array)
+        let array = Bound::new(py, self)?;
+        scope::adopt(&array).map(|()| array)
     }
 
     fn live(&self, py: Python<'_>) -> PyResult<&Layout> {
@@ -237,7 +234,27 @@ impl Array {
 
     fn __len__(&self, py: Python<'_>) -> PyResult<usize> {
         let len = self.live(py)?.shape.first().map(|&len| len as usize);
-        len.ok_or_else(|| PyTypeError::new_err("an array with no axis has no length"))
+        len.ok_or_else(|| PyTypeError::new_err("len() of unsized object: this array has no axis"))
+    }
+
+    /// As in NumPy, only an array of one element is true or false. That is read on the default stream.
+    fn __bool__(slf: &Bound<'_, Self>) -> PyResult<bool> {
+        match slf.get().live(slf.py())?.size() {
+            1 => Self::to_numpy(slf, None)?.is_truthy(),
+            size => invalid(format!(
+                "the truth value of an array with {size} elements is ambiguous: \
+                 use `a is not None`, `a.size > 0`, or `a.to_numpy().any()`"
+            )),
+        }
+    }
+
+    /// Python's own fallback would take an array with no axis for an empty one.
+    fn __iter__<'py>(slf: &Bound<'py, Self>) -> PyResult<Object<'py>> {
+        if slf.get().live(slf.py())?.shape.is_empty() {
+            return Err(PyTypeError::new_err("iteration over an array with no axis"));
+        }
+        // SAFETY: we are attached, and the result is a new reference or null.
+        unsafe { Bound::from_owned_ptr_or_err(slf.py(), pyo3::ffi::PySeqIter_New(slf.as_ptr())) }
     }
 
     fn __enter__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {

@@ -1,8 +1,6 @@
 //! Running Python on another thread, for a caller that may hold a framework's lock and so must not wait for the GIL.
 
 use std::cell::Cell;
-use std::ffi::c_void;
-use std::mem::transmute;
 use std::sync::{Condvar, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
@@ -66,8 +64,16 @@ pub fn run(patience: Duration, work: impl FnOnce(Python<'_>) + Send + 'static) {
         drop((place, working));
     });
     let ended = Mutex::new(ended);
-    let wait = || _ = locked(&ended).recv_timeout(patience);
+    wait_without_gil(|| _ = locked(&ended).recv_timeout(patience));
+}
+
+/// For a thread that may or may not have the GIL.
+pub fn wait_without_gil(wait: impl Fn() + Sync) {
     if holds_gil() { package::detached(wait) } else { wait() }
+}
+
+pub fn is_helper() -> bool {
+    IS_HELPER.get()
 }
 
 pub fn is_busy() -> bool {
@@ -93,7 +99,7 @@ fn holds_gil() -> bool {
     unsafe {
         [c"PyThreadState_GetUnchecked", c"_PyThreadState_UncheckedGet"]
             .into_iter()
-            .find_map(|name| transmute::<*mut c_void, Option<Current>>(libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr())))
+            .find_map(|name| package::unstable_function::<Current>(name))
             .map(|current| current())
             .is_some_and(|state| !state.is_null() && state == ffi::PyGILState_GetThisThreadState())
     }

@@ -10,12 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ebbpool_capi::*;
-use pyo3::exceptions::PyKeyboardInterrupt;
-use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::status::figures;
-use crate::{aside, package};
+use crate::{aside, capture_gate, package, signals};
 
 const EARLY_PATIENCE: Duration = Duration::from_millis(50);
 const QUICK_PATIENCE: Duration = Duration::from_secs(1);
@@ -30,6 +28,9 @@ pub fn own_call<T>(call: impl FnOnce() -> T) -> T {
         let before = flag.replace(true);
         let result = call();
         flag.set(before);
+        if !before {
+            signals::raise_rescued();
+        }
         result
     })
 }
@@ -70,14 +71,16 @@ pub unsafe extern "C" fn done(user: *mut c_void) {
 }
 
 fn run(patience: Duration, work: impl FnOnce(Python<'_>) + Send + 'static) {
-    if IN_OWN_CALL.get() { package::attached(work) } else { aside::run(patience, work) }
+    if IN_OWN_CALL.get() {
+        package::attached(|py| signals::rescuing(py, work));
+    } else {
+        // No signal handler runs on that thread.
+        aside::run(patience, |py| capture_gate::outside_captures(py, work));
+    }
 }
 
 fn report(py: Python<'_>, outcome: PyResult<Bound<'_, PyAny>>, hook: Option<&Bound<'_, PyAny>>) {
-    match outcome {
-        Ok(_) => {}
-        // SAFETY: it only sets a flag, so that Ctrl-C is raised again once Python runs.
-        Err(error) if error.is_instance_of::<PyKeyboardInterrupt>(py) => unsafe { ffi::PyErr_SetInterrupt() },
-        Err(error) => error.write_unraisable(py, hook),
+    if let Err(error) = outcome {
+        error.write_unraisable(py, hook);
     }
 }

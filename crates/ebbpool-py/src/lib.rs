@@ -6,6 +6,7 @@
 mod adoption;
 mod array;
 mod aside;
+mod capture_gate;
 mod client;
 mod contents;
 mod cupy;
@@ -19,6 +20,8 @@ mod layout;
 mod package;
 mod pool;
 mod reference;
+mod scope;
+mod signals;
 mod status;
 mod stream;
 mod termination;
@@ -55,9 +58,10 @@ mod _native {
         cupy::CupyAllocator,
         default::{empty, known_default},
         driver::{capture_begins, capture_ended, expect_peer_copies, interpose},
-        package::{connect, count_scopes},
+        package::connect,
         pool::{Pool, default_address},
         run_command,
+        scope::Scope,
         stream::Stream,
         termination::before_termination,
         version,

@@ -1,8 +1,8 @@
 //! Calling the Python half of the package, and other code that may take the GIL.
 
+use std::ffi::{CStr, c_void};
 use std::hint::black_box;
-use std::mem::{forget, transmute};
-use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
+use std::mem::{forget, transmute, transmute_copy};
 
 use pyo3::exceptions::PyImportError;
 use pyo3::ffi::{self, PyObject};
@@ -12,37 +12,25 @@ use pyo3::types::{PyDict, PyTuple};
 
 struct Package {
     functions: Py<PyDict>,
-    current_scope: Py<PyAny>,
+    scope_stack: Py<PyAny>,
     default_pools: Py<PyDict>,
 }
 
 static PACKAGE: PyOnceLock<Package> = PyOnceLock::new();
 
-static OPEN_SCOPES: AtomicIsize = AtomicIsize::new(0);
-
-/// Gives the extension its Python functions by name, a built-in that returns the innermost scope or `None`, and the
-/// dict whose values are the default pools.
+/// Gives the extension its Python functions by name, a built-in that returns this context's stack of scopes or `None`,
+/// and the dict whose values are the default pools.
 #[pyfunction]
-pub fn connect(py: Python<'_>, functions: Py<PyDict>, current_scope: Py<PyAny>, default_pools: Py<PyDict>) {
-    PACKAGE.get_or_init(py, || Package { functions, current_scope, default_pools });
-}
-
-/// Changes the number of scopes that are open in the process. While there is none, a new array looks for none.
-#[pyfunction]
-pub fn count_scopes(change: isize) {
-    OPEN_SCOPES.fetch_add(change, Relaxed);
+pub fn connect(py: Python<'_>, functions: Py<PyDict>, scope_stack: Py<PyAny>, default_pools: Py<PyDict>) {
+    PACKAGE.get_or_init(py, || Package { functions, scope_stack, default_pools });
 }
 
 fn package(py: Python<'_>) -> PyResult<&Package> {
     PACKAGE.get(py).ok_or_else(|| PyImportError::new_err("the ebbpool package has not finished its import"))
 }
 
-#[inline]
-pub fn current_scope(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
-    if OPEN_SCOPES.load(Relaxed) == 0 {
-        return Ok(None);
-    }
-    Ok(Some(package(py)?.current_scope.bind(py).call0()?).filter(|scope| !scope.is_none()))
+pub fn scope_stack(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    package(py)?.scope_stack.bind(py).call0()
 }
 
 #[inline]
@@ -111,4 +99,13 @@ pub fn attached(work: impl FnOnce(Python<'_>)) {
             ffi::PyGILState_Release(state);
         }
     }
+}
+
+/// One of the interpreter's functions that the stable ABI lacks, if this interpreter has it.
+///
+/// # Safety
+/// `F` is its type, as a function pointer.
+pub unsafe fn unstable_function<F>(name: &CStr) -> Option<F> {
+    // SAFETY: the caller's promise, and a null pointer is `None`.
+    unsafe { transmute_copy::<*mut c_void, Option<F>>(&libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr())) }
 }

@@ -18,10 +18,13 @@ isdead(reference::Reference)::Bool = (@atomic :acquire reference.death) !== noth
 function kill!(reference::Reference)::Bool
     isdead(reference) && return false
     site = reference.tracking ? backtrace() : UNTRACKED
-    (@atomicreplace reference.death nothing => site).success || return false
-    returned = Ref(false)
-    @checked ebbpool_buffer_free(reference.handle::UInt64, returned::Ptr{Bool})
-    return returned[]
+    # An interrupt between these steps would leave the memory to nobody.
+    return disable_sigint() do
+        (@atomicreplace reference.death nothing => site).success || return false
+        returned = Ref(false)
+        @checked ebbpool_buffer_free(reference.handle::UInt64, returned::Ptr{Bool})
+        returned[]
+    end
 end
 
 "The library checks the handle again, so a free that races with the call is caught too."

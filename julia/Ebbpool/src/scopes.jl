@@ -47,10 +47,13 @@ end
 """
 function scope(f::F) where {F}
     inner = Scope(current_scope(), ReferenceList(), Set{UInt64}(), GC.in_finalizer())
-    try
-        return within(() -> keep(f()), inner)
-    finally
-        leave(inner)
+    # An interrupt may come only while the scope is wholly open.
+    return disable_sigint() do
+        try
+            within(() -> reenable_sigint(() -> keep(f())), inner)
+        finally
+            leave(inner)
+        end
     end
 end
 
@@ -77,11 +80,12 @@ end
 Spare the arrays in `value` from the innermost [`scope`](@ref), which hands them to the one around it. With `always`, spare
 them from all of this task's scopes, as a cache needs.
 
-It looks inside tuples, immutable structures, `Array`s and the values of dictionaries, but not other mutable objects.
+It looks inside collections, the fields of any structure, and closures, but not inside types or modules.
 """
 function keep(value::T; always::Bool=false)::T where {T}
     innermost = current_scope()
-    innermost === nothing || each_array(value) do array
+    (innermost === nothing || isbits(value)) && return value
+    each_array(value) do array
         level = innermost
         while level !== nothing
             push!(level.kept, array.reference.handle)
@@ -91,21 +95,28 @@ function keep(value::T; always::Bool=false)::T where {T}
     return value
 end
 
+"These lead to the whole program, and are not data that a value holds."
+const Opaque = Union{Module,Type,Core.TypeName,Method,Core.MethodInstance,Core.CodeInstance,Pool}
+
+"Follows references as the collector does, so no method of the value's own runs."
 function each_array(visit::F, root::Any)::Nothing where {F}
-    isbits(root) && return nothing
     pending, seen = Any[root], Base.IdSet{Any}()
     while !isempty(pending)
         value = pop!(pending)
-        (isbits(value) || value in seen) && continue
-        ismutable(value) && push!(seen, value)
+        (isbits(value) || value isa Opaque) && continue
+        if ismutable(value)
+            value in seen && continue
+            push!(seen, value)
+        end
         if value isa PoolArray
             visit(value)
-        elseif value isa Array
+            push!(pending, value.owner)
+        elseif value isa Union{Memory,Core.SimpleVector}
             isbitstype(eltype(value)) || append!(pending, (value[i] for i in eachindex(value) if isassigned(value, i)))
-        elseif value isa AbstractDict
-            append!(pending, values(value))
-        elseif !ismutable(value)
-            append!(pending, (getfield(value, i) for i in 1:nfields(value) if isdefined(value, i)))
+        else
+            # A task's other fields lead to the scheduler's queues.
+            fields = value isa Task ? (:code, :result) : 1:nfields(value)
+            append!(pending, (getfield(value, field) for field in fields if isdefined(value, field)))
         end
     end
     return nothing
@@ -117,10 +128,12 @@ end
 Return `f(array)` for a new, uninitialized `PoolArray{T}`, which is freed afterwards, also if `f` throws.
 """
 function workspace(f::F, ::Type{T}, dims::Union{Integer,Tuple{Vararg{Integer}}}...; options...) where {F,T}
-    array = PoolArray{T}(undef, dims...; options...)
-    try
-        return f(array)
-    finally
-        unsafe_free!(array)
+    return disable_sigint() do
+        array = PoolArray{T}(undef, dims...; options...)
+        try
+            reenable_sigint(() -> f(array))
+        finally
+            unsafe_free!(array)
+        end
     end
 end

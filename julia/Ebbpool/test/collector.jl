@@ -12,6 +12,19 @@ end
     end
 end
 
+@testset "with the collector off, no finalizer runs" begin
+    pool, ran = Pool(limit=8MiB), Ref(false)
+    @noinline leave_finalizer()::Nothing = (finalizer(_ -> ran[] = true, Base.inferencebarrier(Ref(0))); nothing)
+    GC.enable(false)
+    try
+        leave_finalizer()
+        foreach(_ -> litter(pool, 2MiB), 1:4)
+        @test !ran[] && live(pool) == 8MiB
+    finally
+        GC.enable(true)
+    end
+end
+
 @testset "old garbage takes a quick collection and then a full one" begin
     pool = Pool(limit=8MiB, pressure="100%")
     @noinline function grow_old()::Nothing

@@ -24,6 +24,45 @@ end
     GC.@preserve result outside made @test live(pool) == 1101
 end
 
+mutable struct Model
+    @atomic weights::Any
+    cycle::Model
+    unset::Any
+    Model(weights::Any) = (model = new(weights); model.cycle = model)
+end
+
+@testset "a result keeps its arrays, whatever holds them" begin
+    pool = Pool()
+    holders = (Model, Ref, Ref{Any}, Core.svec, array -> Set([Model(array)]), array -> IdDict(array => 1),
+        array -> (() -> array), array -> (boxed = nothing; boxed = array; () -> boxed), array -> Task(() -> array),
+        array -> (channel = Channel(1); put!(channel, array); channel), array -> (array for _ in 1:1),
+        array -> unsafe_wrap(PoolArray, pointer(array), 1; owner=array, pool),
+        array -> foldl((inner, _) -> Model(inner), 1:100_000; init=array))
+    for hold in holders
+        made = []
+        result = scope(() -> hold(first(push!(made, bytes(pool, 1), bytes(pool, 1)))))
+        @test isalive.(made) == [true, false]
+    end
+    scope(() -> (global only_in_a_module = bytes(pool, 1); (@__MODULE__, Model, methods(second_of))))
+    @test !isalive(only_in_a_module)
+end
+
+@testset "a producer's scope takes none of its consumer's arrays" begin
+    pool, made = Pool(), []
+    channel = Channel(channel -> scope(() -> foreach(_ -> put!(channel, push!(made, bytes(pool, 1))), 1:2)))
+    consumers = [bytes(pool, 1) for _ in channel]
+    @test isalive.([consumers; made]) == [true, true, false, false]
+end
+
+@testset "a task that is started in a scope does not retain it" begin
+    @noinline function start()::Tuple{Task,WeakRef}
+        return scope(() -> (Task(() -> nothing), WeakRef(Ebbpool.current_scope().references)))
+    end
+    task, weak = start()
+    GC.gc()
+    @test weak.value === nothing && !istaskstarted(task)
+end
+
 @testset "a scope frees on errors" begin
     pool, made = Pool(), []
     @test_throws "stop" scope(() -> (push!(made, bytes(pool, 1), keep(bytes(pool, 1))); error("stop")))

@@ -77,6 +77,23 @@ TEST(wrapped_memory_is_never_freed_and_its_owner_is_told_once) {
   CHECK(told == 4);
 }
 
+TEST(a_long_chain_of_wrappers_is_undone_on_a_short_stack) {
+  static int depth, deepest, told;
+  const Rig rig;
+  void* pointer = rig.allocate(16);
+  const auto free_previous = [](void* previous) {
+    if (++depth > deepest) deepest = depth;
+    OK(ebbpool_buffer_free(reinterpret_cast<uintptr_t>(previous), nullptr));
+    --depth;
+    ++told;
+  };
+  ebbpool_buffer last = 0;
+  for (int i = 0; i < 10000; ++i) {
+    OK(ebbpool_buffer_wrap(rig.pool, pointer, 16, rig.stream, free_previous, reinterpret_cast<void*>(last), &last));
+  }
+  CHECK(!returns(last) && told == 10000 && deepest == 8);
+}
+
 TEST(a_buffer_keeps_its_pool) {
   const Rig rig;
   const ebbpool_buffer buffer = Rig().filled(4, 'k');

@@ -18,6 +18,28 @@ TEST(announcements_are_counted_and_keep_hooks_from_running) {
   OK(ebbpool_free(rig.pool, live));
 }
 
+TEST(a_listener_hears_both_ends_of_each_later_announcement) {
+  static std::string heard;
+  const Rig rig;
+  const auto listen = [](bool begins, void* user) { *static_cast<std::string*>(user) += begins ? '(' : ')'; };
+  INVALID(ebbpool_on_capture(nullptr, nullptr), "`listener`");
+  OK(ebbpool_announce_capture(rig.pool));
+  OK(ebbpool_on_capture(listen, &heard));
+  OK(ebbpool_end_announcement(rig.pool));
+  OK(ebbpool_announce_capture(rig.pool));
+  OK(ebbpool_capture_begins(0, rig.stream));
+  CHECK(heard == "((");
+  OK(ebbpool_capture_ended(rig.stream));
+  INVALID(ebbpool_capture_ended(rig.stream), "no capture");
+  OK(ebbpool_end_announcement(rig.pool));
+  CHECK(heard == "(())");
+  ebbpool_pool* released;
+  OK(ebbpool_pool_create(nullptr, &released));
+  OK(ebbpool_announce_capture(released));
+  OK(ebbpool_pool_release(released));
+  CHECK(heard == "(())()");
+}
+
 TEST(a_graph_pool_keeps_its_memory_until_it_is_released_and_empty) {
   const Rig rig({"limit=8MiB"});
   ebbpool_graph_pool shared;

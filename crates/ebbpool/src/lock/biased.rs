@@ -103,7 +103,7 @@ impl<T> BiasedLock<T> {
             Some(_) => STREAK,
         };
         self.streak.set(Some((me.addr(), to_go)));
-        if to_go == 0 {
+        if to_go == 0 && threads::enable_bias() {
             self.favoured.store(me, Relaxed);
         }
         &self.held

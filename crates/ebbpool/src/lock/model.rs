@@ -141,3 +141,5 @@ pub(super) fn back_off(_round: i32) {
 pub(super) fn membarrier(_command: libc::c_int) -> bool {
     true
 }
+
+pub(super) fn outwait_store_buffers() {}

@@ -39,3 +39,16 @@ pub(super) fn membarrier(command: libc::c_int) -> bool {
     // SAFETY: the call takes no pointer.
     unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
 }
+
+/// Publishes this thread's stores, and waits until those that others have made by then are visible.
+///
+/// A running processor drains its store buffer within microseconds, and an interrupt or a context switch drains it too.
+/// The wait is a whole tick of the slowest scheduler clock. Other ways to interrupt every processor, such as `mprotect`
+/// or `sched_setaffinity`, do not do so on all machines, and a filter that refuses `membarrier` may kill for them.
+#[cold]
+pub(super) fn outwait_store_buffers() {
+    const TICK: Duration = Duration::from_millis(10);
+    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+    thread::sleep(TICK);
+    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+}

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::sync::{AtomicUsize, membarrier, thread_local};
+use super::sync::{AtomicUsize, membarrier, outwait_store_buffers, thread_local};
 use crate::fork::PerProcess;
 
 /// The address of the lock that a thread holds by its bias, or 0. Only that thread writes it.
@@ -14,6 +14,10 @@ use crate::fork::PerProcess;
 pub(super) struct Flag(pub AtomicUsize);
 
 static SPARE_FLAGS: PerProcess<Vec<&'static Flag>> = PerProcess::new();
+
+/// Whether the kernel gives the barrier: 0, 1 or `UNKNOWN`. Not a `OnceLock`, which a fork could leave running for ever.
+static ENABLED: AtomicU8 = AtomicU8::new(UNKNOWN);
+const UNKNOWN: u8 = 2;
 
 struct ReturnFlag;
 
@@ -43,11 +47,9 @@ pub(super) fn flag_or_make() -> Option<&'static Flag> {
     flag()
 }
 
-/// Asks the kernel for the barrier. The first call can take milliseconds, so a new pool makes it.
+/// Whether a lock may favour a thread. The first call asks the kernel for the barrier, which can take milliseconds, so
+/// a new pool makes it.
 pub(crate) fn enable_bias() -> bool {
-    const UNKNOWN: u8 = 2;
-    // Not a `OnceLock`, which a fork could leave running for ever.
-    static ENABLED: AtomicU8 = AtomicU8::new(UNKNOWN);
     if ENABLED.load(Acquire) == UNKNOWN {
         let enabled = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
             && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
@@ -56,10 +58,14 @@ pub(crate) fn enable_bias() -> bool {
     ENABLED.load(Acquire) == 1
 }
 
-/// Acts as a full memory barrier on every thread of the process. It has worked before, so it can fail only
-/// while the kernel is short of memory.
+/// On its return, each other thread either sees this one's earlier stores, or has made its own earlier ones visible.
+///
+/// The kernel may begin to refuse at any time, as under a new seccomp filter. To go on at once would let two threads
+/// into a lock, and the favoured thread may be asleep for good, so it cannot be asked. Time then stands in for the
+/// barrier. No lock favours a thread after that, so each pays for it at most once.
 pub(super) fn barrier_on_all_threads() {
-    while !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
-        std::thread::yield_now();
+    if !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
+        ENABLED.store(0, Release);
+        outwait_store_buffers();
     }
 }

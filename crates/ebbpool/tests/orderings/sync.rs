@@ -46,6 +46,11 @@ pub fn membarrier(_command: libc::c_int) -> bool {
     true
 }
 
+/// Loom has no time, and its `membarrier` never fails.
+pub fn outwait_store_buffers() {
+    unreachable!()
+}
+
 pub fn back_off(_round: i32) {
     thread::yield_now();
 }

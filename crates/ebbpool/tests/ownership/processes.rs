@@ -4,14 +4,17 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
-use ebbpool::{After, Device, Error, Pool, Resource, Result, Stream, current_resource};
+use ebbpool::{After, Block, Device, Error, Pool, Resource, Result, Stream, current_resource};
 
 use crate::fork::in_child;
 use crate::rig::Rig;
 use crate::{ALL, MIB, assert_all};
 
 cases!(on [host, cuda]: a_child_ignores_frees_refuses_the_rest_and_leaves_its_parent_whole);
-cases!(on [host]: a_child_can_make_a_host_pool_whatever_other_threads_were_doing);
+cases!(on [host]:
+    a_child_can_make_a_host_pool_whatever_other_threads_were_doing,
+    what_a_child_writes_through_inherited_addresses_is_its_own,
+);
 
 #[track_caller]
 fn assert_refused<T>(result: Result<T>) {
@@ -57,6 +60,32 @@ fn a_child_ignores_frees_refuses_the_rest_and_leaves_its_parent_whole(rig: &Rig)
     assert!(ended_well && !pool.device().is_inherited());
     assert_all(buffer.to_vec(&s), 7);
     assert_all(shared.to_vec(&s), 7);
+}
+
+fn what_a_child_writes_through_inherited_addresses_is_its_own(rig: &Rig) {
+    let (pool, s) = (rig.pool_within(64 * MIB), rig.stream());
+    let [freed, kept] = rig.stripes(&pool, 8, 8 * MIB, &s);
+    freed.into_iter().for_each(|filled| pool.free(filled.block, &s).unwrap());
+    let moved = rig.filled(&pool, 32 * MIB, &s);
+    assert!(pool.stats().pages_moved > 0);
+    // SAFETY: the block is live host memory, and each slice is dropped before the next is made.
+    let bytes =
+        |block: &Block| unsafe { std::slice::from_raw_parts_mut(block.address() as *mut u8, block.size() as _) };
+    let is_all = |block: &Block, byte| bytes(block) == vec![byte; block.size() as usize];
+    let churn = || Pool::new(pool.device()).unwrap().buffer::<u8>(1, &s).is_ok();
+    thread::scope(|threads| {
+        // Mappings come and go during the forks.
+        threads.spawn(|| (0..200).all(|_| churn()));
+        for filled in kept.iter().chain([&moved]) {
+            let (block, before) = (&filled.block, bytes(&filled.block).to_vec());
+            let child = |()| {
+                assert!(*bytes(block) == before);
+                bytes(block).fill(1);
+                assert!(in_child((), |()| bytes(block).fill(2)).0 && is_all(block, 1));
+            };
+            assert!(in_child((), child).0 && rig.is_intact(filled, &s));
+        }
+    });
 }
 
 fn a_child_can_make_a_host_pool_whatever_other_threads_were_doing(_: &Rig) {

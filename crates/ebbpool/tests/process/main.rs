@@ -14,6 +14,7 @@ mod exits;
 mod faults;
 mod forks;
 mod neighbours;
+mod seccomp;
 mod starting;
 
 use std::fmt::Debug;

@@ -3,6 +3,7 @@
 //! A handle is a stretch of the file, so it can be mapped twice and given back like the real thing.
 //! A page takes memory only once it is touched. Work runs as it is submitted, so every event has passed.
 
+mod mappings;
 mod whole;
 
 use std::collections::BTreeMap;
@@ -39,6 +40,7 @@ struct Usage {
 
 impl Host {
     pub fn open() -> Result<Self> {
+        mappings::make_private_in_children()?;
         // SAFETY: the name is a C string.
         let fd = check("memfd_create", unsafe { libc::memfd_create(c"ebbpool".as_ptr(), libc::MFD_CLOEXEC) })?;
         // SAFETY: the descriptor is new and ours.
@@ -53,23 +55,6 @@ impl Host {
 
 fn check(call: &'static str, result: libc::c_int) -> Result<libc::c_int> {
     if result < 0 { Err(last_error(call)) } else { Ok(result) }
-}
-
-/// Maps part of a file, or else inaccessible addresses: in place of `at`, or anywhere if that is 0.
-///
-/// # Safety
-/// Unless `at` is 0, the addresses must be the caller's to replace.
-unsafe fn mmap(at: u64, len: u64, file: Option<(&OwnedFd, u64)>) -> Result<u64> {
-    let (access, kind, fd, offset) = match file {
-        Some((fd, offset)) => (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, fd.as_raw_fd(), offset),
-        None => (libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0),
-    };
-    let flags = kind | libc::MAP_NORESERVE | if at == 0 { 0 } else { libc::MAP_FIXED };
-    // SAFETY: only addresses that the caller owns are replaced.
-    match unsafe { libc::mmap(at as _, len as _, access, flags, fd, offset as _) } {
-        libc::MAP_FAILED => Err(last_error("mmap")),
-        mapped => Ok(mapped as u64),
-    }
 }
 
 impl Driver for Host {
@@ -94,19 +79,18 @@ impl Driver for Host {
     }
 
     fn reserve(&self, len: u64) -> Result<Range> {
-        // SAFETY: the system chooses the addresses, so nothing is replaced.
-        let padded = Range::new(unsafe { mmap(0, len + PAGE, None) }?, len + PAGE);
+        let padded = mappings::reserve(len + PAGE)?;
         let range = Range::new(padded.at.next_multiple_of(PAGE), len);
         for padding in [Range { end: range.at, ..padded }, Range { at: range.end, ..padded }] {
             // SAFETY: the padding was reserved just now. If this fails, it only stays reserved.
-            unsafe { libc::munmap(padding.at as _, padding.len() as _) };
+            let _ = unsafe { mappings::unreserve(padding) };
         }
         Ok(range)
     }
 
     unsafe fn unreserve(&self, range: Range) -> Result<()> {
         // SAFETY: the caller reserved the range, and is done with it.
-        check("munmap", unsafe { libc::munmap(range.at as _, range.len() as _) }).map(drop)
+        unsafe { mappings::unreserve(range) }
     }
 
     fn create(&self, len: u64, _: bool) -> Result<Handle> {
@@ -131,8 +115,8 @@ impl Driver for Host {
     }
 
     unsafe fn map(&self, at: u64, handle: &Handle) -> Result<()> {
-        // SAFETY: the caller reserved these addresses.
-        unsafe { mmap(at, handle.len, Some((&self.file, handle.id))) }.map(drop)
+        // SAFETY: the caller reserved these addresses, and the host device is never closed.
+        unsafe { mappings::map(Range::new(at, handle.len), self.file.as_raw_fd(), handle.id) }
     }
 
     fn grant(&self, _: Range, _: &[Peer]) -> Result<()> {
@@ -141,7 +125,7 @@ impl Driver for Host {
 
     unsafe fn unmap(&self, range: Range) -> Result<()> {
         // SAFETY: the caller mapped these addresses and is done with them. They stay reserved.
-        unsafe { mmap(range.at, range.len(), None) }.map(drop)
+        unsafe { mappings::unmap(range) }
     }
 
     fn create_stream(&self) -> Result<RawStream> {
