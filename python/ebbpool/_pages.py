@@ -44,16 +44,19 @@ class Pages:
     def entries(self, process: int | str = "*") -> set[Path]:
         return set(self.directory.glob(f"{process}.*.csv"))
 
-    def write(self, pools: list[Pool]) -> None:
-        """A page takes its name only once it is whole, as the process may be killed meanwhile."""
+    def write(self, pools: list[Pool], entries: set[Path]) -> None:
+        """Writes this process's own pages, and then removes its `entries`."""
         # This process may have outlived the first, and so the directory.
         draft = self.directory / f"{os.getpid()}.html" if self.directory.is_dir() else None
+        first = min(entries, default=Path(f"{os.getpid()}.csv"))
         for pool in pools:
             try:
                 page = pool.report(draft).html.encode()
-                self._publish(page, os.getpid(), None if pool is pools[0] else f"gpu{pool.device}")
+                self._publish(page, first, None if pool is pools[0] else f"gpu{pool.device}")
             except (Error, OSError, ValueError) as error:
                 say(f"there is no report: {error}")
+        for entry in entries:
+            entry.unlink(missing_ok=True)
 
     def write_for_the_dead(self, also: Iterable[Path] = ()) -> None:
         left = {entry for entry in self.entries() if not _is_alive(_process_of(entry))}
@@ -75,26 +78,29 @@ class Pages:
         if done.returncode:
             raise OSError(os.fsdecode(done.stderr).strip())
         say(f"process {_process_of(entry)} left a log, and did not live to write its report")
-        self._publish(draft.read_bytes(), _process_of(entry), None)
+        self._publish(draft.read_bytes(), entry, None)
 
-    def _publish(self, page: bytes, process: int, tag: str | None) -> None:
-        """Writes it under a name that no other page of this run has."""
+    def _publish(self, page: bytes, entry: Path, tag: str | None) -> None:
+        """Writes it under a name that no other entry of this run has taken."""
+        process = _process_of(entry)
         file = self.path if process == self.first_process else tagged(self.path, process)
         if not is_stream(self.path):
             file = tagged(file, tag) if tag else file
             others = map(functools.partial(tagged, file), itertools.count(2))
-            file = next(filter(self._is_new, itertools.chain([file], others)))
+            file = next(name for name in itertools.chain([file], others) if self._take(name, entry))
         elif file != self.path:
             raise OSError(f"{self.path} is the first process's")
         with file.open("ab" if is_stream(file) else "wb") as output:
             output.write(page)
         say(f"the report is {file}")
 
-    def _is_new(self, page: Path) -> bool:
+    def _take(self, page: Path, entry: Path) -> bool:
+        """An entry gets its name again, so a page that a kill cut short is replaced."""
+        claim = self.directory / f"{page.name}.taken"
         try:
-            (self.directory / f"{page.name}.taken").touch(exist_ok=False)
+            claim.symlink_to(entry.name)
         except FileExistsError:
-            return False
+            return claim.readlink().name == entry.name
         except FileNotFoundError:
             # This process has outlived the first.
             pass

@@ -77,9 +77,7 @@ def _finish() -> None:
         return
     _finished, pools = True, _used_pools()
     if pages := Pages.of_this_run():
-        pages.write(pools)
-        for entry in pages.entries(os.getpid()) - _earlier:
-            entry.unlink(missing_ok=True)
+        pages.write(pools, pages.entries(os.getpid()) - _earlier)
         if _is_first():
             if not pools:
                 say(f"{_UNUSED} in this process, so it has no report")
