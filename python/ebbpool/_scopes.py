@@ -58,25 +58,35 @@ class _Entry:
         self.arrays.add(weakref.ref(array, self.arrays.discard))
 
     def owner(self) -> FrameType | None:
-        """The generator or coroutine that it is open in. One that ends leaves it to its caller."""
+        """The generator or coroutine that it is open in.
+
+        A coroutine that ends leaves it to its caller. After a generator's end, it takes nothing.
+        """
         # The collector tracks a frame from the moment that its code has finished.
-        while self.frames and gc.is_tracked(self.frames[-1]):
+        while self.frames and gc.is_tracked(self.frames[-1]) and _is_coroutine(self.frames[-1]):
             self.frames.pop()
         return self.frames[-1] if self.frames else None
 
 
-def _suspendable_frames(frame: FrameType | None) -> list[FrameType]:
-    """The generators and coroutines from `frame` outward, with the innermost last.
+def _is_coroutine(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_COROUTINE)
 
+
+def _suspendable_frames(frame: FrameType | None) -> list[FrameType]:
+    """The coroutines from `frame` outward and the first generator, with the innermost last.
+
+    A generator may outlive its caller, whose frame would keep it and every other local alive.
     The generator of a `contextmanager` is left out, as its `yield` stands for the `with` block.
     """
     frames = []
     while frame:
         caller = frame.f_back
-        if (flags := frame.f_code.co_flags) & _SUSPENDABLE and (
-            flags & inspect.CO_COROUTINE or not caller or caller.f_globals is not vars(contextlib)
-        ):
-            frames.append(frame)
+        if frame.f_code.co_flags & _SUSPENDABLE:
+            if _is_coroutine(frame):
+                frames.append(frame)
+            elif not caller or caller.f_globals is not vars(contextlib):
+                frames.append(frame)
+                break
         frame = caller
     return frames[::-1]
 

@@ -194,6 +194,37 @@ def test_a_generators_scope_frees_its_own_arrays_and_not_its_callers(pool, gener
     assert [array.alive for array in callers + made] == [True, True, False, False]
 
 
+def test_a_generators_scope_holds_nothing_of_the_code_that_resumed_it(pool, no_gc):
+    def stage(source):
+        for _ in source:
+            yield
+
+    async def consumer():
+        source, _local = steps(pool, made), pool.empty(1)
+        next(source)
+
+    async def main():
+        await consumer()
+        return pool.stats().live_bytes
+
+    made = []
+    next(stage(steps(pool, made)))
+    assert (made[0].alive, asyncio.run(main())) == (False, 0)
+
+
+def test_a_scope_that_a_generator_leaves_open_takes_nothing_more(pool):
+    def enter(stack):
+        stack.enter_context(pool.scope())
+        yield
+
+    def generator():
+        with contextlib.ExitStack() as stack:
+            yield from enter(stack)
+            yield
+
+    assert all(array.alive for array in [pool.empty(1) for _ in generator()])
+
+
 def test_a_generator_and_its_caller_each_have_their_scope_whichever_is_newer(pool):
     made, callers = [], []
     with pool.scope():
