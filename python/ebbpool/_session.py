@@ -86,6 +86,7 @@ def _finish() -> None:
         _print_stats()
     if pools and _denied_log:
         say(f"this process has no log, as {_denied_log} is the first process's")
+    _native.end_if_terminated()
 
 
 def _is_first() -> bool:

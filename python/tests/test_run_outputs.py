@@ -115,6 +115,36 @@ def test_a_worker_that_is_stuck_can_still_be_terminated(start):
     assert "over 77 allocations" in next(Path().glob("run.*.html")).read_text()
 
 
+def test_a_terminated_worker_that_reaches_its_end_still_ends_by_the_signal(start):
+    program = """
+        import ebbpool, multiprocessing, os
+
+        def work():
+            ebbpool.empty(1)
+            os.kill(os.getpid(), 15)
+
+        for _ in range(10):
+            (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+            worker.join()
+            assert worker.exitcode == -15
+    """
+    done = start(program, *RUN, "--stats", "main.py")
+    assert (done.returncode, done.stderr.count("allocations 1,")) == (0, 10), done.stderr
+
+
+def test_sigterm_ends_a_program_that_has_closed_its_descriptors(start):
+    program = """
+        import ebbpool, os, time
+        ebbpool.empty(1)
+        os.closerange(3, 100)
+        files = [open("data", "a") for _ in range(20)]
+        os.kill(os.getpid(), 15)
+        time.sleep(10)
+    """
+    done = start(program, *RUN, "--stats", "main.py")
+    assert (done.returncode, Path("data").read_text()) == (-15, "")
+
+
 @pytest.mark.parametrize("when", ["{}; ebbpool.empty(1)", "ebbpool.empty(1); {}"])
 def test_the_programs_own_handler_gets_sigterm(start, when):
     handle = "signal.signal(15, lambda *_: sys.exit(42))"

@@ -63,7 +63,7 @@ mod _native {
         run_command,
         scope::Scope,
         stream::Stream,
-        termination::before_termination,
+        termination::{before_termination, end_if_terminated},
         version,
     };
 }

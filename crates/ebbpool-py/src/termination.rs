@@ -3,9 +3,7 @@
 //! A handler in Python would not run while the program is inside a native call, and would then keep it from ending.
 
 use std::ffi::c_int;
-use std::io::{Read, pipe};
-use std::os::fd::IntoRawFd;
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 use std::{process, thread};
@@ -16,14 +14,25 @@ use pyo3::prelude::*;
 const PATIENCE: Duration = Duration::from_secs(1);
 
 static CALLBACK: OnceLock<Py<PyAny>> = OnceLock::new();
-/// The process whose thread reads the pipe, and the end to write to. The child of a fork has no such thread.
+/// The process whose thread waits for `WAKE`. The child of a fork has no such thread.
 static ARMED_IN: AtomicU32 = AtomicU32::new(0);
-static PIPE: AtomicI32 = AtomicI32::new(-1);
+/// Never freed. Not a pipe, as the program may close a descriptor and use its number again.
+static WAKE: AtomicPtr<libc::sem_t> = AtomicPtr::new(std::ptr::null_mut());
+/// The process that has had the signal.
+static SIGNALLED_IN: AtomicU32 = AtomicU32::new(0);
 
 /// Calls `callback` if SIGTERM is about to end this process or a forked child, once that has a pool.
 #[pyfunction]
 pub fn before_termination(callback: Py<PyAny>) {
     let _ = CALLBACK.set(callback);
+}
+
+/// The program goes on while the callback runs. If it reaches its exit meanwhile, the signal must still be what ends it.
+#[pyfunction]
+pub fn end_if_terminated() {
+    if SIGNALLED_IN.load(SeqCst) == process::id() {
+        terminate();
+    }
 }
 
 /// It leaves alone a program that handles or ignores the signal, now or later.
@@ -40,17 +49,20 @@ pub fn arm() {
     if ![libc::SIG_DFL, ours].contains(&present) || [1, ARMED_IN.load(SeqCst)].contains(&process::id()) {
         return;
     }
-    let Ok((mut reader, writer)) = pipe() else { return };
+    let wake = Box::into_raw(Box::<libc::sem_t>::new_uninit()).cast();
+    // SAFETY: the memory is ours, and lasts. It cannot fail for a private semaphore at 0.
+    unsafe { libc::sem_init(wake, 0, 0) };
+    WAKE.store(wake, SeqCst);
+    let wake = AtomicPtr::new(wake);
     let wait = move || {
-        if reader.read_exact(&mut [0]).is_ok() {
-            let (done, finished) = mpsc::channel::<()>();
-            let call = move || drop((Python::try_attach(|py| callback.call0(py).map(drop).ok()), done));
-            let _ = thread::Builder::new().spawn(call).map(|_| finished.recv_timeout(PATIENCE));
-            terminate();
-        }
+        // SAFETY: it is a semaphore. The wait fails only if a signal interrupts it.
+        while unsafe { libc::sem_wait(wake.load(SeqCst)) } != 0 {}
+        let (done, finished) = mpsc::channel::<()>();
+        let call = move || drop((Python::try_attach(|py| callback.call0(py).map(drop).ok()), done));
+        let _ = thread::Builder::new().spawn(call).map(|_| finished.recv_timeout(PATIENCE));
+        terminate();
     };
     if thread::Builder::new().name("ebbpool-sigterm".into()).spawn(wait).is_ok() {
-        PIPE.store(writer.into_raw_fd(), SeqCst);
         ARMED_IN.store(process::id(), SeqCst);
         // SAFETY: the handler makes only calls that are safe in one.
         unsafe { libc::signal(libc::SIGTERM, ours) };
@@ -58,9 +70,9 @@ pub fn arm() {
 }
 
 extern "C" fn on_signal(_: c_int) {
-    // SAFETY: the length is the byte's. A write that succeeds leaves `errno` alone.
-    if ARMED_IN.load(SeqCst) != process::id() || unsafe { libc::write(PIPE.load(SeqCst), b"!".as_ptr().cast(), 1) } != 1
-    {
+    SIGNALLED_IN.store(process::id(), SeqCst);
+    // SAFETY: a process that is armed has a semaphore. A post that succeeds leaves `errno` alone.
+    if ARMED_IN.load(SeqCst) != process::id() || unsafe { libc::sem_post(WAKE.load(SeqCst)) } != 0 {
         terminate();
     }
 }
