@@ -85,6 +85,7 @@ It looks inside collections, the fields of any structure, and closures, but not 
 function keep(value::T; always::Bool=false)::T where {T}
     innermost = current_scope()
     (innermost === nothing || isbits(value)) && return value
+    !always && isempty(innermost.references.items) && return value
     each_array(value) do array
         level = innermost
         while level !== nothing
@@ -95,31 +96,42 @@ function keep(value::T; always::Bool=false)::T where {T}
     return value
 end
 
-"These lead to the whole program, and are not data that a value holds."
-const Opaque = Union{Module,Type,Core.TypeName,Method,Core.MethodInstance,Core.CodeInstance,Pool}
+"These hold no array, or lead to the whole program and are not data that a value holds."
+const Opaque = Union{String,Symbol,Module,Type,Core.TypeName,Method,Core.MethodInstance,Core.CodeInstance,Pool}
 
 "Follows references as the collector does, so no method of the value's own runs."
 function each_array(visit::F, root::Any)::Nothing where {F}
-    pending, seen = Any[root], Base.IdSet{Any}()
+    # An `IdSet` takes several times as long.
+    pending, seen = Any[root], IdDict{Any,Nothing}()
     while !isempty(pending)
         value = pop!(pending)
         (isbits(value) || value isa Opaque) && continue
         if ismutable(value)
-            value in seen && continue
-            push!(seen, value)
+            haskey(seen, value) && continue
+            seen[value] = nothing
         end
         if value isa PoolArray
             visit(value)
             push!(pending, value.owner)
         elseif value isa Union{Memory,Core.SimpleVector}
-            isbitstype(eltype(value)) || append!(pending, (value[i] for i in eachindex(value) if isassigned(value, i)))
+            push_elements!(pending, value)
         else
             # A task's other fields lead to the scheduler's queues.
-            fields = value isa Task ? (:code, :result) : 1:nfields(value)
-            append!(pending, (getfield(value, field) for field in fields if isdefined(value, field)))
+            push_fields!(pending, value, value isa Task ? (:code, :result) : 1:nfields(value))
         end
     end
     return nothing
+end
+
+function push_elements!(pending::Vector{Any}, items::Union{Memory,Core.SimpleVector})::Nothing
+    (isbitstype(eltype(items)) || Base.isbitsunion(eltype(items))) && return nothing
+    foreach(index -> isassigned(items, index) && push!(pending, items[index]), eachindex(items))
+end
+
+function push_fields!(pending::Vector{Any}, @nospecialize(value::Any), fields::Union{Tuple,UnitRange})::Nothing
+    for field in fields
+        isdefined(value, field) && push!(pending, getfield(value, field))
+    end
 end
 
 """

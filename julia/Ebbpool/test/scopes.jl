@@ -47,6 +47,16 @@ end
     @test !isalive(only_in_a_module)
 end
 
+@testset "a result is not searched where it can hold no array of the scope's" begin
+    pool, models, numbers = Pool(), map(Model, 1:10^5), Vector{Union{Missing,Float64}}(ones(10^5))
+    with_no_array() = scope(() -> models)
+    with_scratch() = scope(() -> (bytes(pool, 1); numbers))
+    for work in (with_no_array, with_scratch)
+        work()
+        @test @allocated(work()) < 10^5
+    end
+end
+
 @testset "a producer's scope takes none of its consumer's arrays" begin
     pool, made = Pool(), []
     channel = Channel(channel -> scope(() -> foreach(_ -> put!(channel, push!(made, bytes(pool, 1))), 1:2)))
