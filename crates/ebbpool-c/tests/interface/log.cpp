@@ -154,3 +154,14 @@ TEST(a_log_that_runs_out_of_room_stops_there_and_shows_that) {
   FAILS(ebbpool_flush_log(rig.pool), DRIVER_ERROR, "stops short");
   CHECK(folder.rows("run.csv").size() > 500 && folder.ends_in_nul("run.csv"));
 }
+
+TEST(an_error_other_than_out_of_memory_is_not_logged_as_a_failure) {
+  const LogFolder folder;
+  const Rig rig({"backend=host", folder.setting("run.csv").c_str()});
+  const rlimit small{100'000, 100'000};
+  CHECK(signal(SIGXFSZ, SIG_IGN) != SIG_ERR && setrlimit(RLIMIT_FSIZE, &small) == 0);
+  void* pointer;
+  CHECK(ebbpool_allocate(rig.pool, 256, nullptr, &pointer) == EBBPOOL_DRIVER_ERROR);
+  CHECK(ebbpool_allocate_aligned(rig.pool, 256, 3, nullptr, &pointer) == EBBPOOL_INVALID_ARGUMENT);
+  CHECK(folder.rows("run.csv").empty());
+}

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use ebbpool::internal::{LOG_HEADER, LogRow};
-use ebbpool::{Block, FreeError};
+use ebbpool::{Block, Error, FreeError};
 use rustc_hash::FxHashMap;
 
 use crate::globals::{globals, locked};
@@ -113,9 +113,12 @@ impl Drop for PoolLog {
 }
 
 impl Rows {
-    /// Call it before anyone can free the block.
+    /// Call it before anyone can free the block. Readers take a failure's row to mean that memory ran out, so any other
+    /// error gets no row.
     pub fn allocated(&self, outcome: &ebbpool::Result<Block>, size: u64, stream: usize) {
-        self.append(&LogRow::allocation(outcome, size, stream));
+        if matches!(outcome, Ok(_) | Err(Error::OutOfMemory(_))) {
+            self.append(&LogRow::allocation(outcome, size, stream));
+        }
     }
 
     pub fn free(
