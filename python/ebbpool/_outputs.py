@@ -1,5 +1,6 @@
 """The names of the logs and pages of one `ebbpool run`."""
 
+import glob
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,11 @@ def tagged(path: Path, tag: object) -> Path:
     return path.with_name(f"{path.stem}.{tag}{path.suffix}")
 
 
+def expansions(log: Path) -> list[Path]:
+    """The existing files that a log's name can stand for, on any device."""
+    return [Path(name) for name in glob.glob(glob.escape(str(log)).replace("{device}", "[0-9]*"))]
+
+
 def would_destroy(path: Path, program: Sequence[str]) -> str | None:
     """What writing `path` would overwrite of the command `program`, if anything."""
     if is_stream(path) or not path.exists():
@@ -26,7 +32,9 @@ def would_destroy(path: Path, program: Sequence[str]) -> str | None:
     named = {part for word in program for part in (word, word.partition("=")[2])}
     if any(_is_same(path, name) for name in named):
         return "the program's script or one of its arguments"
-    return "the program's standard input" if _is_same(path, "/dev/stdin") else None
+    streams = {"/dev/stdin": "input", "/dev/stdout": "output", "/dev/stderr": "error"}
+    same = (what for name, what in streams.items() if _is_same(path, name))
+    return next((f"the program's standard {what}" for what in same), None)
 
 
 def _is_same(path: Path, name: str) -> bool:

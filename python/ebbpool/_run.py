@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from . import _skip
-from ._outputs import is_stream, would_destroy
+from ._outputs import expansions, is_stream, would_destroy
 from ._pages import Pages
 from ._pool import Pool
 from ._run_variables import DIRECTORY, FIRST_PROCESS, LIMIT, LOG, REPORT, STATS
@@ -26,11 +26,12 @@ def main(arguments: list[str]) -> int:
     outputs = {what: Path(name) for what in ("log", "report") if (name := getattr(options, what))}
     if len({path.resolve() for path in outputs.values()}) < len(outputs):
         parser.error("--report and --log name the same file")
-    for what, path in outputs.items():
-        if victim := would_destroy(path, program):
-            parser.error(
-                f"the {what} would overwrite {path}, which is {victim}: choose another name"
-            )
+    for what, name in outputs.items():
+        for path in expansions(name) if what == "log" else [name]:
+            if victim := would_destroy(path, program):
+                parser.error(
+                    f"the {what} would overwrite {path}, which is {victim}: choose another name"
+                )
     if os.pathsep in _STARTUP:
         parser.error(f"PYTHONPATH cannot name {_STARTUP}: call ebbpool.install() in the program")
     try:

@@ -220,6 +220,37 @@ def test_nor_standard_input(start, command):
     assert (done.returncode, Path("data").read_text()) == (2, text)
 
 
+@pytest.mark.parametrize("log", ["s0.py", "s{device}.py"])
+@pytest.mark.parametrize(("command", "status"), [(RUN, 2), ([sys.executable], 1)])
+def test_nor_does_a_log_that_a_variable_names(start, monkeypatch, log, command, status):
+    Path("s0.py").write_text(ALLOCATE.format(1))
+    monkeypatch.setenv("EBBPOOL_LOG", log)
+    done = start("", *command, "s0.py")
+    assert done.returncode == status and "would overwrite s0.py, which is" in done.stderr
+    assert Path("s0.py").read_text() == ALLOCATE.format(1)
+
+
+def test_a_log_replaces_only_an_empty_file_or_a_log(start):
+    Path("notes").write_text("kept")
+    with pytest.raises(ValueError, match="would overwrite notes, which is not a log"):
+        ebbpool.Pool(log="notes")
+    assert Path("notes").read_text() == "kept"
+    Path("notes").write_text("")
+    for count in (3, 2):
+        assert start(ALLOCATE.format(count), *RUN, "--log", "notes", "main.py").returncode == 0
+        assert allocations("notes") == count
+
+
+@pytest.mark.parametrize(
+    "command",
+    [[*RUN, "--log", "out"], [*RUN, "--report", "out"], ["env", "EBBPOOL_LOG=out", sys.executable]],
+)
+def test_no_output_shares_a_file_with_what_the_program_prints(start, command):
+    done = start(ALLOCATE.format(1), "sh", "-c", '"$@" >out', "sh", *command, "main.py")
+    assert done.returncode and "out, which is the program's standard output" in done.stderr
+    assert Path("out").read_text() == ""
+
+
 def test_a_log_on_standard_output_makes_no_file_and_overwrites_nothing(start):
     child = f"subprocess.check_output([sys.executable, '-c', {ALLOCATE.format(9)!r}])"
     Path("main.py").write_text(

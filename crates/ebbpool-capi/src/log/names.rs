@@ -1,4 +1,5 @@
-//! Choosing a log's file, so that no pool empties a log that another is writing, or has written in the same run.
+//! Choosing a log's file. A pool empties only an old log: never another kind of file, nor a log that is being written
+//! or is from the same run.
 
 use std::ffi::{CString, OsString};
 use std::fs::{self, File};
@@ -33,19 +34,41 @@ pub fn claim(pattern: &Path, device: u64) -> io::Result<Destination> {
     for number in 1.. {
         let name = if number == 1 { path.clone() } else { numbered(&path, number) };
         let file = File::options().read(true).write(true).create(true).truncate(false).open(&name)?;
-        let identity = file.metadata().map(|file| format!("{} {}\n", file.dev(), file.ino()))?;
-        let is_taken = match start_of(&file)?.strip_prefix(LOG_HEADER.as_bytes()) {
-            Some([first]) if *first != 0 => earlier.split_inclusive('\n').any(|line| line == identity),
-            Some(_) => false,
-            // The user named only the first, and another may be anything.
-            None => number > 1 && file.metadata()?.len() > 0,
-        };
-        if !is_taken && lock(&file) {
+        // The lock comes first, as a log that another process has just begun has no header yet.
+        if !lock(&file) {
+            continue;
+        }
+        let (identity, start) = (identity(&file)?, start_of(&file)?);
+        if let Some(what) = other_use(&file, &identity, &start) {
+            // The user chose only the first name.
+            if number == 1 {
+                return Err(io::Error::other(format!("it would overwrite {}, which is {what}", name.display())));
+            }
+            continue;
+        }
+        let has_rows = start.get(LOG_HEADER.len()).is_some_and(|&first| first != 0);
+        if !(has_rows && earlier.split_inclusive('\n').any(|line| line == identity)) {
             written.write_all(identity.as_bytes())?;
             return file.set_len(0).map(|()| Destination::Regular(file, name));
         }
     }
     unreachable!("the names outlast the disk")
+}
+
+/// A line with the file's device and inode.
+fn identity(file: &File) -> io::Result<String> {
+    file.metadata().map(|file| format!("{} {}\n", file.dev(), file.ino()))
+}
+
+/// Why a log must not replace `file`, which has this `identity` and begins with `start`.
+fn other_use(file: &File, identity: &str, start: &[u8]) -> Option<&'static str> {
+    let is_same =
+        |descriptor| duplicate(descriptor).and_then(|file| self::identity(&file)).is_ok_and(|it| it == identity);
+    // If the program has closed one of these, `file` may have its number.
+    if [1, 2].into_iter().filter(|&descriptor| descriptor != file.as_raw_fd()).any(is_same) {
+        return Some("the program's standard output or error: choose another name, or /dev/stdout");
+    }
+    (!start.is_empty() && !start.starts_with(LOG_HEADER.as_bytes())).then_some("not a log: choose another name")
 }
 
 /// Opening such a name again would start at the file's beginning, over what the program has printed.
