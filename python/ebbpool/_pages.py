@@ -44,8 +44,13 @@ class Pages:
     def entries(self, process: int | str = "*") -> set[Path]:
         return set(self.directory.glob(f"{process}.*.csv"))
 
-    def write(self, pools: list[Pool], entries: set[Path]) -> None:
-        """Writes this process's own pages, and then removes its `entries`."""
+    def write(self, pools: list[Pool], entries: set[Path]) -> bool:
+        """Writes this process's own pages, removes its `entries`, and says if any page was due.
+
+        They are those of its default `pools`. If it used none, they are from its other pools' logs.
+        """
+        if not pools:
+            return self._write_from_logs(entries, is_dead=False)
         # This process may have outlived the first, and so the directory.
         draft = self.directory / f"{os.getpid()}.html" if self.directory.is_dir() else None
         first = min(entries, default=Path(f"{os.getpid()}.csv"))
@@ -57,27 +62,36 @@ class Pages:
                 say(f"there is no report: {error}")
         for entry in entries:
             entry.unlink(missing_ok=True)
+        return True
 
     def write_for_the_dead(self, also: Iterable[Path] = ()) -> None:
         left = {entry for entry in self.entries() if not _is_alive(_process_of(entry))}
-        for entry in sorted(left.union(also)):
+        self._write_from_logs(left.union(also), is_dead=True)
+
+    def _write_from_logs(self, entries: set[Path], *, is_dead: bool) -> bool:
+        """Removes the `entries`, and says whether any of their logs had an allocation."""
+        any_used = False
+        for entry in sorted(entries):
             try:
-                self._write_from(entry)
+                with entry.open("rb") as rows:
+                    is_used = b",allocate" in rows.read(4096)
+                if is_used:
+                    any_used = True
+                    self._write_from(entry, is_dead=is_dead)
             except OSError as error:
                 say(f"process {_process_of(entry)} left a log, but there is no report: {error}")
             entry.unlink(missing_ok=True)
+        return any_used
 
-    def _write_from(self, entry: Path) -> None:
+    def _write_from(self, entry: Path, *, is_dead: bool) -> None:
         log, draft = entry.resolve(), entry.with_suffix(".html")
-        with log.open("rb") as rows:
-            if b",allocate" not in rows.read(4096):
-                return
         variables = {key: value for key, value in os.environ.items() if key[:8] != "EBBPOOL_"}
         command = [sys.executable, "-Pm", "ebbpool", "report", str(log), "-o", str(draft)]
         done = subprocess.run(command, env=variables, input=b"", capture_output=True)
         if done.returncode:
             raise OSError(os.fsdecode(done.stderr).strip())
-        say(f"process {_process_of(entry)} left a log, and did not live to write its report")
+        if is_dead:
+            say(f"process {_process_of(entry)} left a log, and did not live to write its report")
         self._publish(draft.read_bytes(), entry, None)
 
     def _publish(self, page: bytes, entry: Path, tag: str | None) -> None:

@@ -104,7 +104,7 @@ class Pool(_native.Pool):
         }
         given = [f"{name}={value}" for name, value in settings.items() if value is not None]
         pool = cls._open(list(map(os.fsencode, given)))
-        _native.adopt(pool)
+        _native.adopt(pool, is_default=False)
         return pool
 
     @classmethod

@@ -1,6 +1,7 @@
 """What each Python process under `ebbpool run` does at its start and at its exit."""
 
 import atexit
+import contextlib
 import functools
 import os
 import sys
@@ -59,16 +60,7 @@ def _after_fork() -> None:
     # A forked worker runs no `atexit` function. It runs the finalizers that it gets after the fork.
     if util := sys.modules.get("multiprocessing.util"):
         last = functools.partial(util.Finalize, None, exitpriority=-99)
-        util.register_after_fork(_finish_worker, last)
-
-
-def _finish_worker() -> None:
-    _finish()
-    for device in _native.devices_in_use():
-        try:
-            default_pool(device).flush_log()
-        except Error as error:
-            say(str(error))
+        util.register_after_fork(_finish, last)
 
 
 def _finish() -> None:
@@ -76,10 +68,15 @@ def _finish() -> None:
     if _finished:
         return
     _finished, pools = True, _used_pools()
+    _native.finish_logs()
+    for device in _native.default_devices():
+        # In case another copy of the C library has the pools.
+        with contextlib.suppress(Error):
+            default_pool(device).flush_log()
     if pages := Pages.of_this_run():
-        pages.write(pools, pages.entries(os.getpid()) - _earlier)
+        has_page = pages.write(pools, pages.entries(os.getpid()) - _earlier)
         if _is_first():
-            if not pools:
+            if not has_page:
                 say(f"{_UNUSED} in this process, so it has no report")
             pages.write_for_the_dead(_earlier)
     if os.environ.get(STATS):
@@ -94,7 +91,7 @@ def _is_first() -> bool:
 
 
 def _used_pools() -> list[Pool]:
-    pools = [(pool := default_pool(device), pool.stats()) for device in _native.devices_in_use()]
+    pools = [(pool := default_pool(device), pool.stats()) for device in _native.default_devices()]
     return [pool for pool, stats in pools if stats.allocations or stats.failed_allocations]
 
 

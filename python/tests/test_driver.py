@@ -120,7 +120,7 @@ def program(python, driver):
 
 
 def test_importing_the_package_does_not_start_cuda(python, driver):
-    text = "import ebbpool; assert ebbpool._native.devices_in_use() == []"
+    text = "import ebbpool; assert ebbpool._native.default_devices() == []"
     python(text, LD_LIBRARY_PATH=str(driver), STANDIN_INIT="999", EBBPOOL_SKIP="nonsense")
 
 

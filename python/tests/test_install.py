@@ -34,7 +34,7 @@ def test_a_library_is_hooked_at_its_import_and_nothing_is_started(program):
         ebbpool.install()
         assert not {"cupy", "numba", "rmm", "torch", "numpy"} & set(sys.modules)
         import cupy
-        assert cupy.cuda.alloc and cupy.log == [] and ebbpool._native.devices_in_use() == []
+        assert cupy.cuda.alloc and cupy.log == [] and ebbpool._native.default_devices() == []
         assert type(cupy.__loader__).__name__ == "SourceFileLoader"
         assert cupy.__spec__.loader is cupy.__loader__
     """)

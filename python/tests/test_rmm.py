@@ -24,7 +24,7 @@ def test_the_resource_serves_collects_and_fails_as_rmms_do(program):
     program("""
         ebbpool.install()
         import rmm
-        assert ebbpool._native.devices_in_use() == []
+        assert ebbpool._native.default_devices() == []
         resource = rmm.mr.get_per_device_resource(0)
 
         class Garbage:

@@ -105,6 +105,29 @@ def test_a_worker_keeps_its_log_its_page_and_its_figures(start, method, kind):
     assert kind == "Pool" or "\0" not in log.read_text()
 
 
+@pytest.mark.parametrize("kept", ["pool, arrays", "arrays"])
+@pytest.mark.parametrize("log", [["--log", "run.csv"], []])
+def test_a_forked_worker_finishes_the_log_of_a_pool_of_its_own(start, kept, log):
+    program = f"""
+        import ebbpool, multiprocessing
+
+        def work():
+            global kept
+            pool = ebbpool.Pool()
+            arrays = [pool.empty(10) for _ in range(7)]
+            kept = {kept}
+
+        (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+        worker.join()
+    """
+    done = start(program, *RUN, *log, "--report", "run.html", "--stats", "main.py")
+    assert done.returncode == 0 and "left a log" not in done.stderr, done.stderr
+    [page] = (page.read_text() for page in Path().glob("run*.html"))
+    assert "over 7 allocations" in page and "did not end normally" not in page
+    logs = [(allocations(log), "\0" in log.read_text()) for log in Path().glob("run*.csv")]
+    assert logs == ([(7, False)] if log else [])
+
+
 def test_a_terminated_worker_gives_its_figures_with_no_log(start):
     assert "allocations 77," in start(WORKERS, *RUN, "--stats", "main.py", "fork", "Pool").stderr
 

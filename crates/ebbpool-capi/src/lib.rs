@@ -66,5 +66,5 @@ pub use reports::*;
 pub use status::*;
 pub use streams::*;
 
-// For state that the Python package keeps beside ours.
-pub use {ebbpool::internal::ProcessLocal, globals::locked};
+// For the Python package: the state that it keeps beside ours, and its workers, which end without `exit`.
+pub use {ebbpool::internal::ProcessLocal, globals::locked, log::finish_logs};

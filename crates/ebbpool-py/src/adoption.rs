@@ -1,6 +1,6 @@
 //! Which pools have Python's collector. Each gets it once, whether Python or native code asks first.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -11,12 +11,13 @@ use pyo3::prelude::*;
 use crate::pool::Pool;
 use crate::{capture_gate, hooks, termination};
 
-/// The device of each pool, by the pool's address.
-static ADOPTED: ProcessLocal<Mutex<BTreeMap<usize, u64>>> = ProcessLocal::new();
-/// One of those addresses, or 0, so that asking again is nearly free.
+/// The addresses of the pools that have the collector.
+static ADOPTED: ProcessLocal<Mutex<BTreeSet<usize>>> = ProcessLocal::new();
+/// The address of a default pool among those, or 0, so that asking again is nearly free.
 static LATEST: AtomicUsize = AtomicUsize::new(0);
+static DEFAULT_DEVICES: ProcessLocal<Mutex<BTreeSet<u64>>> = ProcessLocal::new();
 
-/// Gives `pool` Python's collector, unless it has it. Any thread may call this, with or without the GIL.
+/// Gives a default pool Python's collector, unless it has it. Any thread may call this, with or without the GIL.
 ///
 /// # Safety
 /// `pool` is null, or the caller has a count of it.
@@ -24,18 +25,24 @@ static LATEST: AtomicUsize = AtomicUsize::new(0);
 pub unsafe extern "C" fn ebbpool_python_adopt(pool: *const ebbpool_pool) {
     if !pool.is_null() && LATEST.load(Relaxed) != pool as usize {
         let mut info = ebbpool_pool_info::default();
-        // SAFETY: the caller's promise, and the size is the structure's. `forget` only uses the address as a key.
-        unsafe {
+        // SAFETY: the caller's promise, and the size is the structure's.
+        let pool = unsafe {
             let _ = ebbpool_pool_describe(pool.as_ref(), &raw mut info, size_of_val(&info));
-            let is_new = locked(ADOPTED.get()).insert(pool as usize, info.device).is_none();
-            LATEST.store(pool as usize, Relaxed);
-            if is_new {
-                termination::arm();
-                capture_gate::listen();
-                let key = pool.cast_mut().cast();
-                let _ = ebbpool_on_collect(pool.as_ref(), Some(hooks::collect), Some(forget), key, None);
-            }
-        }
+            &*pool
+        };
+        locked(DEFAULT_DEVICES.get()).insert(info.device);
+        register(pool);
+        LATEST.store(std::ptr::from_ref(pool) as usize, Relaxed);
+    }
+}
+
+fn register(pool: &ebbpool_pool) {
+    let key = std::ptr::from_ref(pool) as usize;
+    if locked(ADOPTED.get()).insert(key) {
+        termination::arm();
+        capture_gate::listen();
+        // SAFETY: the collector ignores its argument, and `forget` only uses it as a key.
+        let _ = unsafe { ebbpool_on_collect(Some(pool), Some(hooks::collect), Some(forget), key as _, None) };
     }
 }
 
@@ -47,14 +54,17 @@ extern "C" fn forget(pool: *mut c_void) {
 
 /// Gives `pool` Python's collector, unless it has it.
 #[pyfunction]
-pub fn adopt(py: Python<'_>, pool: &Pool) {
-    // SAFETY: the object has a count.
-    py.detach(|| unsafe { ebbpool_python_adopt(pool.home.key as *const ebbpool_pool) });
+#[pyo3(signature = (pool, *, is_default))]
+pub fn adopt(py: Python<'_>, pool: &Pool, is_default: bool) {
+    py.detach(|| match pool.count.get() {
+        // SAFETY: the object keeps the pool alive.
+        Some(pool) if is_default => unsafe { ebbpool_python_adopt(pool) },
+        other => other.into_iter().for_each(register),
+    });
 }
 
-/// The devices on which this process has such a pool, in order.
+/// The devices on which this process is known to have a default pool, in order. Asking for those creates none.
 #[pyfunction]
-pub fn devices_in_use() -> Vec<u64> {
-    let devices: BTreeSet<_> = locked(ADOPTED.get()).values().copied().collect();
-    devices.into_iter().collect()
+pub fn default_devices() -> Vec<u64> {
+    locked(DEFAULT_DEVICES.get()).iter().copied().collect()
 }

@@ -46,11 +46,17 @@ fn version() -> String {
     unsafe { CStr::from_ptr(ebbpool_capi::ebbpool_version()) }.to_string_lossy().into_owned()
 }
 
+/// Leaves every log as plain CSV, unless another copy of the C library serves this process.
+#[pyfunction]
+fn finish_logs(py: Python<'_>) {
+    py.detach(ebbpool_capi::finish_logs);
+}
+
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
     use crate::{
-        adoption::{adopt, devices_in_use},
+        adoption::{adopt, default_devices},
         array::Array,
         aside::close_helpers,
         client::{Block, Client},
@@ -58,6 +64,7 @@ mod _native {
         cupy::CupyAllocator,
         default::{empty, known_default},
         driver::{capture_begins, capture_ended, expect_peer_copies, interpose},
+        finish_logs,
         package::connect,
         pool::{Pool, default_address},
         run_command,

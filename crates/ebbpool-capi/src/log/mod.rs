@@ -34,6 +34,7 @@ pub struct PoolLog {
     readable: Option<File>,
     /// What leads `ebbpool run` to it, if the process is killed. It goes at a normal end.
     entry: Option<PathBuf>,
+    finished: AtomicBool,
 }
 
 pub struct Rows(Mutex<LogFile>);
@@ -64,14 +65,20 @@ impl PoolLog {
     fn start(mut file: LogFile, readable: Option<File>, entry: Option<PathBuf>) -> Arc<Self> {
         // A failure is kept for the next flush to report.
         file.append(LOG_HEADER.as_bytes());
-        let log = Arc::new(Self { rows: Rows(Mutex::new(file)), pointers: Mutex::default(), readable, entry });
+        let log = Arc::new(Self {
+            rows: Rows(Mutex::new(file)),
+            pointers: Mutex::default(),
+            readable,
+            entry,
+            finished: false.into(),
+        });
         let mut all = locked(&globals().logs);
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&log));
         static REGISTERED: AtomicBool = AtomicBool::new(false);
         if !REGISTERED.swap(true, Relaxed) {
             // SAFETY: the library is never unloaded.
-            unsafe { libc::atexit(finish_all) };
+            unsafe { libc::atexit(close_all) };
         }
         log
     }
@@ -95,12 +102,20 @@ impl PoolLog {
         identity(path.metadata()).is_some_and(|wanted| files.any(|file| file == wanted))
     }
 
+    /// Takes the NULs off for good, and reports a failure to write. A second call does nothing.
     fn finish(&self) {
-        let mut file = locked(&self.rows.0);
-        file.finish();
-        if let Err(error) = file.len() {
-            let _ = writeln!(io::stderr(), "ebbpool: {}", stops_short(error));
+        if !self.finished.swap(true, Relaxed) {
+            let mut file = locked(&self.rows.0);
+            file.finish();
+            if let Err(error) = file.len() {
+                let _ = writeln!(io::stderr(), "ebbpool: {}", stops_short(error));
+            }
         }
+    }
+
+    /// Finishes it, and tells `ebbpool run` that it needs no page.
+    fn close(&self) {
+        self.finish();
         // Python may have removed it already.
         let _ = self.entry.as_ref().map(fs::remove_file);
     }
@@ -108,7 +123,7 @@ impl PoolLog {
 
 impl Drop for PoolLog {
     fn drop(&mut self) {
-        self.finish();
+        self.close();
     }
 }
 
@@ -160,8 +175,13 @@ fn all() -> Vec<Arc<PoolLog>> {
     locked(&globals().logs).iter().filter_map(|log| log.upgrade()).collect()
 }
 
-extern "C" fn finish_all() {
-    let _ = std::panic::catch_unwind(|| all().iter().for_each(|log| log.finish()));
+/// Leaves every log of this copy of the library as plain CSV, for a process that will end without `exit`.
+pub fn finish_logs() {
+    all().iter().for_each(|log| log.finish());
+}
+
+extern "C" fn close_all() {
+    let _ = std::panic::catch_unwind(|| all().iter().for_each(|log| log.close()));
 }
 
 /// Reads without moving the file's position, which other readers may share.
