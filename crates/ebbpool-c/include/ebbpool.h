@@ -30,7 +30,7 @@
 // In `flags`: even the stream that allocated a block gets it again only after all that work, as after `cudaFree`.
 #define EBBPOOL_REUSE_AFTER_DEVICE 1
 
-// A memory pool on one device. Any thread may use it. It is counted, and each buffer holds a count.
+// A memory pool on one device. Any thread may use it. It is reference-counted, and each buffer holds a reference.
 typedef struct ebbpool_pool ebbpool_pool;
 
 // The state of the pool and the device when a request could not be met.
@@ -67,7 +67,7 @@ typedef struct {
   uint64_t device_total_bytes;
 } ebbpool_pool_info;
 
-// A pool's figures at one moment.
+// A pool's statistics at one moment.
 typedef struct {
   // The sizes asked for, of what has not been freed.
   uint64_t live_bytes;
@@ -164,7 +164,7 @@ typedef void (*ebbpool_capture_listener)(bool begins, void *user);
 // The host then waits as `cudaFree` does, which ends no capture.
 typedef uint32_t ebbpool_client;
 
-// A client's figures at one moment.
+// A client's statistics at one moment.
 typedef struct {
   // The rounded sizes of what it has not freed, and all the memory of its graphs.
   uint64_t live_bytes;
@@ -198,7 +198,7 @@ typedef struct {
 // The `ebbpool_status` of a call that succeeded.
 #define EBBPOOL_OK 0
 
-// The request does not fit. `ebbpool_last_out_of_memory` has the figures.
+// The request does not fit. `ebbpool_last_out_of_memory` has the statistics.
 #define EBBPOOL_OUT_OF_MEMORY 1
 
 // An argument makes no sense: a foreign pointer, a second free of one, or a bad setting, for example.
@@ -238,21 +238,21 @@ const char *ebbpool_version(void);
 // Why the last call that failed on this thread did. It is never NULL, and lasts until the next one fails.
 const char *ebbpool_last_error(void);
 
-// The figures of that error, if it was `EBBPOOL_OUT_OF_MEMORY`, and else zeros.
+// The statistics of that error, if it was `EBBPOOL_OUT_OF_MEMORY`, and else zeros.
 void ebbpool_last_out_of_memory(ebbpool_out_of_memory *out, size_t size);
 
-// Makes a pool, with one count.
+// Makes a pool, with one reference.
 //
 // `settings` is NULL, or strings such as "limit=4GiB" followed by NULL. The names are backend, device, limit,
 // soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable, track, log and
 // history. One that is not given is read from its variable, such as EBBPOOL_LIMIT.
 ebbpool_status ebbpool_pool_create(const char *const *settings, ebbpool_pool **out);
 
-// Adds a count.
+// Adds a reference.
 ebbpool_status ebbpool_pool_retain(const ebbpool_pool *pool);
 
-// Gives up a count, and ignores NULL. The last one removes the hooks, waits for the work that may still use the pool's
-// memory, and gives it all back, pointers that were never freed too.
+// Gives up a reference, and ignores NULL. The last one removes the hooks, waits for the work that may still use the
+// pool's memory, and gives it all back, pointers that were never freed too.
 ebbpool_status ebbpool_pool_release(ebbpool_pool *pool);
 
 // Says what the pool is.
@@ -261,11 +261,11 @@ ebbpool_status ebbpool_pool_describe(const ebbpool_pool *pool, ebbpool_pool_info
 // The bytes that `text` means on the pool's device: "512MiB", "1.5 GB" or "80%".
 ebbpool_status ebbpool_parse_size(const ebbpool_pool *pool, const char *text, uint64_t *out);
 
-// The pool's figures now. It briefly holds up every stream's allocations.
+// The pool's statistics now. It briefly holds up every stream's allocations.
 ebbpool_status ebbpool_get_stats(const ebbpool_pool *pool, ebbpool_stats *out, size_t size);
 
-// Gives a count of the pool that the whole process shares on `device`, Python included. Until one is set, it is made
-// on first use, from the EBBPOOL_* variables.
+// Gives a reference to the pool that the whole process shares on `device`, Python included. Until one is set, it is
+// made on first use, from the EBBPOOL_* variables.
 ebbpool_status ebbpool_default_pool(int32_t device, ebbpool_pool **out);
 
 // Says whether `ebbpool_default_pool` is known to give `pool` for `EBBPOOL_CURRENT_DEVICE`. If it is not, ask that.
@@ -305,6 +305,8 @@ ebbpool_status ebbpool_flush_log(const ebbpool_pool *pool);
 
 // Writes a self-contained HTML page on where the pool's memory went. With the `history` or `log` setting it covers the
 // pool's whole life, which takes a replay on this thread. Otherwise it shows the memory as it stands.
+//
+// A library that was built without its feature `report` gives `EBBPOOL_UNAVAILABLE`.
 ebbpool_status ebbpool_write_report(const ebbpool_pool *pool, const char *path);
 
 // Creates a stream for all pools on this one's device. It does not synchronize with the default stream, and may
@@ -315,7 +317,7 @@ ebbpool_status ebbpool_stream_create(const ebbpool_pool *pool, uint32_t flags, e
 // thread, so until `ebbpool_stream_release` it must not be destroyed, and may capture a graph only after
 // `ebbpool_announce_capture`.
 //
-// Attaching it again adds a count, and keeps the first flags.
+// Attaching it again adds a reference, and keeps the first flags.
 ebbpool_status ebbpool_stream_attach(const ebbpool_pool *pool, ebbpool_stream stream, uint32_t flags);
 
 // Undoes an attach or a create. No other call may be using the stream meanwhile.
@@ -478,7 +480,7 @@ ebbpool_status ebbpool_client_trim(const ebbpool_pool *pool, ebbpool_client clie
 // else's request is affected.
 ebbpool_status ebbpool_client_set_limit(const ebbpool_pool *pool, ebbpool_client client, uint64_t bytes);
 
-// The client's figures now.
+// The client's statistics now.
 ebbpool_status ebbpool_client_get_stats(const ebbpool_pool *pool,
                                         ebbpool_client client,
                                         ebbpool_client_stats *out,

@@ -48,7 +48,7 @@ inline void check(ebbpool_status status) {
   throw out_of_memory(figures, ebbpool_last_error());
 }
 
-// One count of a pool. Copies share the pool.
+// One reference to a pool. Copies share the pool.
 class pool {
  public:
   // A new pool, with settings such as {"limit=4GiB", "release=never"}.
@@ -68,7 +68,7 @@ class pool {
     return pool(found);
   }
 
-  // Takes over a count.
+  // Takes over a reference.
   explicit pool(ebbpool_pool* counted) noexcept : pool_(counted) {}
   pool(const pool& other) noexcept : pool_(other.pool_) {
     if (pool_ != nullptr) ebbpool_pool_retain(pool_);

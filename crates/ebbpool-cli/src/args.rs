@@ -3,12 +3,14 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Parser, Subcommand, ValueEnum, value_parser};
+use ebbpool_settings::{Choice, RELEASES, UPSTREAMS, percent};
 use ebbpool_trace::Workload;
 
-use crate::limit::{Limit, parse_slack};
+use crate::limit::Limit;
 use crate::measure::DEFAULT_PASSES;
-use crate::settings::{ReleaseChoice, Then, Upstream};
+use crate::settings::Then;
 
 const LOG_HELP: &str = "An RMM or ebbpool log, a PyTorch memory snapshot or a table of buffer lifetimes: plain, gzip or xz, \
                         or - for standard input";
@@ -62,16 +64,16 @@ pub struct ReplayArgs {
     pub limit: Option<Limit>,
 
     /// Move pages rather than hold more than this above peak live, such as 3%
-    #[arg(long, value_name = "PERCENT", value_parser = parse_slack)]
-    pub slack: Option<f64>,
+    #[arg(long, value_name = "PERCENT", value_parser = |text: &str| percent(text).map(|_| text.to_owned()))]
+    pub slack: Option<String>,
 
     /// When the pool returns memory by itself
-    #[arg(long, value_enum, default_value_t, ignore_case = true)]
-    pub release: ReleaseChoice,
+    #[arg(long, value_parser = one_of(&RELEASES), default_value = RELEASES[0].0, ignore_case = true)]
+    pub release: String,
 
     /// What the pool draws on
-    #[arg(long, value_enum, default_value_t, ignore_case = true)]
-    pub upstream: Upstream,
+    #[arg(long, value_parser = one_of(&UPSTREAMS), default_value = UPSTREAMS[0].0, ignore_case = true)]
+    pub upstream: String,
 
     /// Track every allocation
     #[arg(long)]
@@ -143,4 +145,10 @@ pub enum BackendChoice {
     Host,
     /// A simulated 80 GiB device that checks every access
     Sim,
+}
+
+/// Lists the `choices` in the help, and gives the chosen name in lower case.
+fn one_of<T>(choices: &[Choice<T>]) -> impl TypedValueParser<Value = String> {
+    let values = choices.iter().map(|&(name, help, _)| PossibleValue::new(name).help(help));
+    PossibleValuesParser::new(values).map(|name| name.to_lowercase())
 }

@@ -1,6 +1,6 @@
 //! The `ebbpool` command as a library, so that other front ends can offer it too.
 //!
-//! It drives the pool through the public interface only, so its figures are those that users get. The command is
+//! It drives the pool through the public interface only, so its statistics are those that users get. The command is
 //! stable, but this crate has no stable Rust interface.
 
 #[doc(hidden)]

@@ -1,4 +1,4 @@
-//! The values of `--limit` and `--slack`.
+//! The value of `--limit`.
 
 use std::str::FromStr;
 
@@ -38,15 +38,6 @@ impl FromStr for Limit {
                 .map_err(|error| format!("{error}, or as a multiple of peak live, like 1.03x")),
         }
     }
-}
-
-/// The percent sign is required, because a bare 3 or 0.03 could each mean either.
-pub fn parse_slack(text: &str) -> Result<f64, String> {
-    let percent = match text.trim().strip_suffix('%') {
-        Some(number) => amount(number),
-        None => amount(text).filter(|&number| number == 0.0),
-    };
-    percent.map(|percent| percent / 100.0).ok_or_else(|| "write it as a percentage, such as 3%".into())
 }
 
 fn amount(text: &str) -> Option<f64> {

@@ -1,4 +1,4 @@
-//! Replays a trace in passes, and takes the pool's figures.
+//! Replays a trace in passes, and takes the pool's statistics.
 //!
 //! A pass is the input's own operations. Freeing what it leaves live is neither timed nor counted.
 
@@ -61,7 +61,7 @@ impl Plan<'_> {
     /// Runs it on a pool of its own.
     pub fn measure(&self, watcher: impl Watcher, progress: &Progress) -> Result<Measurement> {
         let free_before = self.target.driver_free_bytes()?;
-        let pool = self.settings.pool(&self.target.device)?;
+        let pool = self.settings.pool.build(&self.target.device).map_err(|error| error.cause)?;
         if self.settings.track {
             self.measure_on(&Tracking::new(pool)?, free_before, watcher, progress)
         } else {

@@ -2,49 +2,20 @@
 
 use clap::ValueEnum;
 use ebbpool::adaptor::Tracking;
-use ebbpool::{Block, Device, Pool, Release, Resource, Stream, source};
+use ebbpool::{Block, Pool, Resource, Stream};
 
 use crate::failure::Result;
 
 /// What one pass of `--then relocate` may copy.
 const RELOCATION_BUDGET: u64 = 1 << 30;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Settings {
+    /// As the user gave it, for the result.
     pub limit_bytes: Option<u64>,
-    pub slack: Option<f64>,
-    pub release: ReleaseChoice,
-    pub upstream: Upstream,
+    pub pool: ebbpool_settings::Settings,
     pub track: bool,
     pub then: Option<Then>,
-}
-
-#[derive(Clone, Copy, Default, ValueEnum)]
-pub enum ReleaseChoice {
-    /// Keep what recent demand needed, and return the rest gradually
-    #[default]
-    Auto,
-    /// Only in a trim
-    Never,
-    /// The moment that it is free
-    Immediate,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
-pub enum Upstream {
-    /// The device's pages, which can move
-    #[default]
-    Pages,
-    /// Chunks from cuMemAlloc
-    Cuda,
-    /// Chunks from cudaMallocAsync
-    Async,
-    /// Chunks of managed memory
-    Managed,
-    /// Chunks of pinned host memory
-    Pinned,
-    /// Chunks of system memory
-    System,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -55,34 +26,6 @@ pub enum Then {
     Compact,
     /// Pack the live blocks together
     Relocate,
-}
-
-impl Settings {
-    pub fn pool(&self, device: &Device) -> Result<Pool> {
-        let mut builder = Pool::builder(device).release(match self.release {
-            ReleaseChoice::Auto => Release::Auto,
-            ReleaseChoice::Never => Release::Never,
-            ReleaseChoice::Immediate => Release::Immediate,
-        });
-        if let Some(bytes) = self.limit_bytes {
-            builder = builder.limit(bytes);
-        }
-        if let Some(slack) = self.slack {
-            builder = builder.slack(slack);
-        }
-        let builder = match self.upstream {
-            Upstream::Pages => builder,
-            Upstream::Cuda => builder.upstream(source::Cuda::new(device)?),
-            Upstream::Async => builder.upstream(source::Async::new(device)?),
-            // A GPU does not count untouched managed memory, so only a limit keeps it within the device.
-            Upstream::Managed => builder
-                .limit(self.limit_bytes.unwrap_or(u64::MAX).min(device.memory()?.free_bytes))
-                .upstream(source::Managed::new(device)?),
-            Upstream::Pinned => builder.upstream(source::Pinned::new(device)?),
-            Upstream::System => builder.upstream(source::System::new(device)?),
-        };
-        Ok(builder.build()?)
-    }
 }
 
 /// A pool, as a replay reaches it: directly or through an adaptor.

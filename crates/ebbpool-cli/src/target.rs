@@ -71,7 +71,7 @@ impl Target {
     }
 }
 
-/// Says, at the top of every result, where its figures come from.
+/// Says, at the top of every result, where its statistics come from.
 #[derive(Serialize)]
 pub struct Label {
     backend: String,

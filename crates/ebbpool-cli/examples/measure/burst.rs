@@ -11,7 +11,7 @@ use crate::Result;
 
 const BURST: u64 = 10 << 30;
 const BLOCK: u64 = 64 << 20;
-const PATIENCE: Duration = Duration::from_secs(60);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn measure(device: &Device) -> Result<Value> {
     let (pool, stream) = (Pool::new(device)?, Stream::new(device)?);
@@ -38,7 +38,7 @@ pub fn measure(device: &Device) -> Result<Value> {
     let (start, fitted_at_once) = (Instant::now(), fits(wanted)?);
     let seconds_until = |free_bytes: u64| -> Result<Option<f64>> {
         while device.memory()?.free_bytes < free_bytes {
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > RELEASE_TIMEOUT {
                 return Ok(None);
             }
             std::thread::sleep(Duration::from_millis(50));

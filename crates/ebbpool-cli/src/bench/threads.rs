@@ -1,6 +1,6 @@
 //! Threads that share one pool, each replaying the same small workload on a stream of its own.
 //!
-//! Throughput grows with the threads only if the warm path shares nothing between streams.
+//! Throughput grows with the threads only if the fast path shares nothing between streams.
 
 use std::sync::Barrier;
 use std::time::{Duration, Instant};

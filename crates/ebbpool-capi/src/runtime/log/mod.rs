@@ -1,0 +1,168 @@
+//! A pool's log.
+//!
+//! The child of a fork reaches no log of its parent's: inherited pools do nothing and are never dropped, and its list of
+//! logs starts empty.
+//!
+//! A free is written before it starts, and an allocation after it ends. So a free always comes before any allocation that
+//! it made room for, and no row waits in memory for another thread's.
+
+mod file;
+mod names;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
+
+use ebbpool::internal::{LOG_HEADER, LogRow, ProcessLocal};
+use ebbpool::{Block, Error, FreeError};
+
+use crate::runtime::lock::locked;
+use crate::runtime::log::file::LogFile;
+use crate::runtime::log::names::{Destination, claim};
+use crate::runtime::status::{EBBPOOL_DRIVER_ERROR, Failure, Result};
+
+/// The logs to finish at exit.
+static LOGS: ProcessLocal<Mutex<Vec<Weak<PoolLog>>>> = ProcessLocal::new();
+
+pub struct PoolLog {
+    file: Mutex<LogFile>,
+    /// For reading the rows back, if they go to a regular file.
+    readable: Option<File>,
+    /// Its entry in the directory of `ebbpool run --report`, which makes a page from each one that a process leaves behind.
+    entry: Option<PathBuf>,
+    finished: AtomicBool,
+}
+
+impl PoolLog {
+    pub fn open(pattern: &Path, device: u64) -> io::Result<Arc<Self>> {
+        match claim(pattern, device)? {
+            Destination::Stream(file) => Ok(Self::start(LogFile::stream(file), None, None)),
+            Destination::Regular(file, path) => {
+                let path = std::path::absolute(path)?;
+                Self::regular(file, create_entry(|entry| symlink(&path, entry)).map(|((), entry)| entry))
+            }
+        }
+    }
+
+    /// A log for the `history` setting, in a temporary file that is deleted with the process, or with its `ebbpool run`.
+    pub fn unnamed() -> io::Result<Arc<Self>> {
+        match create_entry(|entry| File::create_new(entry)) {
+            Some((file, entry)) => Self::regular(file, Some(entry)),
+            None => Self::regular(tempfile::tempfile()?, None),
+        }
+    }
+
+    fn regular(file: File, entry: Option<PathBuf>) -> io::Result<Arc<Self>> {
+        Ok(Self::start(LogFile::regular(file.try_clone()?), Some(file), entry))
+    }
+
+    fn start(mut file: LogFile, readable: Option<File>, entry: Option<PathBuf>) -> Arc<Self> {
+        // A failure is kept for the next flush to report.
+        file.append(LOG_HEADER.as_bytes());
+        let log = Arc::new(Self { file: Mutex::new(file), readable, entry, finished: false.into() });
+        let mut all = locked(LOGS.get());
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&log));
+        static REGISTERED: AtomicBool = AtomicBool::new(false);
+        if !REGISTERED.swap(true, Relaxed) {
+            // SAFETY: the library is never unloaded.
+            unsafe { libc::atexit(close_all) };
+        }
+        log
+    }
+
+    pub fn flush(&self) -> Result<()> {
+        locked(&self.file).flush();
+        self.len().map(drop)
+    }
+
+    /// Its file, if that can be read back.
+    #[cfg_attr(not(feature = "report"), expect(dead_code))]
+    pub fn readable(&self) -> Option<&File> {
+        self.readable.as_ref()
+    }
+
+    /// The bytes of its rows up to now. It fails if writing ever has.
+    pub fn len(&self) -> Result<u64> {
+        locked(&self.file).len().map_err(|error| Failure::new(EBBPOOL_DRIVER_ERROR, stops_short(error)))
+    }
+
+    /// Call it before anyone can free the block. Readers take a failure's row to mean that memory ran out, so any other
+    /// error gets no row.
+    pub fn allocated(&self, outcome: &ebbpool::Result<Block>, size: u64, stream: usize) {
+        if matches!(outcome, Ok(_) | Err(Error::OutOfMemory(_))) {
+            self.append(&LogRow::allocation(outcome, size, stream));
+        }
+    }
+
+    /// Logs the free of `block`, and runs it. If it fails, the block is logged as allocated again.
+    pub fn free(
+        &self,
+        block: Block,
+        stream: usize,
+        free: impl FnOnce(Block) -> std::result::Result<(), FreeError>,
+    ) -> std::result::Result<(), FreeError> {
+        self.append(&LogRow::free(&block, stream));
+        free(block).map_err(|failed| {
+            let (error, block) = (failed.error().clone(), failed.into_block());
+            self.append(&LogRow::revival(&block, stream));
+            FreeError::new(error, block)
+        })
+    }
+
+    fn append(&self, row: &LogRow) {
+        let line = row.line();
+        locked(&self.file).append(line.as_bytes());
+    }
+
+    /// Takes the NULs off for good, and reports a failure to write. A second call does nothing.
+    fn finish(&self) {
+        if !self.finished.swap(true, Relaxed) {
+            let mut file = locked(&self.file);
+            file.finish();
+            if let Err(error) = file.len() {
+                let _ = writeln!(io::stderr(), "ebbpool: {}", stops_short(error));
+            }
+        }
+    }
+
+    /// Finishes it, and tells `ebbpool run` that it needs no page.
+    fn close(&self) {
+        self.finish();
+        // Python may have removed it already.
+        let _ = self.entry.as_ref().map(fs::remove_file);
+    }
+}
+
+impl Drop for PoolLog {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// Has `make` create this log's entry in the directory that `ebbpool run --report` keeps, if there is one.
+fn create_entry<T>(make: impl FnMut(&Path) -> io::Result<T>) -> Option<(T, PathBuf)> {
+    let (directory, prefix) = (std::env::var_os("EBBPOOL_RUN_DIRECTORY")?, format!("{}.", std::process::id()));
+    let made = tempfile::Builder::new().prefix(&prefix).suffix(".csv").make_in(directory, make).ok()?;
+    made.keep().ok()
+}
+
+fn stops_short(error: &io::Error) -> String {
+    format!("the allocation log stops short, as it could not be written: {error}")
+}
+
+pub fn all_logs() -> Vec<Arc<PoolLog>> {
+    locked(LOGS.get()).iter().filter_map(|log| log.upgrade()).collect()
+}
+
+/// Leaves every log of this copy of the library as plain CSV, for a process that will end without `exit`.
+pub fn finish_logs() {
+    all_logs().iter().for_each(|log| log.finish());
+}
+
+extern "C" fn close_all() {
+    let _ = std::panic::catch_unwind(|| all_logs().iter().for_each(|log| log.close()));
+}
