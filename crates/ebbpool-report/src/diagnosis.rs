@@ -9,8 +9,8 @@ use serde::Serialize;
 use crate::Result;
 use crate::census::live_bytes;
 use crate::recorded::held_bytes;
-use crate::rehearsal::Rehearsal;
 use crate::running::Running;
+use crate::sim_replay::SimReplay;
 
 /// Other failures are only counted.
 const MOST: usize = 1000;
@@ -91,12 +91,12 @@ pub fn diagnose(trace: &Trace, running: Option<&Running>) -> Vec<Diagnosis> {
 
 /// Replays under `limit`, and makes each failed request again at its moment.
 pub fn retry(trace: &Trace, diagnoses: &mut [Diagnosis], limit: u64) -> Result<()> {
-    let (mut rehearsal, mut at) = (Rehearsal::new(trace, Some(limit))?, 0);
+    let (mut sim_replay, mut at) = (SimReplay::new(trace, Some(limit))?, 0);
     for (diagnosis, failure) in diagnoses.iter_mut().zip(judged(trace)) {
-        if !rehearsal.complete(&trace.ops()[std::mem::replace(&mut at, failure.at)..failure.at])? {
+        if !sim_replay.complete(&trace.ops()[std::mem::replace(&mut at, failure.at)..failure.at])? {
             break;
         }
-        diagnosis.served = rehearsal.serves(failure.size, failure.stream.unwrap_or(0))?;
+        diagnosis.served = sim_replay.serves(failure.size, failure.stream.unwrap_or(0))?;
     }
     Ok(())
 }

@@ -28,8 +28,8 @@ mod page;
 mod picture;
 mod pinning;
 mod recorded;
-mod rehearsal;
 mod running;
+mod sim_replay;
 mod sites;
 mod survey;
 mod timeline;
@@ -87,7 +87,7 @@ impl Report {
         Ok(Self { verdict: Verdict::new(name, &trace, Some(running))?, trace, layout })
     }
 
-    /// The figures, which print as a few sentences.
+    /// The statistics, which print as a few sentences.
     #[doc(hidden)]
     pub fn verdict(&self) -> &Verdict {
         &self.verdict

@@ -3,7 +3,7 @@
 use ebbpool_trace::Trace;
 
 use crate::Result;
-use crate::rehearsal::{MOST_BYTES, PAGE, Rehearsal, least_limit};
+use crate::sim_replay::{MOST_BYTES, PAGE, SimReplay, least_limit};
 
 /// As many as `ebbpool replay` makes by default, so that it confirms the limit.
 const PASSES: usize = 5;
@@ -22,15 +22,15 @@ pub fn smallest(trace: &Trace) -> Result<Option<u64>> {
 
 /// The most that a pool with the default settings holds in one pass.
 pub fn peak_held(trace: &Trace) -> Result<Option<u64>> {
-    let mut rehearsal = Rehearsal::new(trace, None)?;
-    Ok(rehearsal.complete(trace.ops())?.then(|| rehearsal.pool.stats().peak_held_bytes))
+    let mut sim_replay = SimReplay::new(trace, None)?;
+    Ok(sim_replay.complete(trace.ops())?.then(|| sim_replay.pool.stats().peak_held_bytes))
 }
 
 fn completes(trace: &Trace, limit: u64) -> Result<bool> {
-    let mut rehearsal = Rehearsal::new(trace, Some(limit))?;
+    let mut sim_replay = SimReplay::new(trace, Some(limit))?;
     for _ in 0..(OPS_A_TRIAL / trace.ops().len().max(1)).clamp(1, PASSES) {
-        rehearsal.free_all()?;
-        if !rehearsal.complete(trace.ops())? {
+        sim_replay.free_all()?;
+        if !sim_replay.complete(trace.ops())? {
             return Ok(false);
         }
     }

@@ -6,7 +6,7 @@ use ebbpool::{Layout, Span, SpanState};
 use rustc_hash::FxHashMap;
 
 use crate::census::{Census, Live};
-use crate::rehearsal::Rehearsal;
+use crate::sim_replay::SimReplay;
 
 #[derive(Clone, Copy)]
 pub enum Use {
@@ -29,11 +29,11 @@ pub struct Picture {
 }
 
 impl Picture {
-    /// `census` and `rehearsal` are at the same position.
-    pub fn of_replay(rehearsal: &Rehearsal, census: &Census) -> Self {
-        let by_address = census.blocks().filter_map(|(slot, block)| Some((rehearsal.address(slot)?, block)));
+    /// `census` and `sim_replay` are at the same position.
+    pub fn of_replay(sim_replay: &SimReplay, census: &Census) -> Self {
+        let by_address = census.blocks().filter_map(|(slot, block)| Some((sim_replay.address(slot)?, block)));
         let blocks: FxHashMap<_, _> = by_address.collect();
-        Self::of_layout(rehearsal.pool.layout(), |_, address| blocks[&address])
+        Self::of_layout(sim_replay.pool.layout(), |_, address| blocks[&address])
     }
 
     /// `census` is at the end of the trace that was made from `layout`, in which each live span is a block.

@@ -15,7 +15,7 @@ use crate::map::{KEY_MOMENTS, Map, Mapper};
 use crate::picture::Picture;
 use crate::pinning::Pinning;
 use crate::recorded::Recorded;
-use crate::rehearsal::{PAGE, Rehearsal};
+use crate::sim_replay::{PAGE, SimReplay};
 use crate::sites::{Site, Sites, shorten};
 use crate::timeline::{Kind, Mark, Marks, Timeline};
 use crate::verdict::Verdict;
@@ -48,7 +48,7 @@ pub struct Survey<'a> {
     streams: Vec<String>,
 }
 
-/// The figures of a running pool with no log, which its blocks do not tell.
+/// The statistics of a running pool with no log, which its blocks do not tell.
 #[derive(Serialize)]
 struct Totals {
     live_bytes: u64,
@@ -126,7 +126,7 @@ impl<'a> Survey<'a> {
                 map.add(at, turn, &running.unwrap_or_else(|| recorded.picture(&census)));
             }
             if let Some(replay) = replay.as_mut().filter(|replay| replay.map.wants(turn)) {
-                replay.map.add(at, turn, &Picture::of_replay(&replay.rehearsal, &census));
+                replay.map.add(at, turn, &Picture::of_replay(&replay.sim_replay, &census));
             }
         }
 
@@ -182,7 +182,7 @@ fn moments(trace: &Trace, verdict: &Verdict, peak_at: usize, cost: usize) -> Vec
 
 /// ebbpool under its smallest limit, with time passing as it did in the log.
 struct Replay {
-    rehearsal: Rehearsal,
+    sim_replay: SimReplay,
     limit: u64,
     map: Mapper,
     seconds: f32,
@@ -193,33 +193,33 @@ struct Replay {
 
 impl Replay {
     fn new(trace: &Trace, limit: u64, most_bytes: u64) -> Result<Self> {
-        let (rehearsal, map) = (
-            Rehearsal::new(trace, Some(limit))?,
+        let (sim_replay, map) = (
+            SimReplay::new(trace, Some(limit))?,
             Mapper::new(trace.ops().len(), most_bytes, Some(Pinning::new("handle", None))),
         );
-        Ok(Self { rehearsal, limit, map, seconds: 0.0, released_bytes: 0, pages_moved: 0 })
+        Ok(Self { sim_replay, limit, map, seconds: 0.0, released_bytes: 0, pages_moved: 0 })
     }
 
     fn start_bucket(&mut self, seconds: Option<f32>) {
         let pause = seconds.map_or(0.0, |now| now - std::mem::replace(&mut self.seconds, now));
-        self.rehearsal.advance(Duration::try_from_secs_f32(pause.min(LONGEST_PAUSE)).unwrap_or_default());
+        self.sim_replay.advance(Duration::try_from_secs_f32(pause.min(LONGEST_PAUSE)).unwrap_or_default());
     }
 
     /// Releases move later blocks, so this replay may need a little more than the one that found the limit.
     #[inline]
     fn apply(&mut self, op: &Op) -> Result<()> {
         for more in (0..u32::BITS).map(|doublings| PAGE << doublings) {
-            if self.rehearsal.apply(op)? {
+            if self.sim_replay.apply(op)? {
                 break;
             }
             self.limit += more;
-            self.rehearsal.pool.set_limit(Some(self.limit.into()))?;
+            self.sim_replay.pool.set_limit(Some(self.limit.into()))?;
         }
         Ok(())
     }
 
     fn end_bucket(&mut self, at: usize, timeline: &mut Timeline, marks: &mut Marks) {
-        let stats = self.rehearsal.pool.stats();
+        let stats = self.sim_replay.pool.stats();
         timeline.push_held(stats.held_bytes);
         marks.add(at, Kind::Release, stats.released_bytes - self.released_bytes);
         marks.add(at, Kind::Move, (stats.pages_moved - self.pages_moved) * PAGE);

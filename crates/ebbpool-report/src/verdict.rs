@@ -1,4 +1,4 @@
-//! The figures that answer a user's questions. The field names are JSON keys that scripts rely on.
+//! The statistics that answer a user's questions. The field names are JSON keys that scripts rely on.
 
 use ebbpool_trace::{Figures, Format, Trace};
 use serde::Serialize;
@@ -6,8 +6,8 @@ use serde::Serialize;
 use crate::diagnosis::{self, Cause, Diagnosis};
 use crate::input::Input;
 use crate::recorded::held_bytes;
-use crate::rehearsal::MOST_BYTES;
 use crate::running::Running;
+use crate::sim_replay::MOST_BYTES;
 use crate::{Result, limit};
 
 /// What a trace needed, and why it failed if it did. It prints as a few sentences.

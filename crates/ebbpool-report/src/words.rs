@@ -6,7 +6,7 @@ use ebbpool::internal::Bytes;
 use ebbpool_trace::Format;
 
 use crate::diagnosis::{Cause, Diagnosis, first_and_last};
-use crate::rehearsal::{MOST_BYTES, PAGE};
+use crate::sim_replay::{MOST_BYTES, PAGE};
 use crate::verdict::Verdict;
 
 /// How many failures get a sentence of their own at the top.

@@ -1,6 +1,6 @@
 //! Builds a [`Trace`] one operation at a time, for every reader and generator.
 //!
-//! It hands out the slots and keeps the figures. A [`Live`] is consumed by its free, which is what
+//! It hands out the slots and keeps the statistics. A [`Live`] is consumed by its free, which is what
 //! makes every trace well formed.
 
 use crate::limits::OPS;

@@ -61,7 +61,7 @@ pub const SITE_FRAMES: usize = 512;
 /// The most bytes that the details keep of a name. Three dots stand for the rest.
 pub const NAME_BYTES: usize = 1024;
 
-/// The most failures in the details. The figures count them all.
+/// The most failures in the details. The statistics count them all.
 pub const FAILURES: usize = 100_000;
 
 /// The largest `N` in `random:N:MAXMIB`.

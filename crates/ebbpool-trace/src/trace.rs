@@ -1,4 +1,4 @@
-//! A trace and its figures.
+//! A trace and its statistics.
 //!
 //! Every free names a slot that holds a block, every allocation names one that does not, and no
 //! size is 0. So a replay needs only a vector indexed by slot, and no checks.
@@ -95,7 +95,7 @@ impl Trace {
         live.map(|&op| Op { action: Action::Free, ..op }).collect()
     }
 
-    /// The input's figures.
+    /// The input's statistics.
     pub fn figures(&self) -> &Figures {
         &self.figures
     }

@@ -1,6 +1,6 @@
 //! Gathers the [`Details`] beside a trace, for every reader.
 //!
-//! Nothing here can fail, so an input gives the same operations and figures with details as without.
+//! Nothing here can fail, so an input gives the same operations and statistics with details as without.
 
 mod held;
 mod sites;

@@ -24,7 +24,7 @@ impl<'a> Header<'a> {
         self.all(aliases).next()
     }
 
-    /// For a column that the figures rest on, of which there must not be two.
+    /// For a column that the statistics rest on, of which there must not be two.
     pub fn only(&self, aliases: &[&str]) -> Result<Option<usize>, String> {
         match self.all(aliases).nth(1) {
             Some(second) => {

@@ -16,7 +16,7 @@ pub const MOST_BYTES: u64 = 4 << 40;
 /// The device is so much larger than a trace needs that only the limit matters.
 const SPARE_BYTES: u64 = 80 << 30;
 
-pub struct Rehearsal {
+pub struct SimReplay {
     sim: Sim,
     pub pool: Pool,
     streams: Vec<Stream>,
@@ -24,7 +24,7 @@ pub struct Rehearsal {
     blocks: Vec<Option<(Block, u16)>>,
 }
 
-impl Rehearsal {
+impl SimReplay {
     pub fn new(trace: &Trace, limit: Option<u64>) -> Result<Self> {
         let sim = Sim::new(SPARE_BYTES + 2 * limit.unwrap_or(0).max(least_limit(trace)));
         let device = sim.device();
