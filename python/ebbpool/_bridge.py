@@ -19,7 +19,7 @@ _PACKAGE = Path(__file__).parent
 
 def connect() -> None:
     functions = {
-        "adopt": _scopes.adopt,
+        "add_to_scope": _scopes.add_to_scope,
         "collect": _hooks.collect,
         "copy_from": _contents.copy_from,
         "default_pool": _default.default_pool,

@@ -37,7 +37,7 @@ def default_pool(device: int | None = None) -> Pool:
     opened = Pool._open(number)
     pool = _pools.setdefault(opened._key, opened)
     if pool is opened:
-        _native.adopt(pool, is_default=True)
+        _native.register_gc(pool, is_default=True)
         _forget_all_but(pool)
     return pool
 
@@ -48,7 +48,7 @@ def set_default_pool(pool: Pool) -> None:
         raise TypeError(f"a {type(pool).__name__} is not a Pool")
     _pools[pool._key] = pool
     pool._make_default()
-    _native.adopt(pool, is_default=True)
+    _native.register_gc(pool, is_default=True)
     _forget_all_but(pool)
 
 

@@ -36,17 +36,17 @@ class OutOfMemoryError(Error, MemoryError):
     """What the driver has left, if that is known."""
 
 
-def out_of_memory(message: str, figures: Sequence[int | None]) -> OutOfMemoryError:
+def out_of_memory(message: str, statistics: Sequence[int | None]) -> OutOfMemoryError:
     error = OutOfMemoryError(message)
     names = ("requested", "live", "held", "limit", "pinned", "device_free")
-    for name, figure in zip(names, figures, strict=True):
-        setattr(error, f"{name}_bytes", figure)
+    for name, value in zip(names, statistics, strict=True):
+        setattr(error, f"{name}_bytes", value)
     return error
 
 
-def exception(status: int, message: str, figures: Sequence[int | None]) -> Exception:
+def exception(status: int, message: str, statistics: Sequence[int | None]) -> Exception:
     if status == _OUT_OF_MEMORY:
-        return out_of_memory(message, figures)
+        return out_of_memory(message, statistics)
     return {_INVALID_ARGUMENT: ValueError, _USE_AFTER_FREE: UseAfterFreeError}.get(status, Error)(
         message
     )

@@ -21,7 +21,7 @@ _EARLY, _FULL = 0, 2
 _MOST_YOUNG = 50_000
 
 # How long to wait for a collection on another thread, whose finalizers may be waiting for us.
-_PATIENCE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 1.0
 
 
 def run_signal_handlers() -> None:
@@ -44,7 +44,7 @@ def _may_collect_early() -> bool:
 
 def _collect_fully() -> None:
     """`gc.collect` does nothing while a collection is under way, and this is the last chance."""
-    before, deadline = _full_collections(), time.monotonic() + _PATIENCE_SECONDS
+    before, deadline = _full_collections(), time.monotonic() + _TIMEOUT_SECONDS
     gc.collect()
     while _full_collections() == before and threading.active_count() > 1:
         if time.monotonic() > deadline:
@@ -66,9 +66,9 @@ class Hook:
         # The C pool is hidden from the collector, so only the Python one may own the callback.
         this = weakref.ref(self)
 
-        def run(figures: Sequence[int | None]) -> None:
+        def run(statistics: Sequence[int | None]) -> None:
             if hook := this():
-                hook._callback(out_of_memory(f"{figures[0]} bytes do not fit", figures))
+                hook._callback(out_of_memory(f"{statistics[0]} bytes do not fit", statistics))
 
         self._pool, self._callback = weakref.ref(pool), callback
         self._number = pool._on_out_of_memory(run)

@@ -20,7 +20,9 @@ def tagged(path: Path, tag: object) -> Path:
 
 def expansions(log: Path) -> list[Path]:
     """The existing files that a log's name can stand for, on any device."""
-    return [Path(name) for name in glob.glob(glob.escape(str(log)).replace("{device}", "[0-9]*"))]
+    pattern = glob.escape(str(log)).replace("{device}", "[0-9]*")
+    # Not `Path.glob`, which takes no absolute pattern.
+    return [Path(name) for name in glob.glob(pattern)]  # noqa: PTH207
 
 
 def would_destroy(path: Path, program: Sequence[str]) -> str | None:

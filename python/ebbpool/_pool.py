@@ -104,7 +104,7 @@ class Pool(_native.Pool):
         }
         given = [f"{name}={value}" for name, value in settings.items() if value is not None]
         pool = cls._open(list(map(os.fsencode, given)))
-        _native.adopt(pool, is_default=False)
+        _native.register_gc(pool, is_default=False)
         return pool
 
     @classmethod
@@ -170,7 +170,7 @@ class Pool(_native.Pool):
         return Scope(lambda: self)
 
     def stats(self) -> Stats:
-        """Its figures now."""
+        """Its statistics now."""
         return Stats(**dict(self._stats()))
 
     def trim(self, keep: int | str = 0, *, wait: bool = True) -> Trimmed:

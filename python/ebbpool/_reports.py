@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """A pool's figures at one moment."""
+    """A pool's statistics at one moment."""
 
     __module__ = "ebbpool"
 

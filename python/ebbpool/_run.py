@@ -23,15 +23,7 @@ def main(arguments: list[str]) -> int:
     if program in ([], ["-m"], ["--"]):
         parser.error("give a script, or -m and a module")
     options.log = options.log or os.environ.get(LOG)
-    outputs = {what: Path(name) for what in ("log", "report") if (name := getattr(options, what))}
-    if len({path.resolve() for path in outputs.values()}) < len(outputs):
-        parser.error("--report and --log name the same file")
-    for what, name in outputs.items():
-        for path in expansions(name) if what == "log" else [name]:
-            if victim := would_destroy(path, program):
-                parser.error(
-                    f"the {what} would overwrite {path}, which is {victim}: choose another name"
-                )
+    _check_outputs(parser, options, program)
     if os.pathsep in _STARTUP:
         parser.error(f"PYTHONPATH cannot name {_STARTUP}: call ebbpool.install() in the program")
     try:
@@ -42,7 +34,7 @@ def main(arguments: list[str]) -> int:
     try:
         variables = _environment(options, skipped)
         if options.log and not is_stream(Path(options.log)):
-            # The list in which the C library notes the logs of this run. See its log/names.rs.
+            # The list in which the C library notes the logs of this run. See its names.rs.
             os.memfd_create(f"ebbpool-logs-{os.getpid()}", 0)
         if options.report:
             variables[DIRECTORY] = tempfile.mkdtemp(prefix="ebbpool-")
@@ -51,6 +43,20 @@ def main(arguments: list[str]) -> int:
     except OSError as error:
         print(f"error: cannot start {sys.executable}: {error}", file=sys.stderr)
         return 3
+
+
+def _check_outputs(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, program: list[str]
+) -> None:
+    outputs = {what: Path(name) for what in ("log", "report") if (name := getattr(options, what))}
+    if len({path.resolve() for path in outputs.values()}) < len(outputs):
+        parser.error("--report and --log name the same file")
+    for what, name in outputs.items():
+        for path in expansions(name) if what == "log" else [name]:
+            if victim := would_destroy(path, program):
+                parser.error(
+                    f"the {what} would overwrite {path}, which is {victim}: choose another name"
+                )
 
 
 def _environment(options: argparse.Namespace, skipped: frozenset[str]) -> dict[str, str]:
@@ -99,7 +105,9 @@ def _parser() -> argparse.ArgumentParser:
         help="at exit, write a page on where the memory went. A child process adds its id",
     )
     parser.add_argument(
-        "--stats", action="store_true", help="print each pool's figures on standard error at exit"
+        "--stats",
+        action="store_true",
+        help="print each pool's statistics on standard error at exit",
     )
     parser.add_argument(
         "--skip",

@@ -123,7 +123,7 @@ def _by_call_stack(by_owner: dict[FrameType, list[_Entry]]) -> list[_Entry]:
     return running
 
 
-def adopt(stack: list[_Entry], pool_key: int, array: Array) -> None:
+def add_to_scope(stack: list[_Entry], pool_key: int, array: Array) -> None:
     """Gives a new array to the innermost scope of its pool, if there is one."""
     if scopes := _enclosing(stack, pool_key):
         scopes[0].add(array)

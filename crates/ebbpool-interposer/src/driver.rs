@@ -11,7 +11,7 @@ pub const NAMES: [&CStr; 2] = [c"libcuda.so.1", c"libcuda.so"];
 pub static PATH: OnceLock<CString> = OnceLock::new();
 
 pub fn is_loaded(name: &CStr) -> bool {
-    // SAFETY: this loads nothing, and gives up only the count that it took.
+    // SAFETY: this loads nothing, and gives up only the reference that it took.
     unsafe {
         let handle = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         !handle.is_null() && libc::dlclose(handle) == 0

@@ -69,6 +69,6 @@ pub fn write(like: Elf64_Ehdr, soname: &CStr, needed: &[&CStr]) -> Vec<u8> {
 /// # Safety
 /// `T` has no padding.
 unsafe fn bytes_of<T>(value: &T) -> &[u8] {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's contract.
     unsafe { std::slice::from_raw_parts(std::ptr::from_ref(value).cast(), size_of::<T>()) }
 }

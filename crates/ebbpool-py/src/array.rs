@@ -7,7 +7,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::dtype::Dtype;
 use crate::layout::{Layout, invalid, spread_axes};
-use crate::pool::Home;
+use crate::pool::PoolInfo;
 use crate::reference::Reference;
 use crate::status::fetch_address;
 use crate::stream::{RawStream, StreamArgument};
@@ -28,7 +28,7 @@ type Object<'py> = Bound<'py, PyAny>;
 pub struct Array {
     pub reference: Reference,
     pub layout: Layout,
-    pub home: Home,
+    pub pool_info: PoolInfo,
     pub readonly: bool,
 }
 
@@ -37,7 +37,7 @@ impl Array {
     #[inline]
     pub fn publish(self, py: Python<'_>) -> PyResult<Bound<'_, Self>> {
         let array = Bound::new(py, self)?;
-        scope::adopt(&array).map(|()| array)
+        scope::add_to_scope(&array).map(|()| array)
     }
 
     fn live(&self, py: Python<'_>) -> PyResult<&Layout> {
@@ -45,7 +45,8 @@ impl Array {
     }
 
     fn with_layout<'py>(&self, py: Python<'py>, layout: Layout) -> PyResult<Bound<'py, Self>> {
-        Self { reference: self.reference.share(py)?, layout, home: self.home, readonly: self.readonly }.publish(py)
+        Self { reference: self.reference.share(py)?, layout, pool_info: self.pool_info, readonly: self.readonly }
+            .publish(py)
     }
 
     fn check_writable(&self, py: Python<'_>) -> PyResult<()> {
@@ -61,7 +62,7 @@ impl Array {
     /// It gives False while a view or an export lives, after a bare pointer was taken, for memory that is only wrapped,
     /// and when called again.
     fn free(&self, py: Python<'_>) -> PyResult<bool> {
-        self.reference.free(py, self.home.tracking)
+        self.reference.free(py, self.pool_info.tracking)
     }
 
     /// False once it has been freed.
@@ -174,14 +175,14 @@ impl Array {
     /// any other must first wait for. From now on `free()` leaves the memory to the finalizer: see `ptr_on`.
     #[getter]
     fn ptr(&self, py: Python<'_>) -> PyResult<usize> {
-        Ok(self.reference.lend(py)? + self.layout.offset as usize)
+        Ok(self.reference.expose_ptr(py)? + self.layout.offset as usize)
     }
 
     /// Version 3 of the protocol, on a GPU only. It has the effect of `ptr`.
     #[getter]
     fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (layout, interface) = (self.live(py)?, PyDict::new(py));
-        if self.home.gpu.is_none() {
+        if self.pool_info.gpu.is_none() {
             return Err(PyAttributeError::new_err("an array on the host backend has no __cuda_array_interface__"));
         }
         interface.set_item("version", 3)?;
@@ -218,7 +219,7 @@ impl Array {
 
     /// DLPack's type and number of its device.
     fn __dlpack_device__(&self, py: Python<'_>) -> PyResult<(i32, i32)> {
-        self.live(py).map(|_| dlpack::device(self.home.gpu))
+        self.live(py).map(|_| dlpack::device(self.pool_info.gpu))
     }
 
     /// Refuses, so that NumPy neither copies unasked nor walks the elements one by one.
@@ -266,7 +267,7 @@ impl Array {
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
-        let place = match self.home.gpu {
+        let place = match self.pool_info.gpu {
             _ if !self.alive() => "freed".into(),
             Some(gpu) => format!("on GPU {gpu}"),
             None => "on the host".into(),

@@ -1,4 +1,4 @@
-//! Keeping the hooks that run [aside](crate::aside) out of graph captures, which a finalizer could end.
+//! Keeping hooks on a [helper thread](crate::gc_thread) out of graph captures, which a finalizer could end.
 //!
 //! Such a hook goes on when its caller has stopped waiting, so the pool's own check before it is not enough. A helper
 //! does not start during a capture. One that is at work is told to stop between two finalizers until the capture is
@@ -14,7 +14,7 @@ use ebbpool_capi::{ProcessLocal, ebbpool_on_capture, locked};
 use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 
-use crate::{aside, package};
+use crate::{gc_thread, package};
 
 /// How long a capture waits for a finalizer.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -104,13 +104,13 @@ extern "C" fn on_capture(begins: bool, _: *mut c_void) {
     let must_wait = gate.update(|state| {
         state.captures = if begins { state.captures + 1 } else { state.captures.saturating_sub(1) };
         // A hook that captures cannot wait for itself.
-        begins && is_awaiting(state) && !aside::is_helper()
+        begins && is_awaiting(state) && !gc_thread::is_helper()
     });
     if must_wait {
         let start = Instant::now();
-        aside::run(TIMEOUT, profile_helpers);
+        gc_thread::run(TIMEOUT, profile_helpers);
         let left = TIMEOUT.saturating_sub(start.elapsed());
-        aside::wait_without_gil(|| drop(gate.changed.wait_timeout_while(locked(&gate.state), left, is_awaiting)));
+        gc_thread::wait_without_gil(|| drop(gate.changed.wait_timeout_while(locked(&gate.state), left, is_awaiting)));
         gate.update(|state| state.helpers.values_mut().for_each(|helper| helper.awaited = false));
     }
 }
@@ -158,7 +158,7 @@ unsafe extern "C" fn stop_between_finalizers(
 /// `thread` is the address of a live thread state.
 unsafe fn set_profile(py: Python<'_>, thread: usize, profile: Option<Profile>) {
     type Set = unsafe extern "C" fn(*mut ffi::PyThreadState, Option<Profile>, *mut ffi::PyObject) -> c_int;
-    // SAFETY: the caller's promise, we are attached, and the function has had this type since Python 3.9.
+    // SAFETY: the caller's contract, we are attached, and the function has had this type since Python 3.9.
     unsafe {
         package::unstable_function::<Set>(c"_PyEval_SetProfile").map(|set| set(thread as _, profile, null_mut()));
     }

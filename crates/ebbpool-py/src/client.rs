@@ -7,13 +7,13 @@ use ebbpool_capi::*;
 use pyo3::prelude::*;
 
 use crate::package;
-use crate::pool::{Count, Fields, Pool, fields, report};
+use crate::pool::{Fields, Pool, PoolRef, fetch_struct, fields};
 use crate::status::{check, fetch, run};
 
 /// The client of this name in `pool`. With `after_device`, its frees are as `cudaFree`'s.
 #[pyclass(frozen, module = "ebbpool._native")]
 pub struct Client {
-    pool: Count,
+    pool: PoolRef,
     client: ebbpool_client,
 }
 
@@ -29,8 +29,8 @@ impl Client {
     #[new]
     #[pyo3(signature = (pool, name, *, after_device = false))]
     fn new(py: Python<'_>, pool: &Pool, name: CString, after_device: bool) -> PyResult<Self> {
-        let (pool, flags) = (pool.count.share(py)?, if after_device { EBBPOOL_REUSE_AFTER_DEVICE } else { 0 });
-        // SAFETY: here and below, the pool is counted. The name is a string.
+        let (pool, flags) = (pool.handle.share(py)?, if after_device { EBBPOOL_REUSE_AFTER_DEVICE } else { 0 });
+        // SAFETY: here and below, we hold a reference to the pool. The name is a string.
         let client = fetch(py, |out| unsafe { ebbpool_client_open(pool.get(), name.as_ptr(), flags, Some(out)) })?;
         Ok(Self { pool, client })
     }
@@ -49,9 +49,9 @@ impl Client {
     }
 
     fn stats(&self, py: Python<'_>) -> PyResult<Fields> {
-        // SAFETY: `report` gives a structure with its size.
+        // SAFETY: `fetch_struct` gives a structure with its size.
         let stats =
-            report(py, |out, size| unsafe { ebbpool_client_get_stats(self.pool.get(), self.client, out, size) })?;
+            fetch_struct(py, |out, size| unsafe { ebbpool_client_get_stats(self.pool.get(), self.client, out, size) })?;
         Ok(fields!(stats, live_bytes, held_bytes))
     }
 
@@ -79,7 +79,7 @@ pub struct Block {
 impl Drop for Block {
     fn drop(&mut self) {
         let (Client { pool, client }, pointer) = (self.client.get(), self.ptr);
-        // SAFETY: the pool is counted. There is nobody to tell of a failure.
+        // SAFETY: we hold a reference to the pool. There is nobody to tell of a failure.
         let free = || _ = unsafe { ebbpool_client_free(pool.get(), *client, pointer as _, std::ptr::null(), 0) };
         package::detached(free);
     }

@@ -15,8 +15,8 @@ use crate::stream::StreamArgument;
 pub fn known_default(py: Python<'_>) -> PyResult<Option<Bound<'_, Pool>>> {
     for (_, pool) in package::default_pools(py)? {
         let pool = pool.cast_into::<Pool>()?;
-        // SAFETY: the pool is counted.
-        if fetch_attached(py, |_, out| unsafe { ebbpool_is_default_pool(pool.get().count.get(), Some(out)) })? {
+        // SAFETY: we hold a reference to the pool.
+        if fetch_attached(py, |_, out| unsafe { ebbpool_is_default_pool(pool.get().handle.get(), Some(out)) })? {
             return Ok(Some(pool));
         }
     }

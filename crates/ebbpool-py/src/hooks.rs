@@ -1,7 +1,7 @@
 //! Python's collector and the user's callbacks as a pool's hooks. They do nothing once the interpreter is finalizing.
 //!
 //! They run on the allocating thread if it came through our own API. Any other caller may hold a lock of its own, which
-//! a finalizer or the GIL's holder may want, so they then run [aside](crate::aside).
+//! a finalizer or the GIL's holder may want, so they then run on a [helper thread](crate::gc_thread).
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -12,12 +12,12 @@ use std::time::Duration;
 use ebbpool_capi::*;
 use pyo3::prelude::*;
 
-use crate::status::figures;
-use crate::{aside, capture_gate, package, signals};
+use crate::status::oom_fields;
+use crate::{capture_gate, gc_thread, package, signals};
 
-const EARLY_PATIENCE: Duration = Duration::from_millis(50);
-const QUICK_PATIENCE: Duration = Duration::from_secs(1);
-const LAST_PATIENCE: Duration = Duration::from_secs(5);
+const EARLY_TIMEOUT: Duration = Duration::from_millis(50);
+const QUICK_TIMEOUT: Duration = Duration::from_secs(1);
+const FULL_TIMEOUT: Duration = Duration::from_secs(5);
 
 thread_local!(static IN_OWN_CALL: Cell<bool> = const { Cell::new(false) });
 
@@ -36,50 +36,50 @@ pub fn own_call<T>(call: impl FnOnce() -> T) -> T {
 }
 
 pub extern "C" fn collect(collection: ebbpool_collection, _: *mut c_void) {
-    let patience = match collection {
-        EBBPOOL_COLLECT_EARLY if aside::is_busy() => return,
-        EBBPOOL_COLLECT_EARLY => EARLY_PATIENCE,
-        EBBPOOL_COLLECT_QUICK => QUICK_PATIENCE,
-        EBBPOOL_COLLECT_FULL => LAST_PATIENCE,
+    let timeout = match collection {
+        EBBPOOL_COLLECT_EARLY if gc_thread::is_busy() => return,
+        EBBPOOL_COLLECT_EARLY => EARLY_TIMEOUT,
+        EBBPOOL_COLLECT_QUICK => QUICK_TIMEOUT,
+        EBBPOOL_COLLECT_FULL => FULL_TIMEOUT,
         _ => return,
     };
-    run(patience, move |py| report(py, package::call(py, "collect", (collection.0,)), None));
+    run(timeout, move |py| write_unraisable(py, package::call(py, "collect", (collection.0,)), None));
 }
 
-/// The `user` of [`out_of_memory`] and [`done`]. It is counted without the GIL, as a run may outlast the hook.
+/// The `user` of [`out_of_memory`] and [`done`]. It is reference-counted without the GIL, as a run may outlast the hook.
 pub fn user(callback: Py<PyAny>) -> *mut c_void {
     Arc::into_raw(Arc::new(callback)).cast_mut().cast()
 }
 
 /// # Safety
 /// Here and below, `user` is from [`user`], and has not been given to [`done`].
-pub unsafe extern "C" fn out_of_memory(lack: *const ebbpool_out_of_memory, user: *mut c_void) {
-    // SAFETY: the caller's promise, and the pool gives figures.
-    let (callback, lack) = unsafe { (ManuallyDrop::new(Arc::from_raw(user.cast::<Py<PyAny>>())), figures(&*lack)) };
+pub unsafe extern "C" fn out_of_memory(oom: *const ebbpool_out_of_memory, user: *mut c_void) {
+    // SAFETY: the caller's contract, and the pool gives statistics.
+    let (callback, oom) = unsafe { (ManuallyDrop::new(Arc::from_raw(user.cast::<Py<PyAny>>())), oom_fields(&*oom)) };
     let callback = Arc::clone(&callback);
-    run(LAST_PATIENCE, move |py| {
+    run(FULL_TIMEOUT, move |py| {
         let callback = callback.bind(py);
-        let outcome = (lack,).into_pyobject(py).and_then(|arguments| package::call_object(callback, &arguments));
-        report(py, outcome, Some(callback));
+        let outcome = (oom,).into_pyobject(py).and_then(|arguments| package::call_object(callback, &arguments));
+        write_unraisable(py, outcome, Some(callback));
     });
 }
 
 pub unsafe extern "C" fn done(user: *mut c_void) {
-    // SAFETY: the caller's promise. Without the GIL, PyO3 puts off the release of the function.
+    // SAFETY: the caller's contract. Without the GIL, PyO3 puts off the release of the function.
     let callback = unsafe { Arc::from_raw(user.cast::<Py<PyAny>>()) };
     package::attached(|_| drop(callback));
 }
 
-fn run(patience: Duration, work: impl FnOnce(Python<'_>) + Send + 'static) {
+fn run(timeout: Duration, work: impl FnOnce(Python<'_>) + Send + 'static) {
     if IN_OWN_CALL.get() {
         package::attached(|py| signals::rescuing(py, work));
     } else {
         // No signal handler runs on that thread.
-        aside::run(patience, |py| capture_gate::outside_captures(py, work));
+        gc_thread::run(timeout, |py| capture_gate::outside_captures(py, work));
     }
 }
 
-fn report(py: Python<'_>, outcome: PyResult<Bound<'_, PyAny>>, hook: Option<&Bound<'_, PyAny>>) {
+fn write_unraisable(py: Python<'_>, outcome: PyResult<Bound<'_, PyAny>>, hook: Option<&Bound<'_, PyAny>>) {
     if let Err(error) = outcome {
         error.write_unraisable(py, hook);
     }

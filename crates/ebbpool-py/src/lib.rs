@@ -1,11 +1,9 @@
 //! `ebbpool._native`: arrays, and the calls that the rest of the Python package is written over.
 //!
-//! It reaches pools only through the C interface, which it also exports. So Python shares them with every other copy of
+//! It uses pools only through the C interface, which it also exports. So Python shares them with every other copy of
 //! the C library in the process. The GIL is released around whatever may wait for one of a pool's locks.
 
-mod adoption;
 mod array;
-mod aside;
 mod capture_gate;
 mod client;
 mod contents;
@@ -14,12 +12,14 @@ mod default;
 mod dlpack;
 mod driver;
 mod dtype;
+mod gc_thread;
 mod hooks;
 mod indexing;
 mod layout;
 mod package;
 mod pool;
 mod reference;
+mod register_gc;
 mod scope;
 mod signals;
 mod status;
@@ -56,17 +56,17 @@ fn finish_logs(py: Python<'_>) {
 mod _native {
     #[pymodule_export]
     use crate::{
-        adoption::{adopt, default_devices},
         array::Array,
-        aside::close_helpers,
         client::{Block, Client},
         contents::{address, copy, fill, read, write},
         cupy::CupyAllocator,
         default::{empty, known_default},
         driver::{capture_begins, capture_ended, expect_peer_copies, interpose},
         finish_logs,
+        gc_thread::close_helpers,
         package::connect,
         pool::{Pool, default_address},
+        register_gc::{default_devices, register_gc},
         run_command,
         scope::Scope,
         stream::Stream,

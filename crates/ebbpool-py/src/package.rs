@@ -106,6 +106,6 @@ pub fn attached(work: impl FnOnce(Python<'_>)) {
 /// # Safety
 /// `F` is its type, as a function pointer.
 pub unsafe fn unstable_function<F>(name: &CStr) -> Option<F> {
-    // SAFETY: the caller's promise, and a null pointer is `None`.
+    // SAFETY: the caller's contract, and a null pointer is `None`.
     unsafe { transmute_copy::<*mut c_void, Option<F>>(&libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr())) }
 }

@@ -19,13 +19,13 @@ pub struct Reference {
     size: usize,
     dead: AtomicBool,
     /// A bare pointer is out. Its holder keeps this object alive, so the handle lasts as long as that does.
-    lent: AtomicBool,
+    ptr_exposed: AtomicBool,
     freed_at: OnceLock<String>,
 }
 
 impl Reference {
     pub fn new(handle: ebbpool_buffer, size: usize) -> Self {
-        Self { handle, size, dead: false.into(), lent: false.into(), freed_at: OnceLock::new() }
+        Self { handle, size, dead: false.into(), ptr_exposed: false.into(), freed_at: OnceLock::new() }
     }
 
     pub fn is_alive(&self) -> bool {
@@ -56,9 +56,9 @@ impl Reference {
     }
 
     /// The buffer's address, for a holder that will never say when it is done.
-    pub fn lend(&self, py: Python<'_>) -> PyResult<usize> {
+    pub fn expose_ptr(&self, py: Python<'_>) -> PyResult<usize> {
         let handle = self.handle(py)?;
-        self.lent.store(true, Relaxed);
+        self.ptr_exposed.store(true, Relaxed);
         // SAFETY: the default stream is always alive.
         fetch_address(py, |out| unsafe { ebbpool_buffer_export(handle, std::ptr::null_mut(), true, Some(out)) })
     }
@@ -73,7 +73,7 @@ impl Reference {
             return Ok(false);
         }
         self.dead.store(true, Relaxed);
-        if self.lent.load(Relaxed) {
+        if self.ptr_exposed.load(Relaxed) {
             return Ok(false);
         }
         // SAFETY: any handle may be passed.
@@ -84,7 +84,7 @@ impl Reference {
 impl Drop for Reference {
     #[inline]
     fn drop(&mut self) {
-        if self.is_alive() || self.lent.load(Relaxed) {
+        if self.is_alive() || self.ptr_exposed.load(Relaxed) {
             // SAFETY: any handle may be passed, and the GIL is given up only where it is held. There is nobody to tell
             // of a failure.
             let free = |blocking| _ = unsafe { ebbpool_buffer_free_with(self.handle, blocking, None) };

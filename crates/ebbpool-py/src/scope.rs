@@ -18,11 +18,11 @@ static OPEN: AtomicUsize = AtomicUsize::new(0);
 
 /// Gives a new array to the scope that it belongs to, if there is one.
 #[inline]
-pub fn adopt(array: &Bound<'_, Array>) -> PyResult<()> {
+pub fn add_to_scope(array: &Bound<'_, Array>) -> PyResult<()> {
     if OPEN.load(Relaxed) > 0 {
         let stack = package::scope_stack(array.py())?;
         if stack.is_truthy()? {
-            package::call(array.py(), "adopt", (stack, array.get().home.key, array))?;
+            package::call(array.py(), "add_to_scope", (stack, array.get().pool_info.key, array))?;
         }
     }
     Ok(())
@@ -90,9 +90,9 @@ impl Scope {
         let (references, mut outcome) = (entry.getattr(intern!(py, "arrays"))?.cast_into::<PySet>()?, Ok(()));
         while let Some(reference) = references.pop() {
             if let Ok(array) = reference.call0()?.cast_into::<Array>() {
-                let Array { reference, home, .. } = array.get();
+                let Array { reference, pool_info, .. } = array.get();
                 // Noting the line runs Python code. If that is interrupted, the array is freed without it.
-                let freed = reference.free(py, home.tracking).inspect_err(|_| _ = reference.free(py, false));
+                let freed = reference.free(py, pool_info.tracking).inspect_err(|_| _ = reference.free(py, false));
                 outcome = outcome.and(freed.map(drop));
             }
         }

@@ -42,7 +42,7 @@ pub fn fetch_attached<T: Default>(
 /// This thread has the GIL, and `work` takes `argument`.
 pub unsafe extern "C" fn without_gil(work: unsafe extern "C" fn(*mut c_void), argument: *mut c_void) {
     let argument = argument as usize;
-    // SAFETY: the caller's promise. The work stays on this thread. PyO3's own guard against the end of a daemon thread
+    // SAFETY: the caller's contract. The work stays on this thread. PyO3's own guard against the end of a daemon thread
     // does not run once it is inlined into a C function.
     package::park_if_ended(|| unsafe {
         Python::assume_attached().detach(|| hooks::own_call(|| work(argument as *mut c_void)))
@@ -68,25 +68,25 @@ pub fn fetch_address<T>(
     })
 }
 
-/// The figures, in the order of `OutOfMemoryError`'s arguments.
-pub fn figures(lack: &ebbpool_out_of_memory) -> [Option<u64>; 6] {
+/// The statistics, in the order of `OutOfMemoryError`'s arguments.
+pub fn oom_fields(oom: &ebbpool_out_of_memory) -> [Option<u64>; 6] {
     let known = |bytes| Some(bytes).filter(|&bytes| bytes != EBBPOOL_NONE);
-    let (limit, free) = (known(lack.limit_bytes), known(lack.device_free_bytes));
-    [Some(lack.requested_bytes), Some(lack.live_bytes), Some(lack.held_bytes), limit, Some(lack.pinned_bytes), free]
+    let (limit, free) = (known(oom.limit_bytes), known(oom.device_free_bytes));
+    [Some(oom.requested_bytes), Some(oom.live_bytes), Some(oom.held_bytes), limit, Some(oom.pinned_bytes), free]
 }
 
 #[cold]
 fn last_error(py: Python<'_>, status: ebbpool_status) -> PyErr {
-    let mut lack = ebbpool_out_of_memory::default();
+    let mut oom = ebbpool_out_of_memory::default();
     // SAFETY: the size is the structure's, and the message is copied before another call can replace it.
     let message = unsafe {
-        ebbpool_last_out_of_memory(&raw mut lack, size_of_val(&lack));
+        ebbpool_last_out_of_memory(&raw mut oom, size_of_val(&oom));
         CStr::from_ptr(ebbpool_last_error()).to_string_lossy().into_owned()
     };
-    exception(py, status, &message, &lack)
+    exception(py, status, &message, &oom)
 }
 
 #[cold]
-pub fn exception(py: Python<'_>, status: ebbpool_status, message: &str, lack: &ebbpool_out_of_memory) -> PyErr {
-    package::call(py, "exception", (status.0, message, figures(lack))).map_or_else(|error| error, PyErr::from_value)
+pub fn exception(py: Python<'_>, status: ebbpool_status, message: &str, oom: &ebbpool_out_of_memory) -> PyErr {
+    package::call(py, "exception", (status.0, message, oom_fields(oom))).map_or_else(|error| error, PyErr::from_value)
 }

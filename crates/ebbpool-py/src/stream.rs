@@ -4,7 +4,7 @@ use ebbpool_capi::*;
 use pyo3::prelude::*;
 
 use crate::package;
-use crate::pool::{Count, Pool};
+use crate::pool::{Pool, PoolRef};
 use crate::status::{fetch_address, run};
 
 /// A stream's value, which the caller's argument keeps alive for the length of one call.
@@ -40,7 +40,7 @@ impl RawStream {
 #[pyclass(frozen, weakref, module = "ebbpool")]
 pub struct Stream {
     raw: RawStream,
-    pool: Count,
+    pool: PoolRef,
 }
 
 #[pymethods]
@@ -52,8 +52,8 @@ impl Stream {
             Some(pool) => pool,
             None => package::call(py, "default_pool", ())?.cast_into()?,
         };
-        let pool = pool.get().count.share(py)?;
-        // SAFETY: the pool is counted.
+        let pool = pool.get().handle.share(py)?;
+        // SAFETY: we hold a reference to the pool.
         let raw = fetch_address(py, |out| unsafe { ebbpool_stream_create(pool.get(), 0, Some(out)) })?;
         Ok(Self { raw: RawStream(raw), pool })
     }
@@ -66,7 +66,7 @@ impl Stream {
 
     /// Waits for all the work queued on it so far.
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        // SAFETY: the pool is counted, and the stream is ours.
+        // SAFETY: we hold a reference to the pool, and the stream is ours.
         run(py, || unsafe { ebbpool_stream_synchronize(self.pool.get(), self.raw.get()) })
     }
 
@@ -81,7 +81,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        // SAFETY: the pool is counted, and a call that was given this object would still hold it.
+        // SAFETY: we hold a reference to the pool, and a call that was given this object would still hold it.
         package::detached(|| _ = unsafe { ebbpool_stream_release(self.pool.get(), self.raw.get()) });
     }
 }

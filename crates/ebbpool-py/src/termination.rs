@@ -11,7 +11,7 @@ use std::{process, thread};
 use pyo3::prelude::*;
 
 /// How long the callback may take, its wait for the GIL included.
-const PATIENCE: Duration = Duration::from_secs(1);
+const CALLBACK_TIMEOUT: Duration = Duration::from_secs(1);
 
 static CALLBACK: OnceLock<Py<PyAny>> = OnceLock::new();
 /// The process whose thread waits for `WAKE`. The child of a fork has no such thread.
@@ -59,7 +59,7 @@ pub fn arm() {
         while unsafe { libc::sem_wait(wake.load(SeqCst)) } != 0 {}
         let (done, finished) = mpsc::channel::<()>();
         let call = move || drop((Python::try_attach(|py| callback.call0(py).map(drop).ok()), done));
-        let _ = thread::Builder::new().spawn(call).map(|_| finished.recv_timeout(PATIENCE));
+        let _ = thread::Builder::new().spawn(call).map(|_| finished.recv_timeout(CALLBACK_TIMEOUT));
         terminate();
     };
     if thread::Builder::new().name("ebbpool-sigterm".into()).spawn(wait).is_ok() {

@@ -13,12 +13,12 @@ end
 const CALLBACKS = Dict{UInt,WeakRef}()
 const CALLBACK_COUNT = Threads.Atomic{UInt}(0)
 
-function run_callback(lack::Ptr{Lack}, number::UInt)::Nothing
+function run_callback(oom::Ptr{OomFields}, number::UInt)::Nothing
     contain("running an out-of-memory callback") do
         callback = @lock HOOKS_LOCK get(() -> WeakRef(nothing), CALLBACKS, number).value
         callback === nothing && return
-        figures = unsafe_load(lack)
-        error = out_of_memory("there is no room for $(first(figures)) bytes", figures)
+        fields = unsafe_load(oom)
+        error = out_of_memory("there is no room for $(first(fields)) bytes", fields)
         # What it allocates is not part of the scope that it interrupted.
         within(() -> invokelatest(callback.run, error), nothing)
     end
@@ -44,7 +44,7 @@ large = PoolArray{UInt8}(undef, 40 * 2^20; pool)
 """
 function on_out_of_memory(f::Any, pool::Pool=default_pool())::Callback
     callback, number, out = Callback(f, pool, 0), Threads.atomic_add!(CALLBACK_COUNT, UInt(1)), Ref{UInt64}()
-    entry = @cfunction(run_callback, Cvoid, (Ptr{Lack}, UInt))
+    entry = @cfunction(run_callback, Cvoid, (Ptr{OomFields}, UInt))
     @checked ebbpool_on_out_of_memory(
         pool::Ptr{Cvoid}, entry::Ptr{Cvoid}, C_NULL::Ptr{Cvoid}, Ptr{Cvoid}(number)::Ptr{Cvoid}, out::Ptr{UInt64})
     callback.hook = list_hook(Base.unsafe_convert(Ptr{Cvoid}, pool), out[])

@@ -43,9 +43,9 @@ function Base.showerror(io::IO, error::Union{OutOfDeviceMemoryError,UseAfterFree
 end
 
 "The fields of `ebbpool_out_of_memory`."
-const Lack = NTuple{6,UInt64}
+const OomFields = NTuple{6,UInt64}
 
-function out_of_memory(message::String, (requested, live, held, limit, pinned, free)::Lack)::OutOfDeviceMemoryError
+function out_of_memory(message::String, (requested, live, held, limit, pinned, free)::OomFields)::OutOfDeviceMemoryError
     return OutOfDeviceMemoryError(message, requested, live, held, optional(limit), pinned, optional(free))
 end
 
@@ -59,9 +59,9 @@ check(status::Cint)::Nothing = status == 0 ? nothing : throw(failure(status))
     try
         message = unsafe_string(@unchecked ebbpool_last_error()::Cstring)
         if status == OUT_OF_MEMORY
-            lack = Ref{Lack}()
-            @unchecked ebbpool_last_out_of_memory(lack::Ptr{Cvoid}, sizeof(Lack)::Csize_t)::Cvoid
-            return out_of_memory(message, lack[])
+            fields = Ref{OomFields}()
+            @unchecked ebbpool_last_out_of_memory(fields::Ptr{Cvoid}, sizeof(OomFields)::Csize_t)::Cvoid
+            return out_of_memory(message, fields[])
         end
         status == 2 && return ArgumentError(message)
         status == 3 && return UseAfterFreeError(message)

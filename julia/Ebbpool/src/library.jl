@@ -63,5 +63,5 @@ report(::NTuple{N,Symbol}) where {N} = Ref(ntuple(_ -> UInt64(0), Val(N)))
 "The size of a `report`."
 report_size(::Ref{T}) where {T} = sizeof(T)
 
-"A figure that the library may not have."
-optional(figure::UInt64)::Union{Int,Nothing} = figure == typemax(UInt64) ? nothing : figure % Int
+"A number that the library may not have."
+optional(value::UInt64)::Union{Int,Nothing} = value == typemax(UInt64) ? nothing : value % Int

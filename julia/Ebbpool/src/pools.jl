@@ -1,4 +1,4 @@
-# Pools: making them, their figures, and giving their memory back.
+# Pools: making them, their statistics, and giving their memory back.
 
 const INFO = (:on_gpu, :device, :tracking, :limit_bytes)
 const STATS = (:live_bytes, :peak_live_bytes, :held_bytes, :peak_held_bytes, :released_bytes, :allocations, :frees,
@@ -25,7 +25,7 @@ mutable struct Pool
     "The name of each hook of ours, and what it needs kept alive. Under `HOOKS_LOCK`."
     const hooks::Dict{UInt64,Any}
 
-    # Takes over one count.
+    # Takes over one reference.
     global function adopt_pool(handle::Ptr{Cvoid})::Pool
         (; on_gpu, device, tracking) = describe(handle)
         hooks = Dict{UInt64,Any}(add_collector(handle) => nothing)
@@ -59,7 +59,7 @@ function Base.unsafe_convert(::Type{Ptr{Cvoid}}, pool::Pool)::Ptr{Cvoid}
     return handle == C_NULL ? throw(ArgumentError("this pool has been finalized")) : handle
 end
 
-# A copy would share the count, and not own it.
+# A copy would share the reference, and not own it.
 Base.deepcopy_internal(pool::Pool, ::IdDict)::Pool = pool
 
 function Base.show(io::IO, pool::Pool)
@@ -78,13 +78,13 @@ limit_bytes(pool::Pool=default_pool())::Union{Int,Nothing} = optional(describe(p
 """
     stats(pool = default_pool()) -> NamedTuple
 
-The pool's figures now, as in the C library's `ebbpool_stats`: $(join(("`$name`" for name in STATS), ", ", " and ")).
+The pool's statistics now, as in the C library's `ebbpool_stats`: $(join(("`$name`" for name in STATS), ", ", " and ")).
 """
 function stats(pool::Pool=default_pool())::NamedTuple
     out = report(STATS)
     @checked ebbpool_get_stats(pool::Ptr{Cvoid}, out::Ptr{Cvoid}, report_size(out)::Csize_t)
-    figures = NamedTuple{STATS}(Int.(out[]))
-    return (; figures..., chunked=figures.chunked == 1)
+    statistics = NamedTuple{STATS}(Int.(out[]))
+    return (; statistics..., chunked=statistics.chunked == 1)
 end
 
 """

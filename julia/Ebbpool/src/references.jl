@@ -1,4 +1,4 @@
-# One count of a buffer. It dies once, whoever asks first, and does not keep its array from the collector.
+# One reference to a buffer. It dies once, whoever asks first, and does not keep its array from the collector.
 
 const Backtrace = Vector{Union{Ptr{Nothing},Base.InterpreterIP}}
 const UNTRACKED = Backtrace()

@@ -29,7 +29,7 @@ end
 function Stream(pool::Pool=default_pool())
     out = Ref{Ptr{Cvoid}}()
     @checked ebbpool_stream_create(pool::Ptr{Cvoid}, 0::UInt32, out::Ptr{Ptr{Cvoid}})
-    # A count of its own, as the pool's finalizer may run first.
+    # A reference of its own, as the pool's finalizer may run first.
     @checked ebbpool_pool_retain(pool::Ptr{Cvoid})
     counted = Base.unsafe_convert(Ptr{Cvoid}, pool)
     return finalizer(stream -> close_stream(stream, counted), Stream(pool, out[]))

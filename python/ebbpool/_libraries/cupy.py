@@ -46,10 +46,10 @@ def install(module: ModuleType) -> None:
     _explain_ipc(cuda.runtime)
 
 
-def _translate(lack: Callable[[int, int, int], Exception], error: Exception) -> Exception:
+def _translate(their_error: Callable[[int, int, int], Exception], error: Exception) -> Exception:
     if not isinstance(error, OutOfMemoryError):
         return error
-    theirs = lack(error.requested_bytes, error.live_bytes, error.limit_bytes or 0)
+    theirs = their_error(error.requested_bytes, error.live_bytes, error.limit_bytes or 0)
     theirs.__cause__ = error
     return theirs
 

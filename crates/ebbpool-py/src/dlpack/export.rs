@@ -46,7 +46,7 @@ pub fn export<'py>(
         fetch_address(py, |out| unsafe { ebbpool_buffer_export(handle.0, stream.get(), any_stream, Some(out)) })?;
     let steps = layout.strides.iter().map(|stride| stride / layout.dtype.size);
     let axes: Vec<_> = layout.shape.iter().copied().chain(steps).map(|value| value as i64).collect();
-    let (device_type, device_id) = device(array.home.gpu);
+    let (device_type, device_id) = device(array.pool_info.gpu);
     let tensor = Tensor {
         data: (start + layout.offset as usize) as *mut _,
         device_type,

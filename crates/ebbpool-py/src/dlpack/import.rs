@@ -33,17 +33,17 @@ pub fn import(pool: &Pool, capsule: &Bound<'_, PyAny>, stream: RawStream) -> PyR
 /// # Safety
 /// `capsule` has `M`'s name, and holds a valid one.
 unsafe fn take<M: Managed>(pool: &Pool, capsule: &Bound<'_, PyAny>, stream: RawStream) -> PyResult<Array> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's contract.
     let managed = unsafe { ffi::PyCapsule_GetPointer(capsule.as_ptr(), M::NAME.as_ptr()) } as usize;
-    // SAFETY: the caller's promise. It lasts until its deleter is called.
+    // SAFETY: the caller's contract. It lasts until its deleter is called.
     let Some((tensor, readonly)) = unsafe { &*(managed as *const M) }.tensor() else {
         return invalid("this tensor is not of DLPack version 1, which was asked for".into());
     };
     let there = (if tensor.device_type == CUDA_MANAGED { CUDA } else { tensor.device_type }, tensor.device_id);
-    if there != device(pool.home.gpu) {
+    if there != device(pool.pool_info.gpu) {
         return invalid(format!("this tensor is on the DLPack device {there:?}, and the pool is not"));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's contract.
     let (layout, size) = unsafe { layout_of(tensor) }?;
     let start = (tensor.data as usize).wrapping_add(tensor.byte_offset as usize).wrapping_sub(layout.offset as usize);
     // SAFETY: the name lasts. It makes the tensor ours, and `release` is called once whatever happens next.
@@ -51,10 +51,10 @@ unsafe fn take<M: Managed>(pool: &Pool, capsule: &Bound<'_, PyAny>, stream: RawS
         ffi::PyCapsule_SetName(capsule.as_ptr(), M::USED_NAME.as_ptr());
         fetch(capsule.py(), |out| {
             let (start, user) = (start as *mut c_void, managed as *mut c_void);
-            ebbpool_buffer_wrap(pool.count.get(), start, size, stream.get(), Some(release::<M>), user, Some(out))
+            ebbpool_buffer_wrap(pool.handle.get(), start, size, stream.get(), Some(release::<M>), user, Some(out))
         })
     }?;
-    Ok(Array { reference: Reference::new(handle, size), layout, home: pool.home, readonly })
+    Ok(Array { reference: Reference::new(handle, size), layout, pool_info: pool.pool_info, readonly })
 }
 
 /// # Safety
@@ -69,7 +69,7 @@ unsafe fn layout_of(tensor: &Tensor) -> PyResult<(Layout, usize)> {
     if !(0..=MOST_AXES as i32).contains(&ndim) {
         return invalid(format!("an array can have {MOST_AXES} axes, not {ndim}"));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's contract.
     let values = |first: *const i64| (0..ndim as usize).map(move |axis| unsafe { first.add(axis).read() });
     let layout = Layout::contiguous(values(tensor.shape).map(|len| len as isize).collect(), dtype)?;
     if tensor.strides.is_null() {

@@ -1,4 +1,4 @@
-// PyTorch's live blocks, and their exact totals. The pool's own figures include other libraries' blocks.
+// PyTorch's live blocks, and their exact totals. The pool's own statistics include other libraries' blocks.
 //
 // Nothing is called with the lock held, so a collector may free tensors in the middle of an allocation.
 #pragma once

@@ -1,4 +1,4 @@
-// Allocates and frees PyTorch's blocks on every device. This is the warm path.
+// Allocates and frees PyTorch's blocks on every device. This is the fast path.
 //
 // No lock is held while the pool allocates, as its collectors free tensors and may allocate more.
 #pragma once

@@ -50,14 +50,14 @@ class Pool {
   // Zeros until the pool is used: asking about a device must not make a context on it.
   ebbpool_stats stats() {
     ebbpool_stats stats{};
-    if (is_open()) check(ebbpool_get_stats(get(), &stats, sizeof stats), "read the pool's figures");
+    if (is_open()) check(ebbpool_get_stats(get(), &stats, sizeof stats), "read the pool's statistics");
     return stats;
   }
 
   // PyTorch's share of those.
   ebbpool_client_stats own_stats() {
     ebbpool_client_stats stats{};
-    if (is_open()) check(ebbpool_client_get_stats(get(), client_, &stats, sizeof stats), "read PyTorch's figures");
+    if (is_open()) check(ebbpool_client_get_stats(get(), client_, &stats, sizeof stats), "read PyTorch's statistics");
     return stats;
   }
 

@@ -1,4 +1,4 @@
-// Figures in PyTorch's terms: *allocated* is what its tensors take, and *reserved* is what the pool holds, less what
+// Statistics in PyTorch's terms: *allocated* is what its tensors take, and *reserved* is what the pool holds, less what
 // is live or cached for other libraries.
 #pragma once
 

@@ -12,7 +12,7 @@ use crate::pool::Pool;
 use crate::{capture_gate, hooks, termination};
 
 /// The addresses of the pools that have the collector.
-static ADOPTED: ProcessLocal<Mutex<BTreeSet<usize>>> = ProcessLocal::new();
+static REGISTERED: ProcessLocal<Mutex<BTreeSet<usize>>> = ProcessLocal::new();
 /// The address of a default pool among those, or 0, so that asking again is nearly free.
 static LATEST: AtomicUsize = AtomicUsize::new(0);
 static DEFAULT_DEVICES: ProcessLocal<Mutex<BTreeSet<u64>>> = ProcessLocal::new();
@@ -20,12 +20,12 @@ static DEFAULT_DEVICES: ProcessLocal<Mutex<BTreeSet<u64>>> = ProcessLocal::new()
 /// Gives a default pool Python's collector, unless it has it. Any thread may call this, with or without the GIL.
 ///
 /// # Safety
-/// `pool` is null, or the caller has a count of it.
+/// `pool` is null, or the caller has a reference to it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_python_adopt(pool: *const ebbpool_pool) {
     if !pool.is_null() && LATEST.load(Relaxed) != pool as usize {
         let mut info = ebbpool_pool_info::default();
-        // SAFETY: the caller's promise, and the size is the structure's.
+        // SAFETY: the caller's contract, and the size is the structure's.
         let pool = unsafe {
             let _ = ebbpool_pool_describe(pool.as_ref(), &raw mut info, size_of_val(&info));
             &*pool
@@ -38,7 +38,7 @@ pub unsafe extern "C" fn ebbpool_python_adopt(pool: *const ebbpool_pool) {
 
 fn register(pool: &ebbpool_pool) {
     let key = std::ptr::from_ref(pool) as usize;
-    if locked(ADOPTED.get()).insert(key) {
+    if locked(REGISTERED.get()).insert(key) {
         termination::arm();
         capture_gate::listen();
         // SAFETY: the collector ignores its argument, and `forget` only uses it as a key.
@@ -49,17 +49,18 @@ fn register(pool: &ebbpool_pool) {
 /// The pool is closing, and another may get its address.
 extern "C" fn forget(pool: *mut c_void) {
     let _ = LATEST.compare_exchange(pool as usize, 0, Relaxed, Relaxed);
-    locked(ADOPTED.get()).remove(&(pool as usize));
+    locked(REGISTERED.get()).remove(&(pool as usize));
 }
 
 /// Gives `pool` Python's collector, unless it has it.
 #[pyfunction]
 #[pyo3(signature = (pool, *, is_default))]
-pub fn adopt(py: Python<'_>, pool: &Pool, is_default: bool) {
-    py.detach(|| match pool.count.get() {
+pub fn register_gc(py: Python<'_>, pool: &Pool, is_default: bool) {
+    py.detach(|| match pool.handle.get() {
         // SAFETY: the object keeps the pool alive.
         Some(pool) if is_default => unsafe { ebbpool_python_adopt(pool) },
-        other => other.into_iter().for_each(register),
+        Some(pool) => register(pool),
+        None => {}
     });
 }
 

@@ -47,7 +47,7 @@ def test_native_code_collects_on_another_thread_and_our_api_on_its_own(native):
     """)
 
 
-def test_a_pool_gets_one_collector_however_often_it_is_adopted(native):
+def test_a_pool_gets_one_collector_however_often_it_is_registered(native):
     native("""
         other = ebbpool.Pool()
         library.ebbpool_python_adopt(pool)
@@ -69,7 +69,7 @@ def test_a_finalizer_that_wants_the_callers_lock_is_no_deadlock(native):
     """)
 
 
-def test_callbacks_run_aside_too(native):
+def test_callbacks_run_on_a_helper_thread_too(native):
     native("""
         kept = allocate()
 

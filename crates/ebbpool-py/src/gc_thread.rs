@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use crate::package;
 
 /// How long the exit waits for helpers that are still at work.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Python's own threads get this much, and finalizers may count on it.
 const STACK: usize = 8 << 20;
 
@@ -31,10 +31,10 @@ static HELPERS: ProcessLocal<Helpers> = ProcessLocal::new();
 
 thread_local!(static IS_HELPER: Cell<bool> = const { Cell::new(false) });
 
-/// One of `State::running`.
-struct Place(&'static Helpers);
+/// Counts one helper in `State::running` for as long as it lives.
+struct HelperGuard(&'static Helpers);
 
-impl Place {
+impl HelperGuard {
     fn take() -> Option<Self> {
         let helpers = HELPERS.get();
         let mut state = locked(&helpers.state);
@@ -45,26 +45,26 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for HelperGuard {
     fn drop(&mut self) {
         locked(&self.0.state).running -= 1;
         self.0.ended.notify_all();
     }
 }
 
-/// Starts `work` on a new thread, and waits for it for at most `patience`, without the GIL. It does nothing at exit,
+/// Starts `work` on a new thread, and waits for it for at most `timeout`, without the GIL. It does nothing at exit,
 /// or from inside other such work.
-pub fn run(patience: Duration, work: impl FnOnce(Python<'_>) + Send + 'static) {
-    let Some(place) = (!IS_HELPER.get() && package::is_running()).then(Place::take).flatten() else { return };
+pub fn run(timeout: Duration, work: impl FnOnce(Python<'_>) + Send + 'static) {
+    let Some(guard) = (!IS_HELPER.get() && package::is_running()).then(HelperGuard::take).flatten() else { return };
     let (working, ended) = mpsc::channel::<()>();
     // If there is no thread to be had, the channel closes at once.
     let _ = std::thread::Builder::new().name("ebbpool-collect".into()).stack_size(STACK).spawn(move || {
         IS_HELPER.set(true);
         package::attached(work);
-        drop((place, working));
+        drop((guard, working));
     });
     let ended = Mutex::new(ended);
-    wait_without_gil(|| _ = locked(&ended).recv_timeout(patience));
+    wait_without_gil(|| _ = locked(&ended).recv_timeout(timeout));
 }
 
 /// For a thread that may or may not have the GIL.
@@ -87,7 +87,7 @@ pub fn close_helpers(py: Python<'_>) {
         let helpers = HELPERS.get();
         let mut state = locked(&helpers.state);
         state.closed = true;
-        let wait = helpers.ended.wait_timeout_while(state, EXIT_PATIENCE, |state| state.running > 0);
+        let wait = helpers.ended.wait_timeout_while(state, EXIT_TIMEOUT, |state| state.running > 0);
         drop(wait.unwrap_or_else(PoisonError::into_inner));
     });
 }
