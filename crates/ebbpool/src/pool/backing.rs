@@ -62,7 +62,6 @@ impl Central {
     pub fn count_release(&mut self, class: Class, len: u64) {
         self.released_bytes += len;
         self.small_bytes -= if class == Class::Small { len } else { 0 };
-        self.demand = self.demand.min(self.held());
         self.transfers.completed += 1;
     }
 

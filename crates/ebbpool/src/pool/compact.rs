@@ -118,6 +118,7 @@ impl Turn<'_> {
             self.spoil_views(arenas, spoiled);
             self.peak_held = self.peak_held.max(before + copied);
             self.count_release(class, freed);
+            self.demand = self.demand.min(self.held());
             self.policy.initial = self.policy.initial.min(self.held());
             report.released_bytes += freed;
             report.copied_bytes += copied;

@@ -186,6 +186,7 @@ impl Turn<'_> {
             }
         }
         self.transfers.completed += 1;
+        self.demand = self.demand.min(self.held());
         outcome.map(|()| range::total(homes))
     }
 

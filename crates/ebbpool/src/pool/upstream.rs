@@ -157,6 +157,7 @@ impl<'a> Turn<'a> {
                 }
             }
         }
+        self.demand = self.demand.min(self.held());
         outcome
     }
 
