@@ -21,44 +21,34 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("ebbpool supports 64-bit Linux only");
 
-mod backend;
-mod block;
+mod arena;
+mod backing;
+mod base;
 mod buffer;
-mod capture;
-mod chunks;
-mod clock;
+mod central;
 mod compose;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
-mod device;
-mod error;
-mod fit;
-mod fork;
-mod lock;
-mod meter;
-mod order;
-mod pacing;
-mod packing;
-mod pages;
+mod driver;
+mod gc;
+mod graph;
+mod policy;
 mod pool;
-mod range;
-mod release;
 mod resource;
+pub mod sim;
 mod size;
 mod stream;
+mod tlsf;
+mod tuning;
 
-pub use backend::{Memory, sim};
-pub use block::{Block, FreeError};
+pub use base::{DriverError, Error, OutOfMemory, Result};
 pub use buffer::{Buffer, Scope, SharedBuffer, Slice, SliceMut};
-pub use capture::Announcement;
 pub use compose::{Binning, FixedSize, current_resource, reset_current_resource, set_current_resource};
-pub use device::{Backend, Device};
-pub use error::{DriverError, Error, OutOfMemory, Result};
-pub use pool::{
-    Collection, Compacted, GraphPool, HookId, Layout, Pool, PoolBuilder, Relocated, Span, SpanState, Stats,
-};
-pub use release::Release;
-pub use resource::{After, Resource, Trimmed, Wait, adaptor, source};
+pub use driver::{Announcement, Backend, Device, Memory};
+pub use gc::{Collection, HookId};
+pub use policy::Release;
+pub use pool::{Compacted, GraphPool, Layout, Pool, PoolBuilder, Relocated, Span, SpanState, Stats};
+pub use resource::{After, Block, FreeError, Resource, Trimmed, Wait, adaptor, source};
 pub use size::Size;
 pub use stream::{Fencing, Stream};
 
@@ -66,12 +56,12 @@ pub use stream::{Fencing, Stream};
 /// item that the documentation hides.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::capture::{capture_begins, capture_ended, watch_gpus};
-    pub use crate::fork::ProcessLocal;
-    pub use crate::lock::BiasedLock;
+    pub use crate::base::BiasedLock;
+    pub use crate::base::Bytes;
+    pub use crate::base::ProcessLocal;
+    pub use crate::driver::{capture_begins, capture_ended, watch_gpus};
     pub use crate::pool::{Client, ClientStats};
     pub use crate::resource::{LOG_HEADER, LogRow};
-    pub use crate::size::Bytes;
     pub use crate::stream::Reuse;
 }
 

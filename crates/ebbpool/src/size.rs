@@ -1,8 +1,9 @@
-//! Sizes as people write and read them.
+//! Sizes as people write them.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
+use crate::driver::Device;
 
 /// An amount of memory: a number of bytes, or a share of the device.
 ///
@@ -25,11 +26,11 @@ pub enum Size {
 }
 
 impl Size {
-    /// The bytes meant where all memory is `total`.
-    pub(crate) fn of(self, total: u64) -> u64 {
+    /// The bytes that this size means on `device`.
+    pub fn bytes_on(self, device: &Device) -> u64 {
         match self {
             Self::Bytes(bytes) => bytes,
-            Self::Share(share) => (total as f64 * share) as u64,
+            Self::Share(share) => (device.total_bytes() as f64 * share) as u64,
         }
     }
 
@@ -98,22 +99,10 @@ fn unit_bytes(unit: &str) -> Option<u64> {
     }
 }
 
-/// Shows a number of bytes for people, as `1.50 GiB`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Bytes(pub u64);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let power = self.0.max(1).ilog2() / 10;
-        let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
-        let decimals = if power == 0 { 0 } else { 2 };
-        f.pad(&format!("{:.decimals$} {unit}", self.0 as f64 / (1u64 << (10 * power)) as f64))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::Bytes;
 
     #[test]
     fn every_spelling_gives_the_exact_bytes() {

@@ -5,7 +5,6 @@
 
 #[macro_use]
 mod region;
-mod at_once;
 #[cfg(doctest)]
 mod rules;
 mod scope;
@@ -14,6 +13,7 @@ mod slice;
 mod uses;
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::sync::PoisonError;
 
 use bytemuck::Pod;
@@ -26,11 +26,9 @@ pub use slice::{Slice, SliceMut};
 pub(crate) use uses::Access;
 use uses::Uses;
 
-use crate::block::Block;
-use crate::error::{OutOfMemory, Result};
-use crate::lock::sync::Mutex;
+use crate::base::{Mutex, OutOfMemory, Result};
 use crate::pool::Pool;
-use crate::resource::Resource;
+use crate::resource::{Block, Resource};
 use crate::stream::Stream;
 
 /// An array of plain data on a device. Dropping it frees it at once, after the work of every stream that has used it.
@@ -129,6 +127,35 @@ impl<T, R: Resource> Buffer<T, R> {
             return Ok(());
         }
         Ok(self.uses.get_mut().unwrap_or_else(PoisonError::into_inner).free(&self.resource, block)?)
+    }
+}
+
+/// For the C interface: no call here may block.
+#[doc(hidden)]
+impl<R: Resource> Buffer<u8, R> {
+    #[inline]
+    fn try_new(pool: &Pool, len: usize, stream: &Stream, resource: impl FnOnce() -> R) -> Option<Self> {
+        let uses = Mutex::new(stream.is_stable().then(|| Uses::new(stream))?.ok()?);
+        let block = pool.arenas().try_allocate::<false>(len as u64, stream)?;
+        Some(Self { resource: resource(), block, len, uses, elements: PhantomData })
+    }
+
+    /// Frees it to the warm path of its resource's `pool`, or else gives it back. What may block as it is dropped is left
+    /// to the caller: the resource, and the stream if nothing else has it.
+    #[inline]
+    #[allow(clippy::result_large_err, reason = "the error is the buffer, which a box would move to the heap")]
+    pub fn try_free(mut self, pool: fn(&R) -> &Pool) -> Result<(R, Option<impl Send + use<R>>), Self> {
+        let uses = self.uses.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if !uses
+            .only_user()
+            .is_some_and(|stream| pool(&self.resource).arenas().try_free::<false>(&self.block, Some(stream)))
+        {
+            return Err(self);
+        }
+        let this = ManuallyDrop::new(self);
+        // SAFETY: each is moved out once, and the other fields own nothing.
+        let (resource, uses) = unsafe { ((&raw const this.resource).read(), (&raw const this.uses).read()) };
+        Ok((resource, uses.into_inner().unwrap_or_else(PoisonError::into_inner).into_home().into_last()))
     }
 }
 

@@ -9,10 +9,8 @@ use std::ops::{Bound, Range, RangeBounds};
 use bytemuck::Pod;
 
 use super::uses::{Access, Uses};
-use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::lock::locked;
-use crate::lock::sync::Mutex;
+use crate::base::{Error, Mutex, Result, locked};
+use crate::driver::Device;
 use crate::stream::Stream;
 
 #[derive(Clone, Copy)]

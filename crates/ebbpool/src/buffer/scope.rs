@@ -10,13 +10,10 @@ use bytemuck::Pod;
 
 use super::Buffer;
 use super::uses::Uses;
-use crate::block::{Block, FreeError, Issuer};
-use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::lock::locked;
-use crate::lock::sync::Mutex;
+use crate::base::{Error, Mutex, Result, locked};
+use crate::driver::Device;
 use crate::pool::Pool;
-use crate::resource::{After, Resource, Trimmed, Wait};
+use crate::resource::{After, Block, FreeError, Resource, ResourceId, Trimmed, Wait};
 use crate::stream::Stream;
 
 /// Frees at its end all that was allocated from it and not [kept](Self::keep): on a return, an error or a panic, and
@@ -39,7 +36,7 @@ use crate::stream::Stream;
 /// ```
 pub struct Scope<R: Resource = Pool> {
     upstream: R,
-    issuer: Issuer,
+    resource_id: ResourceId,
     table: Mutex<Table>,
 }
 
@@ -52,7 +49,7 @@ struct Table {
 impl<R: Resource> Scope<R> {
     /// A scope over any resource.
     pub fn new(upstream: R) -> Result<Self> {
-        Ok(Self { upstream, issuer: Issuer::new()?, table: Mutex::default() })
+        Ok(Self { upstream, resource_id: ResourceId::new()?, table: Mutex::default() })
     }
 
     /// A scope inside this one. What it keeps belongs to this one.
@@ -92,10 +89,10 @@ impl<R: Resource> Scope<R> {
             return real;
         }
         let Table { blocks, spare } = &mut *locked(&self.table);
-        let ticket = spare.pop().unwrap_or(blocks.len() as u32);
-        blocks.resize_with(blocks.len().max(ticket as usize + 1), || None);
-        let stand_in = self.issuer.issue(real.address(), real.size(), ticket);
-        blocks[ticket as usize] = Some(real);
+        let index = spare.pop().unwrap_or(blocks.len() as u32);
+        blocks.resize_with(blocks.len().max(index as usize + 1), || None);
+        let stand_in = self.resource_id.issue(real.address(), real.size(), index);
+        blocks[index as usize] = Some(real);
         stand_in
     }
 
@@ -105,12 +102,10 @@ impl<R: Resource> Scope<R> {
             return Ok(Block::empty());
         }
         self.device().process().check()?;
-        self.issuer.check(stand_in)?;
+        self.resource_id.check(stand_in)?;
         let mut table = locked(&self.table);
-        table.spare.push(stand_in.ticket);
-        table.blocks[stand_in.ticket as usize]
-            .take()
-            .ok_or_else(|| Error::InvalidArgument("it was freed before".into()))
+        table.spare.push(stand_in.index);
+        table.blocks[stand_in.index as usize].take().ok_or_else(|| Error::InvalidArgument("it was freed before".into()))
     }
 
     fn free_with(&self, block: Block, free: impl FnOnce(Block) -> Result<(), FreeError>) -> Result<(), FreeError> {

@@ -9,8 +9,7 @@ use bytemuck::Pod;
 use super::Buffer;
 use super::region::Region;
 use super::uses::Access;
-use crate::error::Result;
-use crate::lock::locked;
+use crate::base::{Result, locked};
 use crate::pool::Pool;
 use crate::resource::Resource;
 use crate::stream::Stream;
@@ -95,6 +94,25 @@ impl<T: Pod, R: Resource> SharedBuffer<T, R> {
 
     fn region(&self) -> Region<'_, T> {
         self.buffer.region().part(self.range.clone())
+    }
+}
+
+/// For the C interface: no call here may block.
+#[doc(hidden)]
+impl<R: Resource> SharedBuffer<u8, R> {
+    /// `len` bytes of `pool`, if its warm path has them.
+    ///
+    /// # Safety
+    /// `resource` must give one that keeps `pool` alive, and frees blocks to it.
+    #[inline]
+    pub unsafe fn try_new(pool: &Pool, len: usize, stream: &Stream, resource: impl FnOnce() -> R) -> Option<Self> {
+        Buffer::try_new(pool, len, stream, resource).map(Self::new)
+    }
+
+    /// Gives up this reference, and returns the buffer if it was the last.
+    #[inline]
+    pub fn into_last(self) -> Option<Buffer<u8, R>> {
+        Arc::into_inner(self.buffer)
     }
 }
 

@@ -5,10 +5,9 @@
 
 use std::iter::once;
 
-use crate::backend::StreamId;
-use crate::block::{Block, FreeError};
-use crate::error::{Error, Result};
-use crate::resource::{After, Resource};
+use crate::base::{Error, Result};
+use crate::driver::StreamId;
+use crate::resource::{After, Block, FreeError, Resource};
 use crate::stream::Stream;
 
 /// More streams than this are not told apart, so that a long-lived buffer does not keep every short-lived stream.
@@ -44,7 +43,7 @@ struct User {
 impl User {
     #[inline]
     fn new(stream: &Stream, role: Role) -> Result<Self> {
-        let fleeting = (!stream.is_lasting()).then(|| stream.device().driver().identify(stream.driver_stream()));
+        let fleeting = (!stream.is_stable()).then(|| stream.device().driver().identify(stream.driver_stream()));
         Ok(Self { stream: stream.clone(), fleeting: fleeting.transpose()?, role, exported: false })
     }
 }
@@ -136,8 +135,8 @@ impl Uses {
     /// Even past users are waited for. Whoever was given an address may have queued more work since.
     fn free_after_users(&self, resource: &impl Resource, block: Block) -> Result<(), FreeError> {
         if self.anyone || self.users().any(|user| user.fleeting.is_some()) {
-            let lasting = self.users().find(|user| user.fleeting.is_none()).map(|user| user.stream.clone());
-            resource.free_after(block, &lasting.unwrap_or_else(|| Stream::legacy(resource.device())), After::Device)
+            let stable = self.users().find(|user| user.fleeting.is_none()).map(|user| user.stream.clone());
+            resource.free_after(block, &stable.unwrap_or_else(|| Stream::legacy(resource.device())), After::Device)
         } else if self.others.is_empty() {
             resource.free(block, &self.home.stream)
         } else {
@@ -152,8 +151,8 @@ impl Uses {
 
     fn find_or_add(&mut self, stream: &Stream) -> Result<usize> {
         // A value that a lasting stream has cannot name another.
-        let lasting = self.users().position(|user| user.fleeting.is_none() && user.stream.has_value_of(stream));
-        if let Some(index) = lasting {
+        let stable = self.users().position(|user| user.fleeting.is_none() && user.stream.has_value_of(stream));
+        if let Some(index) = stable {
             return Ok(index);
         }
         let new = User::new(stream, Role::Past)?;

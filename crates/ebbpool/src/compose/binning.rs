@@ -5,11 +5,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::FixedSize;
-use crate::block::{Block, FreeError};
-use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
-use crate::size::Bytes;
+use crate::base::{Bytes, Error, Result};
+use crate::driver::Device;
+use crate::resource::{Block, FreeError, Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 
 /// Serves each request from the smallest bin that takes its size, and larger ones from the upstream.

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::device::Device;
-use crate::error::Result;
-use crate::fork::PerProcess;
+use crate::base::{PerProcess, Result};
+use crate::driver::Device;
 use crate::pool::Pool;
 use crate::resource::Resource;
 

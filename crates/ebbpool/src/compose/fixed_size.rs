@@ -1,14 +1,12 @@
 //! Blocks of one size: a pool that rounds every request up to it, over chunks that hold a whole number of them.
 
-use crate::block::{Block, FreeError, Issuer};
-use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::fit::GRAIN;
+use crate::base::{Bytes, Error, Result};
+use crate::driver::Device;
+use crate::policy::Release;
 use crate::pool::{Pool, Stats};
-use crate::release::Release;
-use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
-use crate::size::Bytes;
+use crate::resource::{Block, FreeError, Resource, ResourceId, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
+use crate::tlsf::MIN_ALIGN;
 
 const LARGEST_BLOCK: u64 = 1 << 40;
 
@@ -28,7 +26,7 @@ const LARGEST_BLOCK: u64 = 1 << 40;
 pub struct FixedSize {
     pool: Pool,
     block_size: u64,
-    issuer: Issuer,
+    resource_id: ResourceId,
 }
 
 impl FixedSize {
@@ -43,13 +41,13 @@ impl FixedSize {
             let (most, given) = (Bytes(LARGEST_BLOCK), Bytes(block_size));
             return Err(Error::InvalidArgument(format!("a fixed block size must be from 1 B to {most}, not {given}")));
         }
-        let (block_size, device) = (block_size.next_multiple_of(GRAIN), upstream.device().clone());
+        let (block_size, device) = (block_size.next_multiple_of(MIN_ALIGN), upstream.device().clone());
         // A chunk is a page at least, and has 16 blocks if they fit in 16 pages.
         let page = device.page_size();
         let blocks = page.div_ceil(block_size).max((16 * page / block_size).min(16));
         let pool =
             Pool::builder(&device).upstream(upstream).release(release).fixed_chunk(blocks * block_size).build()?;
-        Ok(Self { pool, block_size, issuer: Issuer::new()? })
+        Ok(Self { pool, block_size, resource_id: ResourceId::new()? })
     }
 
     /// The size of every block.
@@ -63,7 +61,7 @@ impl FixedSize {
     }
 }
 
-// SAFETY: each block is the start of one of the pool's, and its issuer keeps it from any other resource.
+// SAFETY: each block is the start of one of the pool's, and its resource_id keeps it from any other resource.
 unsafe impl Resource for FixedSize {
     fn device(&self) -> &Device {
         self.pool.device()
@@ -76,22 +74,24 @@ unsafe impl Resource for FixedSize {
         }
         let whole = match (size, align) {
             (0, _) => return self.pool.allocate_aligned(0, align, stream),
-            (_, GRAIN) => self.pool.allocate(self.block_size, stream),
+            (_, MIN_ALIGN) => self.pool.allocate(self.block_size, stream),
             _ => self.pool.allocate_aligned(self.block_size, align, stream),
         };
-        whole.map(|whole| Block { size, issuer: self.issuer, ..whole }).map_err(|error| error.for_request(size))
+        whole
+            .map(|whole| Block { size, resource_id: self.resource_id, ..whole })
+            .map_err(|error| error.for_request(size))
     }
 
     passes_frees_on!(|self, block, how| {
         let size = block.size;
-        match self.issuer.check(&block) {
+        match self.resource_id.check(&block) {
             _ if size == 0 => Ok(()),
             Err(error) => Err(FreeError::new(error, block)),
             Ok(()) => {
-                let whole = Block { size: self.block_size, issuer: self.pool.issuer(), ..block };
+                let whole = Block { size: self.block_size, resource_id: self.pool.arenas().resource_id(), ..block };
                 how.on(&self.pool, whole).map_err(|failed| {
                     let (error, whole) = failed.into_parts();
-                    FreeError::new(error, Block { size, issuer: self.issuer, ..whole })
+                    FreeError::new(error, Block { size, resource_id: self.resource_id, ..whole })
                 })
             }
         }

@@ -11,8 +11,8 @@ use ::cudarc::driver::{
 };
 use bytemuck::Pod;
 
+use crate::base::{Error, Result};
 use crate::buffer::{Access, Region};
-use crate::error::{Error, Result};
 use crate::stream::Stream;
 
 /// Elements for cudarc to read. Pass `&arg`.
@@ -35,7 +35,7 @@ pub struct ArgMut<'a, T>(Arg<'a, T>);
 impl<'a, T: Pod> Arg<'a, T> {
     pub(crate) fn new(region: Region<'a, T>, stream: &'a Stream) -> Result<Self> {
         let why = "cudarc does not know this stream: make it with `Stream::from_cudarc`";
-        let theirs = stream.keeper().and_then(|keeper| keeper.downcast_ref());
+        let theirs = stream.keep_alive().and_then(|keeper| keeper.downcast_ref());
         let theirs = theirs.ok_or_else(|| Error::InvalidArgument(why.into()))?;
         region.enter(stream, Access::Read).map(|_| Self { region, ours: stream, theirs })
     }

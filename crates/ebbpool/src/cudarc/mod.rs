@@ -22,8 +22,8 @@ use std::sync::Arc;
 use ::cudarc::driver::CudaStream;
 pub use arg::{Arg, ArgMut};
 
-use crate::device::{Backend, Device};
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
+use crate::driver::{Backend, Device};
 use crate::stream::{Fencing, Stream};
 
 impl Stream {

@@ -1,72 +1,52 @@
-//! The pool: its public face and its warm path.
+//! The pool's public interface. The other files here are its operations, over the parts in [`state`].
 //!
-//! A warm operation locks the stream's own arena, and touches nothing else. All the rest is a miss.
+//! An operation on the *fast path* locks one stream's arena, and touches nothing else. All others take the state lock.
 
-mod afresh;
-mod arena;
-mod at_once;
-mod audit;
-mod backing;
-mod builder;
-mod central;
+mod accounts;
+mod allocate;
+mod background;
+mod binding;
 mod client;
+mod client_free;
 mod compact;
-mod directory;
-mod ebb;
-mod graph_memory;
+mod decay;
+mod free;
+mod graph_pool;
 mod graphs;
-mod heap;
-mod hooks;
-mod late_free;
-mod layout;
-mod lenders;
-mod limits;
-mod miss;
-mod policy;
+mod grow;
+mod handle;
+mod inspect;
+mod pending;
+mod placer;
+mod pressure;
 mod quota;
-mod ration;
-mod reclaim;
+mod release;
 mod relocate;
-mod request;
+mod reports;
 mod search;
-mod stats;
-mod table;
-mod tenancy;
-mod trim;
-mod turn;
-mod unowned;
-mod upstream;
-mod views;
-mod waits;
+mod settings;
+mod state;
+mod steps;
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-pub use builder::PoolBuilder;
-use central::Central;
-pub use client::{Client, ClientStats};
-pub use compact::Compacted;
-pub use graphs::GraphPool;
-pub use hooks::{Collection, HookId};
-use late_free::Used;
-pub use layout::{Layout, Span, SpanState};
-pub use relocate::Relocated;
-use request::Request;
-pub use stats::Stats;
-use tenancy::State;
+pub use client::Client;
+pub use graph_pool::GraphPool;
+pub use reports::{ClientStats, Compacted, Layout, Relocated, Span, SpanState, Stats};
 
-use crate::block::{Block, FreeError, Issuer, check_align};
-use crate::clock::Alarm;
-use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::fit::GRAIN;
-use crate::fork::Process;
-use crate::lock::locked;
-use crate::lock::sync::{Condvar, Mutex};
-use crate::meter::Meter;
-use crate::order::Tenant;
-use crate::resource::{After, Resource, Trimmed, Wait};
-use crate::stream::Stream;
+use crate::arena::ArenaTable;
+use crate::base::{OutOfMemory, Result};
+use crate::driver::Device;
+use crate::gc::{Collection, HookId};
+use crate::policy::{Config, Release};
+use crate::resource::{After, Block, FreeError, Resource, Trimmed, Wait};
+use crate::size::Size;
+use crate::stream::{Reuse, Stream};
+use crate::tlsf::MIN_ALIGN;
+use handle::PoolRef;
+use settings::Settings;
+use state::State;
 
 /// A stream-ordered memory pool on one device. Clones share the pool, and any thread may use it.
 ///
@@ -87,28 +67,7 @@ use crate::stream::Stream;
 /// # Ok::<(), ebbpool::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Pool {
-    shared: Arc<Shared>,
-    _owner: Arc<tenancy::Owner>,
-}
-
-struct Shared {
-    process: Process,
-    issuer: Issuer,
-    arenas: table::Arenas,
-    meter: Arc<Meter>,
-    central: Mutex<Central>,
-    /// Signalled when a transfer ends.
-    transferred: Condvar,
-    raw: directory::Directory,
-    upstream: Option<upstream::Upstream>,
-    alarm: OnceLock<Alarm>,
-    hooks: hooks::Hooks,
-    /// For the chunks of graph pools.
-    side_stream: OnceLock<Stream>,
-    /// For the copies of a compaction, which a failed one may leave to be waited for later.
-    copy_stream: OnceLock<Stream>,
-}
+pub struct Pool(PoolRef);
 
 impl Pool {
     /// A pool with the default settings.
@@ -118,7 +77,7 @@ impl Pool {
 
     /// The settings for a pool on `device`.
     pub fn builder(device: &Device) -> PoolBuilder {
-        PoolBuilder::new(device)
+        PoolBuilder(settings::defaults(device))
     }
 
     /// Allocates `size` bytes, aligned to 256, for work on `stream`. Size 0 succeeds and takes nothing.
@@ -130,19 +89,24 @@ impl Pool {
     #[inline(always)]
     pub fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
         // One `Ok` for both, so that the block does not meet an error in memory.
-        let block = match self.allocate_warm(size, stream) {
+        let block = match self.try_allocate(size, stream) {
             Some(block) => block,
-            None => self.allocate_aligned(size, GRAIN, stream)?.by_fields(),
+            None => self.allocate_aligned(size, MIN_ALIGN, stream)?.by_fields(),
         };
         Ok(block)
     }
 
-    /// The warm path alone, whose block can stay in registers. For the C interface, and not part of this crate's.
+    /// The fast path alone, whose block can stay in registers. For the C interface, and not part of this crate's.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn allocate_warm(&self, size: u64, stream: &Stream) -> Option<Block> {
-        let request = Request::new(size, GRAIN).filter(|_| self.shared.process.is_current())?;
-        self.shared.arenas.get(stream.slot)?.lock().take_warm(stream.key, request)
+    pub fn try_allocate(&self, size: u64, stream: &Stream) -> Option<Block> {
+        self.arenas().try_allocate::<true>(size, stream)
+    }
+
+    /// As [`allocate`](Self::allocate), at a multiple of `align`: a power of two, up to 1 GiB.
+    #[inline(never)]
+    pub fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+        allocate::allocate(self.0.inner(), size, align, stream)
     }
 
     /// Frees `block` after the work now queued on `stream`. Does not wait.
@@ -151,125 +115,245 @@ impl Pool {
     /// one included, must already be ordered before this point on `stream`.
     #[inline(always)]
     pub fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        if self.shared.process.is_current()
-            && let Some(arena) = self.shared.arenas.get(stream.slot)
-        {
-            let mut arena = arena.lock();
-            if arena.frees_warm(stream.key, &block) {
-                arena.put_back(block);
-                return Ok(());
-            }
-        }
-        self.free_in_general(block.by_fields(), stream)
+        let is_freed = self.arenas().try_free::<true>(&block, Some(stream));
+        if is_freed { Ok(()) } else { free::on_stream(self.0.inner(), block.by_fields(), stream) }
     }
 
-    /// As [`allocate`](Self::allocate), at a multiple of `align`: a power of two, up to 1 GiB.
-    #[inline(never)]
-    pub fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
-        let shared = &self.shared;
-        shared.process.check()?;
-        let Some(request) = Request::new(size, check_align(align)?) else {
-            return if size == 0 { Ok(Block::empty()) } else { Err(shared.refuse(size)) };
-        };
-        let identity = match shared.inspect(stream)? {
-            State::Running(identity) => identity,
-            State::Capturing(capture) => return shared.allocate_in_graph(None, Some(capture), request, stream),
-        };
-        let mut found = shared.find(stream, identity);
-        drop(found.take_if(|arena| arena.is_pressed(request)));
-        if found.is_none() {
-            shared.relieve(size, stream, identity);
-            found = shared.find(stream, identity);
-        }
-        if let Some(mut arena) = found.filter(|arena| !arena.exceeds_quota(request.size))
-            && let Some(placed) = arena.heap.take(request).or_else(|| arena.heap.take_in_view(request))
-        {
-            shared.hooks.note_allocation();
-            return Ok(arena.issue(placed, request));
-        }
-        shared.miss_or_reclaim(request, stream, identity).inspect(|_| shared.hooks.note_allocation())
+    /// Frees `block` after the work now queued on the stream that allocated it. If that was a raw stream, or is gone,
+    /// it is after all the work now queued on the device.
+    #[inline(always)]
+    pub fn free_where_allocated(&self, block: Block) -> Result<(), FreeError> {
+        let is_freed = self.arenas().try_free::<true>(&block, None);
+        if is_freed { Ok(()) } else { free::after(self.0.inner(), block.by_fields(), None) }
     }
 
-    #[inline(never)]
-    fn free_in_general(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        let shared = &self.shared;
-        if block.size == 0 || !shared.process.is_current() {
-            return Ok(());
-        }
-        let identity = match shared.issuer.check(&block).and_then(|()| shared.inspect(stream)) {
-            Ok(State::Running(identity)) if block.tenant != Tenant::GRAPH && !block.tenant.hands_over() => identity,
-            Ok(_) => return shared.free_behind(block, Used::On(stream, After::Streams(&[]))),
-            Err(error) => return Err(FreeError::new(error, block)),
-        };
-        let marked_arena = || {
-            let admit = || shared.admit(&mut locked(&shared.central), stream, identity);
-            let mut arena = shared.find(stream, identity).map_or_else(admit, Ok)?;
-            arena.mark(stream.driver_stream()).map(|()| arena)
-        };
-        match marked_arena() {
-            Ok(mut arena) => {
-                let shed = arena.sheds && arena.may_empty(&block, self.device().page_size());
-                arena.accept(block);
-                drop(arena);
-                if shed {
-                    shared.turn().watch();
-                }
-                Ok(())
-            }
-            Err(error) => Err(FreeError::new(error, block)),
-        }
+    /// Frees `block` after the work now queued on `stream` and on `others`. No stream is made to wait: the memory is
+    /// set aside until all of them have passed this point, or until another request has to have it.
+    pub fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
+        free::after(self.0.inner(), block, Some((stream, others)))
     }
 
-    /// The device that it is on.
-    pub fn device(&self) -> &Device {
-        &self.shared.meter.device
+    /// Returns wholly free memory until at most `keep` bytes are held, and then has its upstream do the same. It takes
+    /// from all streams, and from between live blocks. No byte moves.
+    ///
+    /// It waits for the streams that freed that memory, and for no other. With lazy fences, that is for all their work
+    /// so far. For what a hooked library freed, it waits for the whole device. Other threads may allocate and free meanwhile.
+    ///
+    /// ```
+    /// # use ebbpool::{Device, Pool, Stream};
+    /// # let device = Device::auto(0)?;
+    /// # let (pool, stream) = (Pool::new(&device)?, Stream::new(&device)?);
+    /// pool.free(pool.allocate(64 << 20, &stream)?, &stream)?;
+    /// let trimmed = pool.trim(0)?;
+    /// assert_eq!((trimmed.released_bytes, trimmed.held_bytes), (64 << 20, 0));
+    /// # Ok::<(), ebbpool::Error>(())
+    /// ```
+    pub fn trim(&self, keep: u64) -> Result<Trimmed> {
+        self.trim_with(keep, Wait::Yes)
     }
 
-    pub(crate) fn issuer(&self) -> Issuer {
-        self.shared.issuer
+    /// As [`trim`](Self::trim), but it never waits for a stream. What queued work may still use is left, and reported
+    /// as pending.
+    pub fn try_trim(&self, keep: u64) -> Result<Trimmed> {
+        self.trim_with(keep, Wait::No)
+    }
+
+    /// Trims, and then splits each partly used handle, so that exactly the pages that live blocks touch are held. No
+    /// address changes. It first waits for all work on the device.
+    ///
+    /// A split copies the handle's live pages, and needs room for them under the limit and on the device. Where there
+    /// is none, the handle is skipped. Chunks cannot be split, so over an upstream this only trims.
+    ///
+    /// An error leaves every block as it was, unless it is [`Error::Damaged`](crate::Error::Damaged).
+    ///
+    /// # Safety
+    /// Until it returns, nothing may start to use the pool's memory: no new work on any stream or device, and no
+    /// thread of the host. Work on a peer must be over. No live block may be registered with NCCL or for RDMA, or be
+    /// exported to another process, as those would keep using the old pages.
+    ///
+    /// ```
+    /// # use ebbpool::{Device, Pool, Stream};
+    /// # let device = Device::auto(0)?;
+    /// # let (pool, stream) = (Pool::new(&device)?, Stream::new(&device)?);
+    /// let (large, small) = (pool.allocate(63 << 20, &stream)?, pool.allocate(1 << 20, &stream)?);
+    /// pool.free(large, &stream)?;
+    /// // SAFETY: nothing else uses the pool.
+    /// let compacted = unsafe { pool.compact() }?;
+    /// assert_eq!(compacted.held_bytes, pool.touched_bytes());
+    /// # Ok::<(), ebbpool::Error>(())
+    /// ```
+    pub unsafe fn compact(&self) -> Result<Compacted> {
+        // SAFETY: the caller's contract.
+        unsafe { compact::compact(self.0.inner(), None) }
+    }
+
+    /// As [`compact`](Self::compact), but it skips each handle that has live bytes outside `blocks`: the address and the
+    /// size of each block that may be copied. For the C interface, and not part of this crate's.
+    ///
+    /// # Safety
+    /// As for `compact`, for those blocks alone, which must stay live meanwhile.
+    #[doc(hidden)]
+    pub unsafe fn compact_only(&self, blocks: &[(u64, u64)]) -> Result<Compacted> {
+        // SAFETY: the caller's contract.
+        unsafe { compact::compact(self.0.inner(), Some(blocks)) }
+    }
+
+    /// Packs `blocks` together with their contents, and trims. **Their addresses may change**, and from then on they
+    /// are as if allocated on `stream`. It waits for `stream`, and for the streams that allocated or freed the memory.
+    ///
+    /// One call copies at most `budget` bytes, and holds up to that much more meanwhile. Call it until it copies
+    /// nothing. As for a free, work on the blocks on other streams must be ordered before this point on `stream`.
+    /// After an error, every block has its contents, at the address that it now gives.
+    ///
+    /// ```
+    /// # use ebbpool::{Device, Pool, Stream};
+    /// # let device = Device::auto(0)?;
+    /// # let (pool, stream) = (Pool::new(&device)?, Stream::new(&device)?);
+    /// # let mut blocks = vec![pool.allocate(4096, &stream)?];
+    /// while pool.relocate(&mut blocks, 256 << 20, &stream)?.copied_bytes > 0 {}
+    /// # Ok::<(), ebbpool::Error>(())
+    /// ```
+    pub fn relocate<'b>(
+        &self,
+        blocks: impl IntoIterator<Item = &'b mut Block>,
+        budget: u64,
+        stream: &Stream,
+    ) -> Result<Relocated> {
+        relocate::relocate(self.0.inner(), blocks.into_iter().collect(), budget, stream)
+    }
+
+    /// The most that it may hold, if it has a limit. An [inherited](Device::is_inherited) pool has none.
+    pub fn limit_bytes(&self) -> Option<u64> {
+        self.0.read(|state| state.config.limit)
+    }
+
+    /// Changes the limit, or removes it. If more is held, the pool [trims](Self::trim) down to the limit as far as live
+    /// blocks allow, and does not grow until it is under it. Free memory beside those blocks may still be handed out.
+    ///
+    /// If the trim fails, the new limit holds all the same.
+    pub fn set_limit(&self, limit: Option<Size>) -> Result<()> {
+        let mut guard = self.0.lock()?;
+        let limit = limit.map(Size::validate).transpose()?.map(|limit| limit.bytes_on(self.device()));
+        let State { config, backing, gc, streams, .. } = guard.parts();
+        *config = config.with_limit(limit, backing.held() + backing.growing());
+        let Config { hard_limit, held_at_limit_change, .. } = *config;
+        backing.lower_floor(hard_limit);
+        gc.recheck(streams);
+        background::after_change(&mut guard);
+        drop(guard);
+        if held_at_limit_change > hard_limit { self.trim(hard_limit).map(drop) } else { Ok(()) }
+    }
+
+    ///     let temporary = pool.buffer(1 << 20, &stream)?;
+    ///     GARBAGE.lock().unwrap().push(temporary);
+    /// }
+    /// assert!(pool.stats().collections > 0);
+    /// # Ok::<(), ebbpool::Error>(())
+    /// ```
+    pub fn on_collect(&self, collector: impl Fn(Collection) + Send + Sync + 'static) -> Result<HookId> {
+        self.device().process().check()?;
+        let id = self.0.inner().hooks().add_collector(Arc::new(collector));
+        self.0.read(|State { gc, streams, config, .. }| (config.pressure < 1.0).then(|| gc.enable(streams)));
+        Ok(id)
+    }
+
+    /// Registers a last resort, such as emptying a cache. Callbacks run in the order in which they were added, as
+    /// [collectors](Self::on_collect) do, and the request is tried again after each.
+    ///
+    /// ```
+    /// use std::sync::Mutex;
+    /// use ebbpool::{Device, Pool, Stream};
+    ///
+    /// let device = Device::auto(0)?;
+    /// let (pool, stream) = (Pool::builder(&device).limit(64 << 20).build()?, Stream::new(&device)?);
+    /// let cache = Mutex::new(Some(pool.buffer::<u8>(40 << 20, &stream)?));
+    /// let hook = pool.on_out_of_memory(move |_| drop(cache.lock().unwrap().take()))?;
+    ///
+    /// let large = pool.buffer::<u8>(40 << 20, &stream)?; // it fits once the cache has gone
+    /// assert!(pool.remove_hook(hook));
+    /// # Ok::<(), ebbpool::Error>(())
+    /// ```
+    pub fn on_out_of_memory(&self, callback: impl Fn(&OutOfMemory) + Send + Sync + 'static) -> Result<HookId> {
+        self.device().process().check().map(|()| self.0.inner().hooks().add_callback(Arc::new(callback)))
+    }
+
+    /// Says whether the hook was there. A run that another thread has begun may still finish.
+    pub fn remove_hook(&self, id: HookId) -> bool {
+        !self.device().is_inherited() && self.0.inner().hooks().remove(id)
+    }
+
+    /// A new [`GraphPool`], with no memory yet.
+    pub fn graph_pool(&self) -> Result<GraphPool> {
+        GraphPool::new(&self.0)
+    }
+
+    /// A new client, whose statistics last as long as the pool. For the C interface, and not part of this crate's.
+    #[doc(hidden)]
+    pub fn client(&self, reuse: Reuse) -> Result<Client> {
+        Client::new(&self.0, reuse)
     }
 
     /// Lets `peer` use the pool's memory, present and future, at the same addresses. Streams of `peer` cannot
     /// allocate or free here: order their work with events of your own.
     pub fn share_with(&self, peer: &Device) -> Result<()> {
-        self.shared.process.check()?;
         let id = self.device().peer_id(peer)?;
         if peer == self.device() {
             return Ok(());
         }
-        self.shared.turn().events.add_peer(peer);
-        match &self.shared.upstream {
-            Some(upstream) if upstream.is_ours => self.shared.meter.memory_call().enable_peer(id),
-            Some(_) => Err(Error::InvalidArgument("this pool's memory is its upstream's: share that instead".into())),
-            None => {
-                let mut turn = self.shared.turn();
-                turn.await_transfers();
-                turn.pages.repair()?;
-                turn.pages.share_with(id)
-            }
-        }
+        let mut guard = self.0.lock()?;
+        guard.parts().streams.events().add_peer(peer);
+        guard.await_in_flight();
+        guard.parts().backing.share_with(id)
     }
 
-    /// Its figures now. Makes no driver call, but briefly holds up every stream's allocations. An
+    /// Its statistics now. Makes no driver call, but briefly holds up every stream's allocations. An
     /// [inherited](Device::is_inherited) pool has none.
     pub fn stats(&self) -> Stats {
-        if self.device().is_inherited() { Stats::default() } else { self.shared.turn().stats(&self.shared.arenas) }
+        self.0.read(inspect::stats)
+    }
+
+    /// Lowers the peaks in [`stats`](Self::stats) to what is live and held now.
+    pub fn reset_peaks(&self) {
+        self.0.read(|State { demand, streams, backing, .. }| {
+            let live = demand.census(streams, backing);
+            demand.reset_peak(live);
+            backing.reset_peak();
+        })
     }
 
     /// The bytes of the pages that live blocks touch: the least that could be held without moving a block.
     /// It looks at every free range.
     pub fn touched_bytes(&self) -> u64 {
-        if self.device().is_inherited() { 0 } else { self.shared.turn().touched(&self.shared.arenas) }
+        self.0.read(inspect::touched_bytes)
+    }
+
+    /// Where everything is now. Makes no driver call, but holds up every stream's allocations while it looks at each
+    /// block. What a graph pool has counts as live. An [inherited](crate::Device::is_inherited) pool has nothing.
+    pub fn layout(&self) -> Layout {
+        let mut layout = self.0.read(inspect::layout);
+        layout.units.sort_unstable_by_key(|unit| unit.start);
+        layout.spans.sort_unstable_by_key(|span| span.address);
+        layout
     }
 
     /// Panics unless the pool's invariants hold. For this crate's tests, and not part of its interface.
     #[doc(hidden)]
     pub fn check(&self) {
-        locked(&self.shared.central).check(&self.shared.arenas);
+        self.0.read(inspect::check);
+    }
+
+    /// The device that it is on.
+    pub fn device(&self) -> &Device {
+        self.0.inner().device()
+    }
+
+    #[inline(always)]
+    pub(crate) fn arenas(&self) -> &ArenaTable {
+        self.0.arenas()
     }
 }
 
-// SAFETY: blocks come from disjoint mapped ranges, fences order every reuse, and the issuer is checked.
+// SAFETY: blocks come from disjoint mapped ranges, fences order every reuse, and a block of another resource is refused.
 unsafe impl Resource for Pool {
     fn device(&self) -> &Device {
         self.device()
@@ -294,12 +378,111 @@ unsafe impl Resource for Pool {
     }
 
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
-        self.shared.trim(keep, wait)
+        release::trim(self.0.inner(), keep, wait)
     }
 }
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool").field("device", self.device()).finish_non_exhaustive()
+    }
+}
+
+/// The settings of a new [`Pool`]. All are optional.
+///
+/// ```
+/// use ebbpool::{Device, Pool, Size};
+///
+/// let pool = Pool::builder(&Device::auto(0)?).limit("1GiB".parse::<Size>()?).initial_size(64 << 20).build()?;
+/// assert_eq!(pool.stats().held_bytes, 64 << 20);
+/// # Ok::<(), ebbpool::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct PoolBuilder(Settings);
+
+impl PoolBuilder {
+    /// The most that the pool may hold, which it rounds down to a page. The default is the whole device.
+    /// At the limit, it moves free pages rather than fail.
+    pub fn limit(self, limit: impl Into<Size>) -> Self {
+        Self(Settings { limit: Some(limit.into()), ..self.0 })
+    }
+
+    /// Makes the pool move free pages rather than hold more than this share above its peak live bytes:
+    /// 0.03 is 3%. It still grows past that when moving is not enough.
+    ///
+    /// With no slack, it stays within a few percent for as long as that takes few moves. So a large slack saves those.
+    pub fn slack(self, slack: f64) -> Self {
+        Self(Settings { slack: Some(slack), ..self.0 })
+    }
+
+    /// Memory to take at once, which it rounds up to a page, and releases only on request. The default is none.
+    pub fn initial_size(self, size: impl Into<Size>) -> Self {
+        Self(Settings { initial_size: size.into(), ..self.0 })
+    }
+
+    /// When memory is returned without being asked for. [`Release::Never`] turns that off.
+    pub fn release(self, release: Release) -> Self {
+        Self(Settings { release, ..self.0 })
+    }
+
+    /// While the pool holds more than this, it returns memory as soon as it is free. Frees are slower there.
+    pub fn soft_limit(self, limit: impl Into<Size>) -> Self {
+        Self(Settings { soft_limit: Some(limit.into()), ..self.0 })
+    }
+
+    /// Memory to leave free on the device for others, such as NCCL and cuBLAS. The default is 1% of it. The pool moves
+    /// pages rather than take it, and takes it rather than fail.
+    pub fn headroom(self, headroom: impl Into<Size>) -> Self {
+        Self(Settings { headroom: headroom.into(), ..self.0 })
+    }
+
+    /// The share of the limit, or of the device, that must be live for [collectors](Pool::on_collect) to be asked
+    /// early. The default is 0.75. At 1 they are asked only when a request is about to fail.
+    pub fn pressure(self, pressure: f64) -> Self {
+        Self(Settings { pressure, ..self.0 })
+    }
+
+    /// Whether pages get the flags that NCCL and GPUDirect RDMA need, where the device has them. They do by default.
+    pub fn shareable(self, shareable: bool) -> Self {
+        Self(Settings { shareable, ..self.0 })
+    }
+
+    /// Takes chunks from `cuMemAlloc`, as `cudaIpcGetMemHandle` refuses pages. Chunks cannot move, so more is held.
+    pub fn legacy_ipc(self, legacy_ipc: bool) -> Self {
+        Self(Settings { legacy_ipc, ..self.0 })
+    }
+
+    /// Takes chunks from `upstream` in place of pages from the device, and returns each once it is whole again.
+    ///
+    /// ```
+    /// use ebbpool::{Device, Pool, source::Pinned};
+    ///
+    /// let device = Device::auto(0)?;
+    /// let pool = Pool::builder(&device).upstream(Pinned::new(&device)?).build()?;
+    /// assert!(pool.stats().chunked);
+    /// # Ok::<(), ebbpool::Error>(())
+    /// ```
+    pub fn upstream(self, upstream: impl Resource + 'static) -> Self {
+        Self(Settings { upstream: Some(Arc::new(upstream)), ..self.0 })
+    }
+
+    /// Makes every chunk this long, unless there is no room for that.
+    pub(crate) fn fixed_chunk(self, len: u64) -> Self {
+        Self(Settings { fixed_chunk: Some(len), ..self.0 })
+    }
+
+    /// Makes the pool.
+    pub fn build(self) -> Result<Pool> {
+        PoolRef::open(self.0).map(Pool)
+    }
+}
+
+impl fmt::Debug for PoolBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolBuilder")
+            .field("device", &self.0.device)
+            .field("config", &settings::resolve(&self.0))
+            .finish()
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::block::{Block, FreeError};
-use crate::device::Device;
-use crate::error::Result;
-use crate::fit::GRAIN;
+use crate::base::Result;
+use crate::driver::Device;
+use crate::resource::{Block, FreeError};
 use crate::stream::Stream;
+use crate::tlsf::MIN_ALIGN;
 
 /// Something that allocates and frees in stream order, as [`Pool`](crate::Pool) does.
 ///
@@ -43,7 +43,7 @@ pub unsafe trait Resource: Send + Sync {
     /// Allocates `size` bytes, aligned to 256.
     #[inline]
     fn allocate(&self, size: u64, stream: &Stream) -> Result<Block> {
-        self.allocate_aligned(size, GRAIN, stream)
+        self.allocate_aligned(size, MIN_ALIGN, stream)
     }
 
     /// Trims the whole stack, and waits for the streams that freed the memory.

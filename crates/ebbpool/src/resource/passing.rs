@@ -3,7 +3,7 @@
 //! The trait's own `free_after` makes a stream wait, and fails beside a capture. A pool below does neither.
 
 use super::{After, Resource};
-use crate::block::{Block, FreeError};
+use crate::resource::{Block, FreeError};
 use crate::stream::Stream;
 
 /// What a free is ordered after.

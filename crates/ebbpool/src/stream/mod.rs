@@ -1,20 +1,28 @@
-//! Streams, and what a pool may assume about each kind.
+//! Streams, what a pool may assume about each kind, and the fences that order memory between them.
 
-mod contents;
+mod events;
+mod fence;
+pub(crate) mod identity;
+mod owner;
+mod slot;
+mod timeline;
 
 use std::any::Any;
 use std::fmt;
+use std::iter::successors;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use crate::backend::{Await, RawStream};
-use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::fork::Process;
-use crate::lock::locked;
-use crate::lock::sync::Mutex;
-use crate::order::{ClientId, Slot, Tenant};
+pub(crate) use events::EventPool;
+pub(crate) use fence::{Fence, Fences};
+pub(crate) use identity::{Activity, Identity, Running};
+pub(crate) use owner::{ClientId, OwnerId};
+pub(crate) use slot::Slot;
+pub(crate) use timeline::{FenceSource, Timeline};
+
+use crate::base::{Error, Mutex, Process, Range, Result, locked};
+use crate::driver::{Await, Device, RawStream, Work};
 
 /// When a stream's frees get the fence that lets other streams reuse the memory.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -43,12 +51,12 @@ pub enum Reuse {
 
 /// Whose a stream's arena is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Owner {
+pub(crate) struct Caller {
     pub client: ClientId,
     pub reuse: Reuse,
 }
 
-impl Owner {
+impl Caller {
     /// The callers of the pool's own interface.
     pub const POOL: Self = Self { client: ClientId::NONE, reuse: Reuse::OnStream };
 
@@ -60,7 +68,7 @@ impl Owner {
 
 /// A queue of work on a device. Clones name the same stream, and any thread may use one.
 ///
-/// | made by | the stream is | a warm allocate or free |
+/// | made by | the stream is | an allocation or free from cached memory |
 /// |---|---|---|
 /// | [`new`](Self::new) | ours, and destroyed with the last clone | makes no driver call |
 /// | [`attach`](Self::attach) | yours, and outlives the last clone | makes no driver call |
@@ -80,34 +88,34 @@ impl Owner {
 /// ```
 #[derive(Clone)]
 pub struct Stream {
-    /// Unique in the process. Pools match it before they take the warm path.
-    pub(crate) key: u64,
+    /// Unique in the process. Pools match it before they take the fast path.
+    key: u64,
     /// Where pools keep its arena. A raw stream has none of its own.
-    pub(crate) slot: usize,
+    slot: usize,
     raw: RawStream,
     device: Device,
-    known: Option<Arc<Known>>,
-    pub(crate) owner: Owner,
+    registration: Option<Arc<Registration>>,
+    caller: Caller,
 }
 
 /// A stream whose end we will hear of.
-pub(crate) struct Known {
+pub(crate) struct Registration {
     raw: RawStream,
     /// The device, if the stream is ours to destroy.
-    owner: Option<Device>,
-    pub fencing: Fencing,
+    created_on: Option<Device>,
+    fencing: Fencing,
     slot: Slot,
     process: Process,
-    landlords: Mutex<Vec<Weak<dyn Landlord>>>,
+    listeners: Mutex<Vec<Weak<dyn StreamDropListener>>>,
     /// What keeps it alive, if safe code of another library has it too, and so may start a capture on it.
-    keeper: Option<Keeper>,
+    keep_alive: Option<KeepAlive>,
 }
 
-type Keeper = Arc<dyn Any + Send + Sync>;
+type KeepAlive = Arc<dyn Any + Send + Sync>;
 
 /// Something that keeps state for a stream, and must let go of it before the stream ends.
-pub(crate) trait Landlord: Send + Sync {
-    fn vacate(&self, slot: usize);
+pub(crate) trait StreamDropListener: Send + Sync {
+    fn stream_dropped(&self, slot: usize);
 }
 
 impl Stream {
@@ -123,7 +131,7 @@ impl Stream {
     /// A new stream that is fenced as `fencing` says.
     pub fn with_fencing(device: &Device, fencing: Fencing) -> Result<Self> {
         device.process().check()?;
-        Self::known(device, device.driver().create_stream()?, fencing, Some(device.clone()), None)
+        Self::register(device, device.driver().create_stream()?, fencing, Some(device.clone()), None)
     }
 
     /// Uses an existing `CUstream` or `cudaStream_t` at full speed. Dropping the last clone detaches it.
@@ -134,17 +142,17 @@ impl Stream {
     /// until it is detached it must not be destroyed, and may capture a graph only if that is
     /// [announced](Device::announce_capture).
     pub unsafe fn attach(device: &Device, raw: usize, fencing: Fencing) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's contract.
         unsafe { Self::attach_kept(device, raw, fencing, None) }
     }
 
     /// # Safety
-    /// As for `attach`, except that a stream with a `keeper` may capture.
+    /// As for `attach`, except that a stream with a `keep_alive` may capture.
     pub(crate) unsafe fn attach_kept(
         device: &Device,
         raw: usize,
         fencing: Fencing,
-        keeper: Option<Keeper>,
+        keep_alive: Option<KeepAlive>,
     ) -> Result<Self> {
         if raw == RawStream::PER_THREAD {
             let why = "the per-thread default stream differs from thread to thread: use it as a raw stream";
@@ -158,7 +166,7 @@ impl Stream {
             device.driver().identify(raw)?;
             device.driver().check_stream(raw)?;
         }
-        Self::known(device, raw, fencing, None, keeper)
+        Self::register(device, raw, fencing, None, keep_alive)
     }
 
     /// Names whichever stream has the value `raw` at the time of each call. That stream is touched only
@@ -180,29 +188,29 @@ impl Stream {
     #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn with_raw<T>(device: &Device, raw: usize, work: impl FnOnce(&Self) -> T) -> T {
-        // SAFETY: the caller's promise. The copy of `device` is never dropped, and does not outlive it.
+        // SAFETY: the caller's contract. The copy of `device` is never dropped, and does not outlive it.
         work(&ManuallyDrop::new(unsafe { Self::raw_on(std::ptr::read(device), RawStream::new(raw)) }))
     }
 
     #[inline(always)]
     fn raw_on(device: Device, raw: RawStream) -> Self {
-        Self { key: Self::RAW_KEY, slot: usize::MAX, raw, device, known: None, owner: Owner::POOL }
+        Self { key: Self::RAW_KEY, slot: usize::MAX, raw, device, registration: None, caller: Caller::POOL }
     }
 
-    /// A stream of a client, which no pool records on or makes wait. One that is `lasting` needs no driver call.
+    /// A stream of a client, which no pool records on or makes wait. One that is `stable` needs no driver call.
     ///
     /// # Safety
-    /// As for `raw`. A `lasting` one must not be destroyed before its last clone is dropped.
-    pub(crate) unsafe fn of_client(device: &Device, raw: usize, owner: Owner, lasting: bool) -> Result<Self> {
-        // SAFETY: the caller's promise.
+    /// As for `raw`. A `stable` one must not be destroyed before its last clone is dropped.
+    pub(crate) unsafe fn of_client(device: &Device, raw: usize, caller: Caller, stable: bool) -> Result<Self> {
+        // SAFETY: the caller's contract.
         let raw = unsafe { RawStream::new(raw) };
-        let lasting = lasting && raw.value() != RawStream::PER_THREAD;
-        let stream = if lasting {
-            Self::known(device, raw, Fencing::Lazy, None, None)?
+        let stable = stable && raw.value() != RawStream::PER_THREAD;
+        let stream = if stable {
+            Self::register(device, raw, Fencing::Lazy, None, None)?
         } else {
             Self::raw_on(device.clone(), raw)
         };
-        Ok(Self { owner, ..stream })
+        Ok(Self { caller, ..stream })
     }
 
     /// The legacy default stream, as a raw one.
@@ -213,38 +221,38 @@ impl Stream {
 
     /// Ends our use of the stream now, unless another clone or a [`Buffer`](crate::Buffer) still has it.
     pub fn try_detach(mut self) -> Result<(), Self> {
-        match self.known.take().map(Arc::try_unwrap) {
-            Some(Err(known)) => Err(Self { known: Some(known), ..self }),
+        match self.registration.take().map(Arc::try_unwrap) {
+            Some(Err(registration)) => Err(Self { registration: Some(registration), ..self }),
             _ => Ok(()),
         }
     }
 
     /// Drops it, but for the part that may block: that is left to the caller, if this was the last clone.
     #[inline]
-    pub(crate) fn into_last(self) -> Option<Known> {
-        Arc::into_inner(self.known?)
+    pub(crate) fn into_last(self) -> Option<Registration> {
+        Arc::into_inner(self.registration?)
     }
 
-    fn known(
+    fn register(
         device: &Device,
         raw: RawStream,
         fencing: Fencing,
-        owner: Option<Device>,
-        keeper: Option<Keeper>,
+        created_on: Option<Device>,
+        keep_alive: Option<KeepAlive>,
     ) -> Result<Self> {
         static NEXT_KEY: AtomicU64 = AtomicU64::new(Stream::RAW_KEY + 1);
-        let known = Arc::new(Known {
+        let registration = Arc::new(Registration {
             raw,
-            owner,
+            created_on,
             fencing,
             slot: Slot::new(),
             process: device.process(),
-            landlords: Mutex::default(),
-            keeper,
+            listeners: Mutex::default(),
+            keep_alive,
         });
-        let slot = check_slot(&known.slot)?;
+        let slot = registration.slot.checked_index()?;
         let key = NEXT_KEY.fetch_add(1, Relaxed);
-        Ok(Self { key, slot, raw, device: device.clone(), known: Some(known), owner: Owner::POOL })
+        Ok(Self { key, slot, raw, device: device.clone(), registration: Some(registration), caller: Caller::POOL })
     }
 
     /// The `CUstream`, to launch kernels on. Unless it is raw, do not destroy it, and
@@ -305,17 +313,31 @@ impl Stream {
         waited.and(driver.destroy_event(event))
     }
 
-    pub(crate) fn keeper(&self) -> Option<&Keeper> {
-        self.known.as_ref()?.keeper.as_ref()
+    pub(crate) fn keep_alive(&self) -> Option<&KeepAlive> {
+        self.registration.as_ref()?.keep_alive.as_ref()
     }
 
     /// Work that a graph has captured could run again after its memory is freed.
     pub(crate) fn refuse_capture(&self) -> Result<()> {
-        let may_capture = self.keeper().is_some() || self.device.captures().is_announced();
+        let may_capture = self.keep_alive().is_some() || self.device.captures().is_announced();
         if may_capture && self.device.driver().capture_of(self.raw)?.is_some() {
             return Err(Error::capturing());
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn key(&self) -> u64 {
+        self.key
+    }
+
+    #[inline(always)]
+    pub(crate) fn slot(&self) -> usize {
+        self.slot
+    }
+
+    pub(crate) fn caller(&self) -> Caller {
+        self.caller
     }
 
     pub(crate) fn driver_stream(&self) -> RawStream {
@@ -323,8 +345,8 @@ impl Stream {
     }
 
     /// Whether its value names the same stream for as long as this clone lives.
-    pub(crate) fn is_lasting(&self) -> bool {
-        self.known.is_some() || self.raw.is_legacy()
+    pub(crate) fn is_stable(&self) -> bool {
+        self.registration.is_some() || self.raw.is_legacy()
     }
 
     /// 0 and 1 are one stream.
@@ -332,8 +354,8 @@ impl Stream {
         self.as_raw().max(1) == other.as_raw().max(1)
     }
 
-    pub(crate) fn lifetime(&self) -> Option<&Known> {
-        self.known.as_deref()
+    pub(crate) fn registration(&self) -> Option<&Registration> {
+        self.registration.as_deref()
     }
 
     #[inline(always)]
@@ -348,28 +370,99 @@ impl Stream {
     }
 }
 
-/// The slot's index, if a tenant can hold it.
-pub(crate) fn check_slot(slot: &Slot) -> Result<usize> {
-    let too_many = || Error::Unavailable(format!("more than {} streams are in use at once: drop some", Tenant::SLOTS));
-    Some(slot.index()).filter(|&index| index < Tenant::SLOTS).ok_or_else(too_many)
-}
+/// Fills and copies, for programs with no kernels of their own.
+impl Stream {
+    /// Queues the setting of `len` bytes to `pattern`, repeated. May wait for the stream, unless its bytes are all alike.
+    ///
+    /// # Safety
+    /// As for [`fill`](Self::fill).
+    pub unsafe fn fill_with(&self, address: u64, len: u64, pattern: &[u8]) -> Result<()> {
+        /// What is sent from the host. The rest is copied from that, twice as much each time.
+        const SEED: usize = 16 << 10;
+        if !len.is_multiple_of(pattern.len() as u64) {
+            let why = format!("{len} bytes are not a whole number of patterns of {}", pattern.len());
+            return Err(Error::InvalidArgument(why));
+        }
+        // SAFETY: the caller's contract. Each copy is from the part that is done to the part after it.
+        unsafe {
+            if len == 0 || pattern.iter().all(|&byte| byte == pattern[0]) {
+                return self.fill(address, len, pattern.first().copied().unwrap_or(0));
+            }
+            let seed = pattern.repeat(SEED.min(len as usize).div_ceil(pattern.len()));
+            self.write(address, &seed)?;
+            let mut done = successors(Some(seed.len() as u64), |done| Some(2 * done)).take_while(|&done| done < len);
+            done.try_for_each(|done| self.copy(address + done, address, done.min(len - done)))
+        }
+    }
 
-impl Known {
-    pub fn add_landlord(&self, landlord: Weak<dyn Landlord>) {
-        let mut landlords = locked(&self.landlords);
-        landlords.retain(|landlord| landlord.strong_count() > 0);
-        landlords.push(landlord);
+    /// Queues the setting of `len` bytes to `byte`.
+    ///
+    /// # Safety
+    /// The bytes must be in a block that is live on this stream, and no unordered work may use them.
+    pub unsafe fn fill(&self, address: u64, len: u64, byte: u8) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.submit(len, Work::Fill { to: Range::new(address, len), byte }) }
+    }
+
+    /// Copies `bytes` to the device, in stream order. May wait for the stream.
+    ///
+    /// # Safety
+    /// As for [`fill`](Self::fill).
+    pub unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.submit(bytes.len() as u64, Work::Write { to: address, from: bytes }) }
+    }
+
+    /// Copies from the device into `bytes`, in stream order. Waits for the stream.
+    ///
+    /// # Safety
+    /// As for [`fill`](Self::fill).
+    pub unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.submit(bytes.len() as u64, Work::Read { to: bytes, from: address }) }
+    }
+
+    /// Queues the copying of `len` bytes from the address `from` to the address `to`. May wait for the stream
+    /// if host memory is involved. Sides that overlap are an error.
+    ///
+    /// # Safety
+    /// As for [`fill`](Self::fill), on both sides, except that other work may read `from`.
+    pub unsafe fn copy(&self, to: u64, from: u64, len: u64) -> Result<()> {
+        if to.abs_diff(from) < len {
+            let why = format!("a copy of {len} bytes from {from:#x} to {to:#x} overlaps itself: use a third block");
+            return Err(Error::InvalidArgument(why));
+        }
+        // SAFETY: the caller's contract.
+        unsafe { self.submit(len, Work::Copy { to, from: Range::new(from, len) }) }
+    }
+
+    unsafe fn submit(&self, len: u64, work: Work<'_>) -> Result<()> {
+        self.device.process().check()?;
+        // SAFETY: the caller's contract. An empty block has no address, so the driver must not see it.
+        if len == 0 { Ok(()) } else { unsafe { self.device.driver().submit(work, self.raw) } }
     }
 }
 
-impl Drop for Known {
+impl Registration {
+    pub fn fencing(&self) -> Fencing {
+        self.fencing
+    }
+
+    pub fn add_listener(&self, listener: Weak<dyn StreamDropListener>) {
+        let mut listeners = locked(&self.listeners);
+        listeners.retain(|listener| listener.strong_count() > 0);
+        listeners.push(listener);
+    }
+}
+
+impl Drop for Registration {
     fn drop(&mut self) {
         if !self.process.is_current() {
-            return std::mem::forget(self.keeper.take());
+            return std::mem::forget(self.keep_alive.take());
         }
-        let landlords = std::mem::take(&mut *locked(&self.landlords));
-        landlords.iter().filter_map(Weak::upgrade).for_each(|landlord| landlord.vacate(self.slot.index()));
-        if let Some(device) = &self.owner {
+        let listeners = std::mem::take(&mut *locked(&self.listeners));
+        listeners.iter().filter_map(Weak::upgrade).for_each(|listener| listener.stream_dropped(self.slot.index()));
+        if let Some(device) = &self.created_on {
             // SAFETY: we created it, this is its last clone, and every pool has let go of it.
             let _ = unsafe { device.driver().destroy_stream(self.raw) };
         }
@@ -378,7 +471,7 @@ impl Drop for Known {
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let fencing = self.lifetime().map(|known| known.fencing);
+        let fencing = self.registration().map(|registration| registration.fencing);
         f.debug_struct("Stream").field("raw", &(self.as_raw() as *const ())).field("fencing", &fencing).finish()
     }
 }

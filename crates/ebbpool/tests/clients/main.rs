@@ -48,7 +48,7 @@ impl Lane {
     }
 
     fn allocate(&self, size: u64) -> ebbpool::Result<Block> {
-        let warm = self.client.allocate_warm(size, 1, &self.own);
+        let warm = self.client.try_allocate(size, 1, &self.own);
         warm.map_or_else(|| self.client.allocate(size, 1, &self.own, None), Ok)
     }
 

@@ -4,10 +4,10 @@
 //! count are not ordered, in any schedule and with any stale load that it can produce.
 #![cfg(shuttle)]
 
-#[path = "../../src/lock/biased.rs"]
+#[path = "../../src/base/biased.rs"]
 mod biased;
 mod sync;
-#[path = "../../src/lock/threads.rs"]
+#[path = "../../src/base/threads.rs"]
 mod threads;
 
 use std::sync::Arc;

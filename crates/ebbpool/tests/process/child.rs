@@ -68,7 +68,7 @@ pub fn with_library(library: Library, variables: &[(&str, &str)], case: fn()) {
 
 fn compile(folder: &Path, arguments: &[&str]) {
     // Each entry point that the backend names and the stand-in lacks says that it is not supported.
-    let words = include_str!("../../src/backend/cuda/api.rs").split(|c: char| !c.is_alphanumeric() && c != '_');
+    let words = include_str!("../../src/driver/cuda/api.rs").split(|c: char| !c.is_alphanumeric() && c != '_');
     let is_call = |word: &&str| word.strip_prefix("cu").is_some_and(|rest| rest.starts_with(char::is_uppercase));
     let calls = std::collections::BTreeSet::from_iter(words.filter(is_call));
     let rest = calls.iter().map(|call| format!("__attribute__((weak)) int {call}(void) {{ return 801; }}\n"));

@@ -1,9 +1,8 @@
 //! Raises the alignment of requests. It never lowers one, and keeps no state.
 
-use crate::block::{Block, FreeError, check_align};
-use crate::device::Device;
-use crate::error::Result;
-use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
+use crate::base::Result;
+use crate::driver::Device;
+use crate::resource::{Block, FreeError, Resource, Trimmed, Wait, check_align, passes_frees_on};
 use crate::stream::Stream;
 
 /// Aligns blocks more strictly than their callers ask, as direct storage and RDMA need.

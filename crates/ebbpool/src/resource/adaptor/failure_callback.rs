@@ -5,13 +5,9 @@
 use std::fmt;
 
 use super::Finally;
-use crate::backend::thread_number;
-use crate::block::{Block, FreeError};
-use crate::device::Device;
-use crate::error::{Error, OutOfMemory, Result};
-use crate::lock::locked;
-use crate::lock::sync::Mutex;
-use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
+use crate::base::{Error, Mutex, OutOfMemory, Result, locked, thread_number};
+use crate::driver::Device;
+use crate::resource::{Block, FreeError, Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 
 type Callback = dyn Fn(&Failure<'_>) -> Recovery + Send + Sync;

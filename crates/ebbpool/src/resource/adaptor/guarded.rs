@@ -9,19 +9,15 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::backend::Event;
-use crate::block::{Block, FreeError, Issuer, MAX_SIZE, check_align};
-use crate::device::Device;
-use crate::error::{Error, OutOfMemory, Result};
-use crate::fit::GRAIN;
-use crate::lock::locked;
-use crate::lock::sync::Mutex;
-use crate::range::Range;
-use crate::resource::{Resource, Trimmed, Wait};
+use crate::base::{Error, Mutex, OutOfMemory, Range, Result, locked};
+use crate::driver::{Device, Event};
+use crate::policy::MAX_SIZE;
+use crate::resource::{Block, FreeError, Resource, ResourceId, Trimmed, Wait, check_align};
 use crate::stream::Stream;
+use crate::tlsf::MIN_ALIGN;
 
 /// The least length of a guard. No alignment is less, so the padding before a block holds one.
-const GUARD: u64 = GRAIN;
+const GUARD: u64 = MIN_ALIGN;
 const GUARD_BYTE: u8 = 0xA5;
 /// A NaN in every common floating-point type, and -1 in every signed integer.
 const POISON_BYTE: u8 = 0xFF;
@@ -49,7 +45,7 @@ const POISON_BYTE: u8 = 0xFF;
 /// ```
 pub struct Guarded<R: Resource> {
     upstream: R,
-    issuer: Issuer,
+    resource_id: ResourceId,
     /// By the address that was handed out.
     live: Mutex<FxHashMap<u64, Entry>>,
 }
@@ -64,7 +60,7 @@ struct Entry {
 impl<R: Resource> Guarded<R> {
     /// Guards every block that it takes from `upstream`.
     pub fn new(upstream: R) -> Result<Self> {
-        Ok(Self { upstream, issuer: Issuer::new()?, live: Mutex::default() })
+        Ok(Self { upstream, resource_id: ResourceId::new()?, live: Mutex::default() })
     }
 
     /// # Safety
@@ -77,11 +73,12 @@ impl<R: Resource> Guarded<R> {
 
     /// The block to hand out, and the real one around it.
     fn place(&self, size: u64, align: u64, written: &Event, stream: &Stream) -> Result<(Block, Block)> {
-        let real = match self.upstream.allocate_aligned(align + size.next_multiple_of(GRAIN) + GUARD, align, stream) {
+        let real = match self.upstream.allocate_aligned(align + size.next_multiple_of(MIN_ALIGN) + GUARD, align, stream)
+        {
             Err(Error::OutOfMemory(error)) => Err(OutOfMemory { requested_bytes: size, ..*error }.into()),
             result => result,
         }?;
-        let block = self.issuer.issue(real.address() + align, size, 0);
+        let block = self.resource_id.issue(real.address() + align, size, 0);
         // SAFETY: the real block was just allocated on this stream.
         if let Err(error) = unsafe { self.write_guards(&block, written, stream) } {
             let _ = self.upstream.free(real, stream);
@@ -120,11 +117,11 @@ impl<R: Resource> Guarded<R> {
 /// The guards before and after `block`.
 fn guards(block: &Block) -> [Range; 2] {
     let (start, end) = (block.address(), block.address() + block.size());
-    [Range::new(start - GUARD, GUARD), Range { at: end, end: end.next_multiple_of(GRAIN) + GUARD }]
+    [Range::new(start - GUARD, GUARD), Range { at: end, end: end.next_multiple_of(MIN_ALIGN) + GUARD }]
 }
 
 // SAFETY: a block lies inside a real one, at an offset equal to the alignment of both. The real one goes upstream
-// only when the block is freed, on the same stream, and the issuer is checked.
+// only when the block is freed, on the same stream, and the resource_id is checked.
 unsafe impl<R: Resource> Resource for Guarded<R> {
     fn device(&self) -> &Device {
         self.upstream.device()
@@ -155,7 +152,7 @@ unsafe impl<R: Resource> Resource for Guarded<R> {
         if block.size() == 0 || self.device().is_inherited() {
             return Ok(());
         }
-        if let Err(error) = self.issuer.check(&block).and_then(|()| stream.check_device(self.device())) {
+        if let Err(error) = self.resource_id.check(&block).and_then(|()| stream.check_device(self.device())) {
             return Err(FreeError::new(error, block));
         }
         let entry = locked(&self.live).remove(&block.address()).expect("a block that we issued has an entry");

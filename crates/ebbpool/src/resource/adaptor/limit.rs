@@ -7,11 +7,9 @@ use std::mem;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::Finally;
-use crate::block::{Block, FreeError, check_align};
-use crate::device::Device;
-use crate::error::{Error, OutOfMemory, Result};
-use crate::lock::sync::AtomicU64;
-use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
+use crate::base::{AtomicU64, Error, OutOfMemory, Result};
+use crate::driver::Device;
+use crate::resource::{Block, FreeError, Resource, Trimmed, Wait, check_align, passes_frees_on};
 use crate::size::Size;
 use crate::stream::Stream;
 

@@ -1,10 +1,8 @@
 //! Moves managed memory to the device ahead of its use. It changes when pages move, and nothing else.
 
-use crate::block::{Block, FreeError};
-use crate::device::Device;
-use crate::error::Result;
-use crate::range::Range;
-use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
+use crate::base::{Range, Result};
+use crate::driver::Device;
+use crate::resource::{Block, FreeError, Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 
 /// Queues the move of each new block to the device, on the allocating stream, so that the first kernel to use it

@@ -3,13 +3,9 @@
 //! A block is counted from after its allocation until before its free, so memory that passes from one thread to
 //! another is never counted twice in a peak.
 
-use crate::block::{Block, FreeError};
-use crate::device::Device;
-use crate::error::Result;
-use crate::fork::Process;
-use crate::lock::locked;
-use crate::lock::sync::Mutex;
-use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
+use crate::base::{Mutex, Process, Result, locked};
+use crate::driver::Device;
+use crate::resource::{Block, FreeError, Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 
 /// Counts what passes through it, exactly, on any number of streams and threads.

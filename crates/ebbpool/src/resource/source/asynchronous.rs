@@ -7,14 +7,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::frees::{Fence, Frees};
-use super::ledger::{Ledger, Request, Taken};
-use crate::backend::{Driver, DriverPool, RawStream, StreamId};
-use crate::block::{Block, FreeError};
-use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::range::Range;
+use super::live_blocks::{LiveBlocks, Request, Taken};
+use crate::base::{Error, Range, Result};
+use crate::driver::{Device, Driver, DriverPool, RawStream, StreamId};
 use crate::resource::interface::wait_and_free;
-use crate::resource::{After, Resource, Trimmed, Wait};
+use crate::resource::{After, Block, FreeError, Resource, Trimmed, Wait};
 use crate::stream::Stream;
 
 /// Device memory from the allocator behind `cudaMallocAsync`, in a driver pool of its own.
@@ -24,7 +21,7 @@ use crate::stream::Stream;
 /// It shares a fault of driver 580 with `cudaMallocAsync` itself. If you use it on the legacy stream, or make that stream
 /// wait for one that has used it, synchronize each thread's per-thread stream before the thread exits.
 pub struct Async {
-    ledger: Ledger<Receipt>,
+    live_blocks: LiveBlocks<Receipt>,
     pool: DriverPool,
     frees: Frees,
     /// For frees that need no stream of the caller's. The legacy stream would wait for others, and is shut during some captures.
@@ -41,8 +38,8 @@ struct Receipt {
 impl Async {
     /// A source with a new, empty driver pool. A GPU that has no such pools is [`Error::Unavailable`].
     pub fn new(device: &Device) -> Result<Self> {
-        let (ledger, stream) = (Ledger::new(device, true)?, Stream::new(device)?);
-        Ok(Self { ledger, pool: device.driver().create_pool()?, frees: Frees::new(device), stream })
+        let (live_blocks, stream) = (LiveBlocks::new(device, true)?, Stream::new(device)?);
+        Ok(Self { live_blocks, pool: device.driver().create_pool()?, frees: Frees::new(device), stream })
     }
 
     /// The memory that the driver says its pool holds, live and free.
@@ -52,20 +49,20 @@ impl Async {
     }
 
     fn driver(&self) -> &dyn Driver {
-        self.ledger.device.driver()
+        self.live_blocks.device.driver()
     }
 
     fn take(&self, request: Request, stream: RawStream) -> Result<Taken<Receipt>> {
-        if request.padded() > self.ledger.device.capacity() {
-            return Err(self.ledger.refusal(request.size));
+        if request.padded() > self.live_blocks.device.capacity() {
+            return Err(self.live_blocks.refusal(request.size));
         }
-        let (id, fence) = (self.driver().identify(stream)?, Fence::new(&self.ledger.device)?);
+        let (id, fence) = (self.driver().identify(stream)?, Fence::new(&self.live_blocks.device)?);
         let range = self.driver().allocate_from(&self.pool, request.padded(), stream)?;
         let receipt = Receipt { range, stream: id, fence };
         if let Err(error) = self.driver().record(receipt.fence.event(), stream) {
             // On the allocating stream, this needs no fence.
             if self.give_back(&receipt, stream).is_err() {
-                self.ledger.keep_stray(receipt);
+                self.live_blocks.keep_stray(receipt);
             }
             return Err(error);
         }
@@ -98,22 +95,22 @@ impl Async {
             if margin >= keep {
                 break;
             }
-            margin = (2 * margin).max(self.ledger.device.page_size());
+            margin = (2 * margin).max(self.live_blocks.device.page_size());
         }
         Ok(held)
     }
 }
 
 // SAFETY: the driver's pool keeps allocations apart, and orders each after the free that it reuses. That free
-// follows the allocation before it, and so all earlier users. The ledger turns other resources' blocks away.
+// follows the allocation before it, and so all earlier users. The live_blocks turns other resources' blocks away.
 unsafe impl Resource for Async {
     fn device(&self) -> &Device {
-        &self.ledger.device
+        &self.live_blocks.device
     }
 
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
         let mut result =
-            self.ledger.allocate(size, align, stream, |request| self.take(request, stream.driver_stream()));
+            self.live_blocks.allocate(size, align, stream, |request| self.take(request, stream.driver_stream()));
         if let Err(Error::OutOfMemory(lack)) = &mut result {
             lack.held_bytes = self.held_bytes().unwrap_or(lack.held_bytes);
         }
@@ -121,7 +118,7 @@ unsafe impl Resource for Async {
     }
 
     fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        self.ledger.free(block, stream, |receipt| self.give_back(receipt, stream.driver_stream()))
+        self.live_blocks.free(block, stream, |receipt| self.give_back(receipt, stream.driver_stream()))
     }
 
     /// A buffer with no lasting stream comes here with the legacy one, which its owner may never have used. Once that has
@@ -135,13 +132,13 @@ unsafe impl Resource for Async {
     fn trim_with(&self, keep: u64, wait: Wait) -> Result<Trimmed> {
         let before = self.held_bytes()?;
         if wait == Wait::Yes {
-            self.ledger.retry_strays(|receipt| self.give_back_idle(receipt));
+            self.live_blocks.retry_strays(|receipt| self.give_back_idle(receipt));
         }
         let (mut pending, mut held) = (self.frees.settle(Wait::No)?, self.shrink(keep)?);
         if wait == Wait::Yes && held > keep {
             (pending, held) = (self.frees.settle(Wait::Yes)?, self.shrink(keep)?);
         }
-        let totals = self.ledger.totals();
+        let totals = self.live_blocks.totals();
         let pending_bytes = pending.min(held.saturating_sub(totals.held));
         // Free memory is known to be pinned only if the driver was asked for it.
         let pinned_bytes = if held > keep { held.saturating_sub(totals.live + pending_bytes) } else { 0 };
@@ -151,7 +148,7 @@ unsafe impl Resource for Async {
 
 impl Drop for Async {
     fn drop(&mut self) {
-        let Ok(left) = self.ledger.close() else { return };
+        let Ok(left) = self.live_blocks.close() else { return };
         let failures = left.iter().filter(|receipt| self.give_back_idle(receipt).is_err()).count();
         // So that the memory is back when this returns. Failing that, the driver releases it after the frees.
         let _ = self.frees.settle(Wait::Yes);
@@ -164,6 +161,6 @@ impl Drop for Async {
 
 impl fmt::Debug for Async {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.ledger.describe("Async", f)
+        self.live_blocks.describe("Async", f)
     }
 }

@@ -2,11 +2,10 @@
 
 use std::fmt;
 
-use super::ledger::{Ledger, Request, Taken};
-use crate::block::{ADDRESS_BITS, ADDRESS_MASK, Block, FreeError};
-use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::resource::{Resource, Trimmed, Wait};
+use super::live_blocks::{LiveBlocks, Request, Taken};
+use crate::base::{Error, Result};
+use crate::driver::Device;
+use crate::resource::{ADDRESS_BITS, ADDRESS_MASK, Block, FreeError, Resource, Trimmed, Wait};
 use crate::stream::Stream;
 
 type Callback<T> = Box<dyn Fn(u64, u64, &Stream) -> Result<T> + Send + Sync>;
@@ -33,7 +32,7 @@ type Callback<T> = Box<dyn Fn(u64, u64, &Stream) -> Result<T> + Send + Sync>;
 /// ```
 pub struct Callbacks {
     /// A receipt is an address and a size.
-    ledger: Ledger<(u64, u64)>,
+    live_blocks: LiveBlocks<(u64, u64)>,
     allocate: Callback<u64>,
     free: Callback<()>,
 }
@@ -55,16 +54,16 @@ impl Callbacks {
         allocate: impl Fn(u64, u64, &Stream) -> Result<u64> + Send + Sync + 'static,
         free: impl Fn(u64, u64, &Stream) -> Result<()> + Send + Sync + 'static,
     ) -> Result<Self> {
-        Ok(Self { ledger: Ledger::new(device, true)?, allocate: Box::new(allocate), free: Box::new(free) })
+        Ok(Self { live_blocks: LiveBlocks::new(device, true)?, allocate: Box::new(allocate), free: Box::new(free) })
     }
 
     fn take(&self, Request { size, align }: Request, stream: &Stream) -> Result<Taken<(u64, u64)>> {
         let address = match (self.allocate)(size, align, stream) {
-            Ok(0) => return Err(self.ledger.refusal(size)),
+            Ok(0) => return Err(self.live_blocks.refusal(size)),
             Ok(address) => address,
             Err(Error::OutOfMemory(mut lack)) => {
                 // The function may know of more memory than this source has had from it, or of none.
-                let totals = self.ledger.totals();
+                let totals = self.live_blocks.totals();
                 lack.live_bytes = lack.live_bytes.max(totals.live);
                 lack.held_bytes = lack.held_bytes.max(totals.held);
                 lack.requested_bytes = size;
@@ -76,7 +75,7 @@ impl Callbacks {
             return Ok(Taken { address, held: size, receipt: (address, size) });
         }
         if (self.free)(address, size, stream).is_err() {
-            self.ledger.keep_stray((address, size));
+            self.live_blocks.keep_stray((address, size));
         }
         Err(Error::InvalidArgument(format!(
             "the allocate callback gave {address:#x} for {size} bytes: \
@@ -85,19 +84,19 @@ impl Callbacks {
     }
 }
 
-// SAFETY: the promise made to `new` covers validity and order, `take` checks the alignment, and the ledger turns
+// SAFETY: the promise made to `new` covers validity and order, `take` checks the alignment, and the live_blocks turns
 // other resources' blocks away.
 unsafe impl Resource for Callbacks {
     fn device(&self) -> &Device {
-        &self.ledger.device
+        &self.live_blocks.device
     }
 
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
-        self.ledger.allocate(size, align, stream, |request| self.take(request, stream))
+        self.live_blocks.allocate(size, align, stream, |request| self.take(request, stream))
     }
 
     fn free(&self, block: Block, stream: &Stream) -> Result<(), FreeError> {
-        self.ledger.free(block, stream, |&(address, size)| (self.free)(address, size, stream))
+        self.live_blocks.free(block, stream, |&(address, size)| (self.free)(address, size, stream))
     }
 
     fn trim_with(&self, _: u64, _: Wait) -> Result<Trimmed> {
@@ -107,8 +106,8 @@ unsafe impl Resource for Callbacks {
 
 impl Drop for Callbacks {
     fn drop(&mut self) {
-        let stream = Stream::legacy(&self.ledger.device);
-        for (address, size) in self.ledger.close().unwrap_or_default() {
+        let stream = Stream::legacy(&self.live_blocks.device);
+        for (address, size) in self.live_blocks.close().unwrap_or_default() {
             // There is nobody left to tell of a failure.
             let _ = (self.free)(address, size, &stream);
         }
@@ -117,6 +116,6 @@ impl Drop for Callbacks {
 
 impl fmt::Debug for Callbacks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.ledger.describe("Callbacks", f)
+        self.live_blocks.describe("Callbacks", f)
     }
 }

@@ -6,11 +6,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::backend::{Await, Event, RawStream, StreamId};
-use crate::device::Device;
-use crate::error::Result;
-use crate::lock::locked;
-use crate::lock::sync::Mutex;
+use crate::base::{Mutex, Result, locked};
+use crate::driver::{Await, Device, Event, RawStream, StreamId};
 use crate::resource::Wait;
 
 /// With fewer streams than this, only a trim looks for fences that have passed.

@@ -1,9 +1,8 @@
 //! Managed memory, one driver allocation for each block.
 
-use super::whole::{Whole, whole_source};
-use crate::backend::Kind;
-use crate::device::Device;
-use crate::error::Result;
+use super::plain::{PlainSource, plain_source};
+use crate::base::Result;
+use crate::driver::{Device, Kind};
 
 /// Memory from `cuMemAllocManaged`, which moves to whichever of the host and the device uses it.
 ///
@@ -12,13 +11,13 @@ use crate::error::Result;
 /// touched can still add up to more: [`Prefetch`](crate::adaptor::Prefetch) moves them there early.
 ///
 /// A free blocks until its stream has finished, and the driver then waits for the rest of the device.
-pub struct Managed(Whole);
+pub struct Managed(PlainSource);
 
 impl Managed {
     /// A source of managed memory for `device`. On a GPU that has none, its allocations fail.
     pub fn new(device: &Device) -> Result<Self> {
-        Whole::new(device, Kind::Managed).map(Self)
+        PlainSource::new(device, Kind::Managed).map(Self)
     }
 }
 
-whole_source!(Managed);
+plain_source!(Managed);

@@ -19,11 +19,11 @@ mod asynchronous;
 mod callbacks;
 mod cuda;
 mod frees;
-mod ledger;
+mod live_blocks;
 mod managed;
 mod pinned;
+mod plain;
 mod system;
-mod whole;
 
 pub use asynchronous::Async;
 pub use callbacks::Callbacks;

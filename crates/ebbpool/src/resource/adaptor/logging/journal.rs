@@ -12,10 +12,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, PoisonError};
 
 use super::row::{HEADER, Row};
-use crate::backend::thread_number;
-use crate::error::{Error, Result};
-use crate::lock::locked;
-use crate::lock::sync::{Condvar, Mutex, MutexGuard};
+use crate::base::{Condvar, Error, Mutex, MutexGuard, Result, locked, thread_number};
 
 /// With this many rows queued behind a slow writer, threads wait for it.
 const BACKLOG: usize = 1 << 14;

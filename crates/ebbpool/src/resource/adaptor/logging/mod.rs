@@ -10,12 +10,10 @@ use std::cell::Cell;
 use std::io::Write;
 use std::mem::ManuallyDrop;
 
-use crate::block::{Block, FreeError};
-use crate::device::Device;
-use crate::error::Result;
-use crate::fork::Process;
+use crate::base::{Process, Result};
+use crate::driver::Device;
 use crate::resource::adaptor::Finally;
-use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
+use crate::resource::{Block, FreeError, Resource, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 use journal::Journal;
 use row::Row;

@@ -2,9 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::backend::thread_number;
-use crate::block::Block;
-use crate::error::Result;
+use crate::base::{Result, thread_number};
+use crate::resource::Block;
 
 /// The first line of a log.
 pub const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream\n";

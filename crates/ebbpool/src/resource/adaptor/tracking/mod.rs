@@ -10,13 +10,9 @@ use std::fmt::Write;
 use std::mem;
 use std::sync::Arc;
 
-use crate::block::{Block, FreeError, Issuer};
-use crate::device::Device;
-use crate::error::Result;
-use crate::lock::locked;
-use crate::lock::sync::Mutex;
-use crate::resource::{Resource, Trimmed, Wait, passes_frees_on};
-use crate::size::Bytes;
+use crate::base::{Bytes, Mutex, Result, locked};
+use crate::driver::Device;
+use crate::resource::{Block, FreeError, Resource, ResourceId, Trimmed, Wait, passes_frees_on};
 use crate::stream::Stream;
 pub use table::LiveBlock;
 use table::{Entry, Table};
@@ -50,7 +46,7 @@ wraps_upstream!(Tracking, backtraces);
 impl<R: Resource> Tracking<R> {
     /// Tracks without backtraces.
     pub fn new(upstream: R) -> Result<Self> {
-        Ok(Self { upstream, table: Mutex::new(Table::new(Issuer::new()?)), backtraces: false })
+        Ok(Self { upstream, table: Mutex::new(Table::new(ResourceId::new()?)), backtraces: false })
     }
 
     /// Whether to keep a backtrace of each allocation, which is slow. `RUST_BACKTRACE` has no say in it.
@@ -102,7 +98,7 @@ impl<R: Resource> Tracking<R> {
         relocate: impl FnOnce(&mut [Block]) -> Result<T>,
     ) -> Result<T> {
         self.device().process().check()?;
-        let mut loan = Loan { table: &self.table, lenders: Vec::new(), real: Vec::new() };
+        let mut loan = PooledEvent { table: &self.table, lenders: Vec::new(), real: Vec::new() };
         for block in blocks {
             let mut entry = locked(&self.table).take(block)?;
             loan.real.push(mem::replace(entry.as_mut().map_or(block, |entry| &mut entry.real), Block::empty()));
@@ -114,13 +110,13 @@ impl<R: Resource> Tracking<R> {
 
 /// Real blocks that are out of the table. At its end each stand-in is made anew from whatever block is in its
 /// place, so that none outlasts its memory even if the borrower swapped them.
-struct Loan<'t, 'b> {
+struct PooledEvent<'t, 'b> {
     table: &'t Mutex<Table>,
     lenders: Vec<(&'b mut Block, Option<Entry>)>,
     real: Vec<Block>,
 }
 
-impl Drop for Loan<'_, '_> {
+impl Drop for PooledEvent<'_, '_> {
     fn drop(&mut self) {
         let mut table = locked(self.table);
         for ((block, entry), real) in self.lenders.drain(..).zip(self.real.drain(..)) {

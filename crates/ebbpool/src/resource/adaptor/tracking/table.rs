@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::block::{Block, Issuer};
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
+use crate::resource::{Block, ResourceId};
 
 /// How many frees are remembered, to tell a double free by address from a foreign one.
 const REMEMBERED: usize = 4096;
@@ -54,14 +54,14 @@ impl Entry {
     }
 
     /// Whether `block`, which has this entry's address, stands for it.
-    fn is(&self, block: &Block, issuer: Issuer) -> bool {
-        let is_its_own = block.issuer == issuer && block.ticket == self.serial as u32;
-        block.size() == self.real.size() && (is_its_own || block.issuer == Issuer::ANYONE)
+    fn is(&self, block: &Block, resource_id: ResourceId) -> bool {
+        let is_its_own = block.resource_id == resource_id && block.index == self.serial as u32;
+        block.size() == self.real.size() && (is_its_own || block.resource_id == ResourceId::ANYONE)
     }
 }
 
 pub(super) struct Table {
-    issuer: Issuer,
+    resource_id: ResourceId,
     live: FxHashMap<u64, Entry>,
     serials: u64,
     /// A ring of the addresses last taken out.
@@ -70,8 +70,8 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub fn new(issuer: Issuer) -> Self {
-        Self { issuer, live: FxHashMap::default(), serials: 0, gone: vec![0; REMEMBERED].into(), next_gone: 0 }
+    pub fn new(resource_id: ResourceId) -> Self {
+        Self { resource_id, live: FxHashMap::default(), serials: 0, gone: vec![0; REMEMBERED].into(), next_gone: 0 }
     }
 
     pub fn next_serial(&mut self) -> u64 {
@@ -84,7 +84,7 @@ impl Table {
         if entry.real.size() == 0 {
             return entry.real;
         }
-        let block = self.issuer.issue(entry.real.address(), entry.real.size(), entry.serial as u32);
+        let block = self.resource_id.issue(entry.real.address(), entry.real.size(), entry.serial as u32);
         self.live.insert(block.address(), entry);
         block
     }
@@ -92,7 +92,7 @@ impl Table {
     /// Takes out the entry that `block` stands for. An empty block has none.
     pub fn take(&mut self, block: &Block) -> Result<Option<Entry>> {
         match self.live.entry(block.address()) {
-            hash_map::Entry::Occupied(found) if found.get().is(block, self.issuer) => {
+            hash_map::Entry::Occupied(found) if found.get().is(block, self.resource_id) => {
                 self.gone[self.next_gone] = block.address();
                 self.next_gone = (self.next_gone + 1) % REMEMBERED;
                 Ok(Some(found.remove()))
@@ -105,7 +105,7 @@ impl Table {
     /// The entry that `block` stands for. An empty block has none.
     pub fn find(&mut self, block: &Block) -> Result<Option<&mut Entry>> {
         match self.live.get(&block.address()) {
-            Some(entry) if entry.is(block, self.issuer) => Ok(self.live.get_mut(&block.address())),
+            Some(entry) if entry.is(block, self.resource_id) => Ok(self.live.get_mut(&block.address())),
             None if block.size() == 0 => Ok(None),
             _ => Err(self.fault(block)),
         }
@@ -117,11 +117,13 @@ impl Table {
 
     #[cold]
     fn fault(&self, block: &Block) -> Error {
-        let (address, is_raw) = (block.address(), block.issuer == Issuer::ANYONE);
+        let (address, is_raw) = (block.address(), block.resource_id == ResourceId::ANYONE);
         let holds = |entry: &&Entry| address.wrapping_sub(entry.real.address()) < entry.real.size();
         let was_freed = !is_raw || (address != 0 && self.gone.contains(&address));
         let why = match self.entries().find(holds).map(Entry::describe) {
-            _ if !is_raw && block.issuer != self.issuer => "came from another pool or resource: free it there".into(),
+            _ if !is_raw && block.resource_id != self.resource_id => {
+                "came from another pool or resource: free it there".into()
+            }
             Some(live) if is_raw && live.address == address => {
                 format!("has the wrong size: the live block is {live}. Give the size that was allocated")
             }

@@ -1,0 +1,209 @@
+//! The metadata beside that of a simulated device.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::*;
+use crate::base::Error;
+use crate::sim::{Call, Outcome, Sim, Usage};
+use crate::stream::Stream;
+
+const PAGE: u64 = 2 << 20;
+const GIB: u64 = 1 << 30;
+
+struct Rig {
+    sim: Sim,
+    vmm: Vmm,
+}
+
+impl Rig {
+    fn new(most: u64) -> Self {
+        let sim = Sim::new(GIB);
+        Self { vmm: Vmm::new(Arc::new(CountedDriver::new(sim.device())), most, false), sim }
+    }
+
+    /// The primary of a new handle.
+    fn grow(&mut self, pages: u64) -> Range {
+        self.vmm.add_handle(Zone::Large, pages * PAGE).unwrap()
+    }
+
+    fn alias(&mut self, sources: &[Range]) -> (AliasId, Range) {
+        self.vmm.map_alias(sources, PAGE).unwrap()
+    }
+
+    fn unmap(&mut self, (id, alias): (AliasId, Range)) {
+        // SAFETY: no work is queued.
+        unsafe { self.vmm.unmap_alias(id, alias) }
+    }
+
+    /// Releases a handle, and returns the aliases that this broken.
+    fn release(&mut self, primary: Range) -> Vec<AliasId> {
+        let mut broken = Vec::new();
+        let mut old = self.vmm.begin_release(primary, &mut broken);
+        // SAFETY: no work is queued.
+        let _ = unsafe { handles::release(&self.vmm.driver, &mut old) };
+        assert!(self.vmm.commit_release(old));
+        broken
+    }
+
+    /// Keeps the first page of a handle.
+    fn split(&mut self, primary: Range) -> Result<Vec<AliasId>> {
+        let stream = Stream::new(&self.sim.device()).unwrap();
+        // SAFETY: no work is queued.
+        unsafe { self.vmm.split(primary, &[Range::new(primary.at, PAGE)], stream.driver_stream()) }
+    }
+
+    /// Makes every call of each kind fail, after the given number of them.
+    fn refuse<const N: usize>(&self, calls: [(Call, usize); N]) {
+        let seen = calls.map(|_| AtomicUsize::new(0));
+        self.sim.intercept(move |call| match calls.iter().zip(&seen).find(|((kind, _), _)| *kind == call) {
+            Some(((_, spared), seen)) if seen.fetch_add(1, Relaxed) >= *spared => Outcome::Fail,
+            _ => Outcome::Proceed,
+        });
+    }
+
+    fn is_mapped(&self, address: u64) -> bool {
+        self.sim.can_access(&self.sim, address)
+    }
+
+    /// Checks that the metadata lists exactly what the device has, and that all of it then goes back.
+    fn finish(mut self) {
+        self.refuse([]);
+        self.vmm.retry_pending().unwrap();
+        let (vmm, usage) = (&self.vmm, self.sim.usage());
+        let shown = vmm.handles.iter().flat_map(|(&primary, of)| of.aliased_at.iter().map(move |&at| (at, primary)));
+        let mut shown: Vec<_> = shown.collect();
+        shown.sort_unstable();
+        assert_eq!(shown, vmm.alias_mappings.iter().map(|(&at, &(primary, _))| (at, primary)).collect::<Vec<_>>());
+        assert_eq!((usage.held_bytes, usage.mappings), (vmm.held(), vmm.handles.len() + shown.len()));
+        // SAFETY: no work is queued.
+        unsafe { self.vmm.clear() };
+        assert_eq!((self.sim.usage(), self.sim.violations()), (Usage::default(), Vec::new()));
+    }
+}
+
+#[test]
+fn blocks_and_aliases_each_reserve_twice_the_most_that_can_be_held() {
+    for zone in [Zone::Large, Zone::Aliases] {
+        let mut rig = Rig::new(GIB);
+        let first = rig.vmm.find_room(zone, PAGE, PAGE).unwrap();
+        assert_eq!(rig.vmm.room_at(zone, first.at), 2 * GIB);
+        rig.finish();
+    }
+}
+
+#[test]
+fn where_addresses_are_scarce_a_region_shrinks_by_quarters_until_it_fits() {
+    // The device has just under 2^47 addresses.
+    let mut rig = Rig::new(1 << 48);
+    let primary = rig.grow(1);
+    assert_eq!(rig.vmm.room_at(Zone::Large, primary.end), (1 << 45) - PAGE);
+    rig.finish();
+}
+
+#[test]
+fn an_address_inside_an_alias_leads_to_the_same_byte_at_its_primary_address() {
+    let mut rig = Rig::new(GIB);
+    let [low, high] = [2, 1].map(|pages| rig.grow(pages));
+    let (_, alias) = rig.alias(&[high, low]);
+    let sources = rig.vmm.primary_ranges(Range::new(alias.at + 256, PAGE + 512));
+    assert_eq!(sources, [Range::new(low.at, 768), Range::new(high.at + 256, PAGE - 256)]);
+    assert_eq!(rig.vmm.primary_ranges(low), [low]);
+    rig.finish();
+}
+
+#[test]
+fn an_unmapped_alias_leaves_nothing_in_the_metadata() {
+    let mut rig = Rig::new(GIB);
+    let primary = rig.grow(1);
+    let [gone, _stays] = [(); 2].map(|()| rig.alias(&[primary]));
+    rig.unmap(gone);
+    assert_eq!(rig.sim.usage().mappings, 2);
+    rig.finish();
+}
+
+#[test]
+fn releasing_a_handle_breaks_just_the_aliases_that_show_it() {
+    let mut rig = Rig::new(GIB);
+    let [a, b] = [1, 1].map(|pages| rig.grow(pages));
+    let [(both, _), (only_a, _), _] = [&[b, a][..], &[a], &[b]].map(|sources| rig.alias(sources));
+    assert_eq!(rig.release(a), [both, only_a]);
+    rig.finish();
+}
+
+#[test]
+fn unmapping_a_broken_alias_spares_the_alias_that_took_over_its_addresses() {
+    let mut rig = Rig::new(GIB);
+    let [a, b] = [1, 1].map(|pages| rig.grow(pages));
+    let old = rig.alias(&[a]);
+    rig.release(a);
+    let (_, new) = rig.alias(&[b]);
+    assert_eq!(new, old.1);
+    rig.unmap(old);
+    assert!(rig.is_mapped(new.at));
+    rig.finish();
+}
+
+#[test]
+fn sharing_with_a_peer_again_makes_no_call() {
+    let mut rig = Rig::new(GIB);
+    let (primary, peer) = (rig.grow(1), rig.sim.new_peer(GIB));
+    let id = peer.device().driver().as_peer();
+    rig.vmm.share_with(id).unwrap();
+    rig.refuse([(Call::Grant, 0)]);
+    rig.vmm.share_with(id).unwrap();
+    assert!(rig.sim.can_access(&peer, primary.at));
+    rig.finish();
+}
+
+#[test]
+fn a_refused_release_is_not_damage() {
+    let mut rig = Rig::new(GIB);
+    let primary = rig.grow(1);
+    rig.refuse([(Call::Release, 0)]);
+    rig.release(primary);
+    assert!(matches!(rig.vmm.retry_pending(), Err(Error::Driver(_))));
+    assert_eq!((rig.vmm.held(), rig.vmm.unreleased()), (PAGE, PAGE));
+    rig.vmm.repair().unwrap();
+    rig.finish();
+}
+
+#[test]
+fn no_split_starts_while_a_refused_operation_would_hold_up_its_undoing() {
+    let mut rig = Rig::new(GIB);
+    let [gone, primary] = [1, 2].map(|pages| rig.grow(pages));
+    rig.refuse([(Call::Release, 0), (Call::Map, 1)]);
+    rig.release(gone);
+    assert!(matches!(rig.split(primary), Err(Error::Driver(_))));
+    assert!(rig.is_mapped(primary.at));
+    rig.finish();
+}
+
+/// A handle that a split has unmapped, and that the driver will not map again.
+fn needing_repair() -> (Rig, Range) {
+    let mut rig = Rig::new(GIB);
+    let primary = rig.grow(2);
+    rig.refuse([(Call::Map, 1)]);
+    assert!(matches!(rig.split(primary), Err(Error::Damaged(_))));
+    assert!(!rig.is_mapped(primary.at));
+    (rig, primary)
+}
+
+#[test]
+fn a_repair_succeeds_once_live_memory_is_mapped_even_if_scratch_cannot_go_back() {
+    let (mut rig, primary) = needing_repair();
+    rig.refuse([(Call::Release, 0)]);
+    rig.vmm.repair().unwrap();
+    assert!(rig.is_mapped(primary.at));
+    assert_eq!(rig.vmm.unreleased(), PAGE);
+    rig.finish();
+}
+
+#[test]
+fn clearing_pages_that_are_beyond_repair_leaves_them_as_they_are() {
+    let (mut rig, _) = needing_repair();
+    let before = rig.sim.usage();
+    // SAFETY: no work is queued.
+    unsafe { rig.vmm.clear() };
+    assert_eq!(rig.sim.usage(), before);
+    rig.finish();
+}

@@ -1,0 +1,15 @@
+//! Decisions, as pure functions of sizes, counts and times. Nothing here has a lock, a driver or a clock.
+
+mod budget;
+mod config;
+pub(crate) mod decay;
+pub(crate) mod defrag;
+mod gc_pacing;
+mod request;
+pub(crate) mod stitch;
+
+pub(crate) use budget::{RemapBudget, TokenBucket};
+pub(crate) use config::Config;
+pub use decay::Release;
+pub(crate) use gc_pacing::Pacer;
+pub(crate) use request::{CLIENT_ALIGN, Class, MAX_SIZE, Request};

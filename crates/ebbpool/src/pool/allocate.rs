@@ -1,0 +1,81 @@
+//! The slow path of an allocation, from its checks to the out-of-memory error.
+
+use super::state::PoolInner;
+use super::{graphs, inspect, pending, pressure, search};
+use crate::base::{Error, OutOfMemory, Result};
+use crate::gc::{Collection, hooks};
+use crate::policy::Request;
+use crate::resource::{Block, check_align};
+use crate::stream::{Activity, Running, Stream, identity};
+
+/// How often a request collects again because other threads took what it freed.
+const ROUNDS: usize = 16;
+
+#[inline(always)]
+pub(super) fn allocate(pool: &PoolInner, size: u64, align: u64, stream: &Stream) -> Result<Block> {
+    pool.device().process().check()?;
+    let Some(request) = Request::new(size, check_align(align)?) else {
+        return if size == 0 { Ok(Block::empty()) } else { Err(inspect::oversize_error(pool, size)) };
+    };
+    let on = match identity::inspect(pool.driver(), stream)? {
+        Activity::Running(on) => on,
+        Activity::Capturing(capture) => return graphs::allocate(pool, None, Some(capture), request, stream),
+    };
+    let arena = pool.arenas().find(on).filter(|arena| !arena.is_over_threshold(request)).or_else(|| {
+        pressure::check(pool, size, on);
+        pool.arenas().find(on)
+    });
+    let from_arena = arena.filter(|arena| !arena.is_over_quota(request)).and_then(|mut arena| {
+        let placed = arena.heap().take(request).or_else(|| arena.heap().take_in_alias(request))?;
+        Some(arena.issue(placed, request))
+    });
+    from_arena.map_or_else(|| find_or_collect(pool, request, on), Ok).inspect(|_| pool.hooks().note_allocation())
+}
+
+/// A search, and while that finds no memory: the memory of finished graphs, a quick collection, a full one, and each
+/// callback, with another search after each.
+#[cold]
+fn find_or_collect(pool: &PoolInner, request: Request, on: Running<'_>) -> Result<Block> {
+    let find = || search::find_block(pool, request, on);
+    let mut outcome = find();
+    // A finalizer could end a capture.
+    if oom(&outcome).is_none() || pool.device().captures().is_announced() {
+        return outcome.inspect_err(|error| inspect::count_failure(pool, error));
+    }
+    if pending::reap_graphs(pool.lock().parts()) {
+        outcome = find();
+    }
+    for _ in 0..ROUNDS {
+        let Some(before) = oom(&outcome).and_then(|_| allocations_if_collectable(pool, request)) else { break };
+        for collection in [Collection::Quick, Collection::Full] {
+            let Some(collecting) = oom(&outcome).and_then(|_| pool.hooks().begin(collection)) else { break };
+            if collecting.waited() {
+                outcome = find();
+            }
+            if oom(&outcome).is_some() {
+                pressure::collect(pool, &collecting, collection);
+                outcome = find();
+            }
+        }
+        if oom(&outcome).is_none() || allocations_if_collectable(pool, request) == Some(before) {
+            break;
+        }
+    }
+    for callback in oom(&outcome).map(|_| pool.hooks().callbacks()).unwrap_or_default() {
+        let Some(error) = oom(&outcome) else { break };
+        hooks::run(|| callback(error));
+        outcome = find();
+    }
+    outcome.inspect_err(|error| inspect::count_failure(pool, error))
+}
+
+/// The number of allocations so far, other than by hooks, unless no collection could make room for `request`.
+fn allocations_if_collectable(pool: &PoolInner, request: Request) -> Option<u64> {
+    let mut guard = pool.lock();
+    let could_help = request.size <= guard.parts().config.hard_limit && pool.hooks().has_collector();
+    could_help.then(|| inspect::stats(guard.parts()).allocations.wrapping_sub(pool.hooks().own_allocations()))
+}
+
+fn oom(outcome: &Result<Block>) -> Option<&OutOfMemory> {
+    if let Err(Error::OutOfMemory(error)) = outcome { Some(error) } else { None }
+}

@@ -1,0 +1,266 @@
+//! The ways to place a request that its arena could not serve: in a range from the central free list, in ranges joined
+//! together, in new pages, or in an alias. Each returns a block, or leaves all memory as usable as it was.
+
+use std::time::Duration;
+
+use super::state::State;
+use crate::arena::{AliasSlice, ArenaGuard};
+use crate::backing::{Backing, GrowthPlan};
+use crate::base::{Error, Range, Result, range};
+use crate::central::{Batch, CentralFreeList, Demand, RangeFilter, RetiredAliases};
+use crate::driver::RawStream;
+use crate::policy::stitch::Run;
+use crate::policy::{CLIENT_ALIGN, Class, Config, Request, stitch};
+use crate::resource::Block;
+use crate::stream::{Fence, OwnerId};
+use crate::tlsf::MIN_ALIGN;
+use crate::tuning::IDLE_ALIASES;
+
+/// Why a search ended early. All but the last two ask for something that needs the lock to be let go.
+pub(super) enum Stop {
+    AddChunk(GrowthPlan),
+    /// Free chunks are to go back upstream, to make room for a longer one.
+    ReleaseChunks,
+    /// The host is to wait for these fences, as the pool cannot grow.
+    Wait(Vec<Fence>),
+    /// The host is to give these fences so long, from the request's first such wait, before the pool grows.
+    BriefWait(Vec<Fence>, Duration),
+    /// Live bytes alone would pass a limit.
+    OverLimit,
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// A block, or `None` if this way has none.
+pub(super) type Found = Result<Option<Block>, Stop>;
+
+/// A request, with who makes it and the terms that it is served on.
+#[derive(Clone, Copy)]
+pub(super) struct Order {
+    pub request: Request,
+    pub owner: OwnerId,
+    pub stream: RawStream,
+    /// The pool's, under the limit of the owner's client.
+    pub config: Config,
+    /// Demand, with this request.
+    pub demand: u64,
+}
+
+/// It keeps the requester's arena locked, so that the free ranges that it has listed stay free.
+pub(super) struct Placer<'a> {
+    order: Order,
+    arena: ArenaGuard<'a>,
+    free_list: &'a mut CentralFreeList,
+    backing: &'a mut Backing,
+    retired: &'a mut RetiredAliases,
+    demand: &'a mut Demand,
+}
+
+impl<'a> Placer<'a> {
+    pub fn new(State { streams, free_list, backing, retired, demand, .. }: &'a mut State, order: Order) -> Self {
+        Self { order, arena: streams.arenas().lock(order.owner.slot()), free_list, backing, retired, demand }
+    }
+
+    /// Serves the request from the arena, or from one range of the central free list.
+    pub fn refill(&mut self, filter: RangeFilter) -> Found {
+        let request = self.order.request;
+        if let Some(placed) = self.arena.heap().take(request) {
+            return Ok(Some(self.arena.issue(placed, request)));
+        }
+        self.place_in(self.free_list.find(filter, request).as_slice())
+    }
+
+    /// As `refill`, or from neighbouring ranges that are listed apart.
+    pub fn coalesce(&mut self, filter: RangeFilter) -> Found {
+        let refilled = self.refill(filter)?;
+        if refilled.is_some() || self.free_list.ranges(filter).next().is_none() {
+            return Ok(refilled);
+        }
+        let runs = self.free_runs(filter);
+        self.place_in(&runs)
+    }
+
+    /// Extends a free range, or else uses new pages alone, if held memory stays within `ceiling`.
+    pub fn grow(&mut self, filter: RangeFilter, ceiling: u64) -> Found {
+        let (Order { request, config, demand, .. }, runs) = (self.order, self.free_runs(filter));
+        let whole = request.len.next_multiple_of(config.page);
+        let extension = |run: Range| {
+            let end = run.at.next_multiple_of(request.align) + request.len;
+            let need = end.saturating_sub(run.end).next_multiple_of(config.page);
+            (need <= whole && self.backing.room_at(request.class, run.end) >= need.max(1)).then_some((need, run))
+        };
+        let (need, run) = runs.into_iter().filter_map(extension).min().map_or((whole, None), |(n, run)| (n, Some(run)));
+        let step = config.growth_step(request, self.backing.held(), demand);
+        let room = self.backing.room_for(need, ceiling, config.headroom)?;
+        let Some(grown) = self.add_pages(run.map(|run| run.end), need, step, room)? else { return Ok(None) };
+        self.place_in(&[Range { end: grown.end, ..run.unwrap_or(grown) }])
+    }
+
+    /// Adds as many whole handles as there is room for under `ceiling`. It takes none from a device that is too full for
+    /// all of them, where the request may be about to fail.
+    pub fn grow_up_to(&mut self, ceiling: u64) -> Result<()> {
+        let Order { request, config, demand, .. } = self.order;
+        let handle = config.handle_len(request.class, demand);
+        let room = self.backing.room_for(handle, ceiling, config.headroom)?;
+        if room == self.backing.room_under(ceiling) {
+            self.add_pages(None, handle, room / handle * handle, room)?;
+        }
+        Ok(())
+    }
+
+    /// As `coalesce`, or from scattered ranges, mapped side by side in an alias.
+    pub fn remap(&mut self, filter: RangeFilter) -> Found {
+        self.try_remap(filter).map(Result::ok)
+    }
+
+    /// As `remap`, with new pages for what is missing, if that stays within `ceiling` and leaves `headroom` on the device.
+    pub fn grow_and_remap(&mut self, filter: RangeFilter, ceiling: u64, headroom: u64) -> Found {
+        loop {
+            let need = match self.try_remap(filter)? {
+                Ok(block) => return Ok(Some(block)),
+                Err(shortfall) => shortfall.next_multiple_of(self.order.config.page),
+            };
+            let room = self.backing.room_for(need, ceiling, headroom)?;
+            if self.add_pages(None, need, need, room)?.is_none() {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// The block, or the bytes by which the free ranges fall short.
+    fn try_remap(&mut self, filter: RangeFilter) -> Result<Result<Block, u64>, Stop> {
+        let (request, free) = (self.order.request, self.free_runs(filter));
+        if let Some(block) = self.place_in(&free)? {
+            return Ok(Ok(block));
+        }
+        let slice = match self.arena.heap().aliases().find(&free, request) {
+            Some(slice) => slice,
+            None => match self.plan(&free) {
+                Ok(pieces) => self.map_alias(&pieces)?,
+                Err(shortfall) => return Ok(Err(shortfall)),
+            },
+        };
+        let pieces = self.arena.heap().aliases().pieces(slice).to_vec();
+        self.move_to_arena(&pieces)?;
+        let placed = self.arena.heap().claim_slice(slice, request.class);
+        self.retired.take_from(&mut self.arena, IDLE_ALIASES, self.backing);
+        Ok(Ok(self.arena.issue(placed, request)))
+    }
+
+    /// The least of `filter` that would hold the request, oldest batch first. An older fence passes sooner, and a later one
+    /// may be behind work that waits for us.
+    pub fn fewest_waits(&mut self, filter: RangeFilter, remapping: bool) -> Option<RangeFilter> {
+        let most = filter.waits.min(self.free_list.pending_batches());
+        let filters: Vec<_> = (1..=most).map(|waits| RangeFilter { waits, ..filter }).collect();
+        filters.get(filters.partition_point(|&filter| !self.would_fit(filter, remapping))).copied()
+    }
+
+    /// Whether `coalesce`, or else `remap`, would find a block.
+    fn would_fit(&mut self, filter: RangeFilter, remapping: bool) -> bool {
+        let request = self.order.request;
+        let single = self.free_list.find(filter, request).and_then(|run| self.usable(run));
+        single.is_some_and(|run| run.len() >= request.padded()) && !remapping || {
+            let free = self.free_runs(filter);
+            free.iter().any(|run| run.place(request.len, request.align).is_some())
+                || remapping && self.plan(&free).is_ok()
+        }
+    }
+
+    /// The pieces of `free` to map side by side, or the bytes by which they fall short.
+    fn plan(&self, free: &[Range]) -> Result<Vec<Range>, u64> {
+        let run =
+            |&range: &Range| Run::new(range, self.backing.segment_at(range.at), self.backing.segment_at(range.end - 1));
+        stitch::plan(
+            free.iter().filter_map(run).collect(),
+            self.order.request.len,
+            self.order.request.align > MIN_ALIGN,
+        )
+    }
+
+    /// Maps the handles under `pieces` side by side, and returns the slice that shows just the pieces.
+    fn map_alias(&mut self, pieces: &[Range]) -> Result<AliasSlice> {
+        // First, so that a driver that keeps refusing is not asked for ever.
+        self.demand.count_remap();
+        let under = |address| self.backing.segment_at(address);
+        let sources: Vec<_> = pieces.iter().map(|p| Range { at: under(p.at).at, end: under(p.end - 1).end }).collect();
+        let offsets = Range::new(pieces[0].at - sources[0].at, self.order.request.len);
+        let alias = self.backing.map_alias(&sources, self.order.request.align)?;
+        Ok(self.arena.heap().aliases().add(alias, sources, offsets))
+    }
+
+    /// Grows by `need` bytes at least and by `step` if there is `room`, at `at` or anywhere.
+    fn add_pages(&mut self, at: Option<u64>, need: u64, step: u64, room: u64) -> Result<Option<Range>> {
+        let Order { request: Request { class, align, .. }, config, demand, .. } = self.order;
+        if need > room || room < config.page {
+            return Ok(None);
+        }
+        let vacant = at.map_or(u64::MAX, |at| self.backing.room_at(class, at));
+        let (len, handle_len) =
+            (need.max(step).min(config.whole_pages(room)).min(vacant), config.handle_len(class, demand));
+        let mut growth = self.backing.begin_growth(GrowthPlan { class, len, min_len: len, align, at, handle_len })?;
+        growth.run(None);
+        Ok(self.backing.commit_growth(growth)?.inspect(|&range| self.free_list.add(Batch::of(None, class, range))))
+    }
+
+    /// The arena's free ranges and the central ones that `filter` admits, merged and by address.
+    fn free_runs(&mut self, filter: RangeFilter) -> Vec<Range> {
+        let tlsf = self.arena.heap().tlsf(self.order.request.class);
+        let short_top = tlsf.top().filter(|top| top.len() < filter.min);
+        let own = tlsf.free_ranges(filter.min).map(Range::from).chain(short_top);
+        range::merged(own.chain(self.free_list.ranges(filter))).into_iter().filter_map(|run| self.usable(run)).collect()
+    }
+
+    /// The part of `run` that the arena may have. A client's has only aligned ranges, so the fast path aligns by itself.
+    fn usable(&self, run: Range) -> Option<Range> {
+        let align = if self.order.owner.is_client_arena() { CLIENT_ALIGN } else { MIN_ALIGN };
+        Range { at: run.at.next_multiple_of(align), end: run.end / align * align }.overlap(run)
+    }
+
+    /// Places the block in the lowest of the free `runs` that holds it. The arena gets more than the block, so that the next
+    /// request need not come here.
+    pub fn place_in(&mut self, runs: &[Range]) -> Found {
+        let Order { request, owner, config, .. } = self.order;
+        let usable = runs.iter().filter_map(|&run| self.usable(run));
+        let fits = usable.filter_map(|run| Some((run, run.place(request.len, request.align)?)));
+        let Some((run, block)) = fits.min() else { return Ok(None) };
+        let wanted = Range { end: run.end.min(block.end + config.refill_extra(request)), ..run };
+        let [needed, extra] = [block, wanted].map(|range| self.free_list.fences_over(&[range], owner));
+        // The extra memory is never worth a wait of its own.
+        let is_free_of_charge = extra.iter().all(|fence| needed.iter().any(|have| have.covers(fence)));
+        let taken = if is_free_of_charge && !self.arena.fences_every_free() { wanted } else { block };
+        if self.move_to_arena(&[taken])? && self.backing.room_at(request.class, taken.end) > 0 {
+            self.arena.heap().tlsf(request.class).set_frontier(taken.end);
+        }
+        let placed = self.arena.heap().claim(block, request.class);
+        Ok(Some(self.arena.issue(placed, request)))
+    }
+
+    /// Moves whatever the central free list has of `ranges` into the arena, and says whether there was any. The stream waits
+    /// for their fences first, so that its own later fences cover them. For a client, the host has to.
+    fn move_to_arena(&mut self, ranges: &[Range]) -> Result<bool, Stop> {
+        let Order { request: Request { class, .. }, owner, stream, .. } = self.order;
+        let (fences, mut ranges) = (self.free_list.fences_over(ranges, owner), ranges.to_vec());
+        if !fences.can_be_queued_for(owner) {
+            return Err(Stop::Wait(self.free_list.each_fence_over(&ranges, owner)));
+        }
+        fences.order_before(stream)?;
+        if !fences.is_empty() {
+            self.arena.mark(stream)?;
+            // Fragments left behind would never merge, and would keep their batches alive.
+            if class == Class::Small && !self.arena.fences_every_free() {
+                ranges.extend(self.free_list.covered_by(&fences, class, owner));
+            }
+        }
+        let (tlsf, mut any) = (self.arena.heap().tlsf(class), false);
+        self.free_list.remove(&ranges, |range| {
+            tlsf.insert(range);
+            any = true;
+        });
+        Ok(any)
+    }
+}

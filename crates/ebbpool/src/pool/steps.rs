@@ -1,0 +1,340 @@
+//! The order in which the slow path looks for memory. Each step costs more than the one before.
+//!
+//! A wait that is queued on a stream ends its overlap with others, and can deadlock behind a send. So while the pool can
+//! grow, only the host waits, and only briefly. That bounds the memory of a host that is far ahead of the device.
+
+use std::time::Duration;
+
+use super::placer::{Found, Order, Placer, Stop};
+use super::state::State;
+use super::{pending, quota};
+use crate::backing::GrowthPlan;
+use crate::base::Range;
+use crate::central::{RangeFilter, steal, transfer};
+use crate::policy::{CLIENT_ALIGN, Class};
+use crate::stream::Fence;
+use crate::tlsf::MIN_ALIGN;
+use crate::tuning::{BRIEF_WAIT, BUSY_REMAP_FACTOR, MAX_STEAL_COST, SMALL_BYTES, STEAL_COST};
+
+/// Returns from the caller if this found a block.
+macro_rules! attempt {
+    ($step:expr) => {
+        if let Some(block) = $step? {
+            return Ok(Some(block));
+        }
+    };
+}
+
+/// What has happened since one request's first search.
+#[derive(Default, Clone, Copy)]
+pub(super) struct Progress {
+    /// Whether the upstream has just refused a chunk.
+    pub refused: bool,
+    /// How long ago its first brief wait began.
+    pub waited: Option<Duration>,
+}
+
+/// One run through the steps, under the state lock.
+pub(super) struct Search<'a> {
+    state: &'a mut State,
+    order: Order,
+    progress: Progress,
+    /// The request's own class, with no wait.
+    near: RangeFilter,
+    /// Both classes, once the other's memory has been stolen.
+    mixed: Option<RangeFilter>,
+    /// Not while the pool holds just its initial size, which is used up first.
+    grows_freely: bool,
+}
+
+impl<'a> Search<'a> {
+    const FOR_PAGES: [fn(&mut Self) -> Found; 12] = [
+        Self::refill,
+        Self::update_demand,
+        Self::steal,
+        Self::grow_to_target_or_remap,
+        Self::grow_to_no_wait_limit,
+        Self::wait_briefly,
+        Self::steal_other_class,
+        Self::remap_while_busy,
+        Self::grow_to_growth_limit,
+        Self::remap_fragments,
+        Self::wait_for_oldest,
+        Self::wait_and_remap_fragments,
+    ];
+
+    /// Chunks cannot be remapped. But free ones that are too short can go upstream, and a longer one come back.
+    const FOR_CHUNKS: [fn(&mut Self) -> Found; 10] = [
+        Self::refill,
+        Self::update_demand,
+        Self::steal,
+        Self::grow_to_no_wait_limit,
+        Self::wait_briefly,
+        Self::steal_other_class,
+        Self::grow_to_growth_limit,
+        Self::exchange_chunks,
+        Self::wait_for_oldest,
+        Self::wait_and_exchange_chunks,
+    ];
+
+    /// `None` means out of memory.
+    pub fn run(state: &'a mut State, order: Order, progress: Progress) -> Found {
+        let steps: &[_] = if state.backing.upstream().is_some() { &Self::FOR_CHUNKS } else { &Self::FOR_PAGES };
+        let near = RangeFilter::new(order.owner, order.request.class, order.request.class.min_useful_len());
+        let mut search = Self { state, order, progress, near, mixed: None, grows_freely: false };
+        steps.iter().find_map(|step| step(&mut search).transpose()).transpose()
+    }
+
+    /// Memory that is in no arena, or that has come free since the pool last looked.
+    fn refill(&mut self) -> Found {
+        let near = self.near;
+        if !quota::reserve(self.state, self.order.owner, self.order.request.size) {
+            return Err(Stop::OverLimit);
+        }
+        attempt!(self.placer().refill(near));
+        pending::process(self.state);
+        self.placer().coalesce(near)
+    }
+
+    fn update_demand(&mut self) -> Found {
+        let State { demand, streams, backing, config, .. } = self.state;
+        let wanted = demand.census(streams, backing) + self.order.request.size;
+        self.order.demand = demand.bytes().max(wanted);
+        self.grows_freely = backing.held() == 0 || backing.held() > backing.floor();
+        if wanted > config.hard_limit { Err(Stop::OverLimit) } else { Ok(None) }
+    }
+
+    /// Other streams' memory whose fence has passed. A stream that has spent its steal budget grows first.
+    fn steal(&mut self) -> Found {
+        let (near, Order { request, owner, demand, .. }) = (self.near, self.order);
+        let State { streams, free_list, backing, .. } = &*self.state;
+        let (victims, span) = steal::victims(streams, free_list, backing, near, request);
+        if victims.is_empty() {
+            return Ok(None);
+        }
+        let cost = MAX_STEAL_COST.min(STEAL_COST * (demand / request.len));
+        if !streams.arenas().lock(owner.slot()).try_spend_steal_budget(cost) {
+            attempt!(self.grow_to_no_wait_limit());
+        }
+        self.flush(victims, &[request.class], near.min, span);
+        self.placer().coalesce(near)
+    }
+
+    /// Growth up to the target footprint, and past that an alias of memory that needs no wait. The alias only saves memory,
+    /// so if it fails a later step may not, or will report the cause.
+    fn grow_to_target_or_remap(&mut self) -> Found {
+        let Some(target) = self.grows_freely.then(|| self.target_footprint(1)).flatten() else { return Ok(None) };
+        attempt!(self.grow(target));
+        Ok(self.remap_without_waiting(target).unwrap_or(None))
+    }
+
+    fn remap_without_waiting(&mut self, target: u64) -> Found {
+        let (near, scattered, limit) = (self.near, RangeFilter { min: SMALL_BYTES, ..self.near }, self.no_wait_limit());
+        let Order { request, owner, config, .. } = self.order;
+        // What a later pass would add bit by bit, and need other aliases for, comes now.
+        self.placer().grow_up_to(target)?;
+        attempt!(self.placer().coalesce(near));
+        attempt!(self.placer().remap(scattered));
+        self.flush(steal::candidates(&self.state.streams, owner, request), &[request.class], SMALL_BYTES, Range::ALL);
+        self.placer().grow_and_remap(scattered, limit, config.headroom)
+    }
+
+    fn grow_to_no_wait_limit(&mut self) -> Found {
+        if self.grows_freely { self.grow(self.no_wait_limit()) } else { Ok(None) }
+    }
+
+    fn wait_briefly(&mut self) -> Found {
+        self.stop_for_brief_wait(self.near, false)
+    }
+
+    /// The other size class's memory, if much of that is idle.
+    fn steal_other_class(&mut self) -> Found {
+        let (Order { request, owner, config, .. }, State { streams, free_list, backing, .. }) =
+            (self.order, &*self.state);
+        let (other, mut slots) = (request.class.other(), steal::candidates(streams, owner, request));
+        slots.push(owner.slot());
+        let central = free_list.ranges(RangeFilter::new(owner, other, SMALL_BYTES).with_waits()).map(Range::len);
+        let idle = slots.iter().map(|&slot| steal::idle_bytes(streams, slot, other)).chain(central).sum();
+        let (held, small_bytes) = (backing.held(), backing.totals().small_bytes);
+        if held > backing.floor() && !config.should_steal_other_class(request, idle, held, small_bytes) {
+            return Ok(None);
+        }
+        self.flush(slots, &[other], SMALL_BYTES, Range::ALL);
+        let mixed = *self.mixed.insert(RangeFilter { class: None, ..self.near });
+        attempt!(self.placer().coalesce(mixed));
+        self.stop_for_brief_wait(mixed, false)
+    }
+
+    /// While the device has work queued it does not wait for a mapping, so aliases have a larger budget.
+    fn remap_while_busy(&mut self) -> Found {
+        let is_busy = self.state.free_list.pending_batches() > 0 || self.progress.waited.is_some();
+        if !is_busy || self.target_footprint(BUSY_REMAP_FACTOR).is_none() {
+            return Ok(None);
+        }
+        let (scattered, Order { config, demand, .. }) = (RangeFilter { min: SMALL_BYTES, ..self.near }, self.order);
+        if let Ok(Some(block)) = self.remap_own_class(self.near) {
+            return Ok(Some(block));
+        }
+        self.stop_for_brief_wait(scattered, true)?;
+        Ok(self.placer().grow_and_remap(scattered, config.growth_limit(demand), config.headroom).unwrap_or(None))
+    }
+
+    fn grow_to_growth_limit(&mut self) -> Found {
+        self.grow(self.order.config.growth_limit(self.order.demand))
+    }
+
+    /// Every last fragment that needs no wait, with whatever growth is still allowed. A wait for memory that is still in use
+    /// after all that might never end, so the device's headroom comes first.
+    fn remap_fragments(&mut self) -> Found {
+        if self.room() == 0 {
+            return Ok(None);
+        }
+        attempt!(self.remap_all(self.near));
+        if self.state.free_list.pending_batches() > 0 { self.take_headroom(self.near) } else { Ok(None) }
+    }
+
+    /// The pool cannot grow, so the request waits for as long as it takes.
+    fn wait_for_oldest(&mut self) -> Found {
+        attempt!(self.oldest_first(self.near.with_waits(), false));
+        self.mixed.map_or(Ok(None), |mixed| self.oldest_first(mixed.with_waits(), false))
+    }
+
+    fn wait_and_remap_fragments(&mut self) -> Found {
+        attempt!(self.remap_all(self.near.with_waits()));
+        self.take_headroom(self.near.with_waits())
+    }
+
+    fn exchange_chunks(&mut self) -> Found {
+        if self.room() == 0 || self.progress.refused { Ok(None) } else { self.exchange(self.near) }
+    }
+
+    fn wait_and_exchange_chunks(&mut self) -> Found {
+        self.exchange(self.near.with_waits())
+    }
+
+    fn exchange(&mut self, filter: RangeFilter) -> Found {
+        let (all, owner) = (RangeFilter { class: None, min: MIN_ALIGN, ..filter }, self.order.owner);
+        self.flush_all(&Class::ALL, MIN_ALIGN);
+        attempt!(self.oldest_first(all, false));
+        self.stop_for_brief_wait(all, false)?;
+        let State { streams, free_list, graphs, backing, .. } = &*self.state;
+        let may_wait =
+            filter.waits > 0 || !owner.is_client_arena() && free_list.fences_over(&[Range::ALL], owner).is_empty();
+        let is_capturing = graphs.is_capturing() || streams.events().is_capturing();
+        if may_wait && !is_capturing && !transfer::free_segments(streams, free_list, backing, 0).is_empty() {
+            return Err(Stop::ReleaseChunks);
+        }
+        self.grow(self.order.config.hard_limit)
+    }
+
+    /// Remaps free pages: of the request's class, then of both, then with every fragment.
+    fn remap_all(&mut self, filter: RangeFilter) -> Found {
+        attempt!(self.remap_own_class(filter));
+        for min in [SMALL_BYTES, MIN_ALIGN] {
+            let (all, config) = (RangeFilter { class: None, min, ..filter }, self.order.config);
+            self.flush_all(&Class::ALL, min);
+            attempt!(self.oldest_first(all, true));
+            self.stop_for_brief_wait(all, true)?;
+            attempt!(self.placer().grow_and_remap(all, config.hard_limit, config.headroom));
+        }
+        Ok(None)
+    }
+
+    fn remap_own_class(&mut self, filter: RangeFilter) -> Found {
+        self.flush_all(&[self.order.request.class], SMALL_BYTES);
+        self.oldest_first(RangeFilter { min: SMALL_BYTES, ..filter }, true)
+    }
+
+    fn take_headroom(&mut self, filter: RangeFilter) -> Found {
+        let limit = self.order.config.hard_limit;
+        self.placer().grow_and_remap(RangeFilter { class: None, min: MIN_ALIGN, ..filter }, limit, 0)
+    }
+
+    /// Serves the request behind the fewest waits that `filter` allows.
+    fn oldest_first(&mut self, filter: RangeFilter, remapping: bool) -> Found {
+        let (mut placer, serve) = (self.placer(), if remapping { Placer::remap } else { Placer::coalesce });
+        attempt!(serve(&mut placer, RangeFilter { waits: 0, ..filter }));
+        placer.fewest_waits(filter, remapping).map_or(Ok(None), |filter| serve(&mut placer, filter))
+    }
+
+    /// Asks for a brief wait, if that would serve the request where the pool would otherwise grow.
+    fn stop_for_brief_wait(&mut self, filter: RangeFilter, remapping: bool) -> Found {
+        let (Order { request, owner, config, demand, .. }, room) = (self.order, self.room());
+        let State { free_list, backing, .. } = self.state;
+        if filter.waits > 0 || room < request.len || free_list.pending_batches() == 0 {
+            return Ok(None);
+        }
+        let timeout = if owner.is_client_arena() { BRIEF_WAIT } else { config.wait_timeout(backing.held(), demand) };
+        let Some(timeout) = free_list.remaining(timeout).filter(|&left| self.progress.waited < Some(left)) else {
+            return Ok(None);
+        };
+        let accepts: fn(&Fence) -> bool = match self.state.demand.may_wait_globally() {
+            true => Fence::has_event,
+            false => |fence| fence.has_event() && !fence.owner().is_client_arena(),
+        };
+        let filter = self.placer().fewest_waits(RangeFilter { accepts, ..filter.with_waits() }, remapping);
+        let fences = filter.map(|filter| self.state.free_list.fences_within(filter)).unwrap_or_default();
+        if fences.iter().any(|fence| fence.owner().is_client_arena()) {
+            self.state.demand.count_global_wait();
+        }
+        if fences.is_empty() { Ok(None) } else { Err(Stop::BriefWait(fences, timeout)) }
+    }
+
+    /// Serves the request from new memory, if held memory stays within `ceiling`.
+    fn grow(&mut self, ceiling: u64) -> Found {
+        let (near, backing, Order { request, owner, config, .. }) = (self.near, &self.state.backing, self.order);
+        if backing.upstream().is_none() {
+            return self.placer().grow(near, ceiling);
+        }
+        let (min_len, best) = config.chunk_lens(request, backing.held());
+        let len = best.min(backing.room_under(ceiling) / min_len * min_len);
+        let align = request.align.max(if owner.is_client_arena() { CLIENT_ALIGN } else { MIN_ALIGN });
+        let plan = GrowthPlan { class: request.class, len, min_len, align, at: None, handle_len: len };
+        if self.progress.refused || len == 0 { Ok(None) } else { Err(Stop::AddChunk(plan)) }
+    }
+
+    fn flush_all(&mut self, classes: &[Class], min: u64) {
+        self.flush(self.state.streams.slots().iter().copied().collect(), classes, min, Range::ALL);
+    }
+
+    /// Moves the free ranges of `classes` in `slots` to the central free list, but for the heap that the request is for.
+    fn flush(&mut self, slots: Vec<usize>, classes: &[Class], min: u64, span: Range) {
+        let (own, State { streams, free_list, backing, .. }) = (self.order.owner.slot(), &mut *self.state);
+        let others: Vec<_> = classes.iter().copied().filter(|&class| class != self.order.request.class).collect();
+        for &slot in &slots {
+            let mut arena = streams.arenas().lock(slot);
+            let took = transfer::flush(&mut arena, free_list, if slot == own { &others } else { classes }, min, span);
+            // Only a pool that has needed an alias gains from a rebalance.
+            if took && slot != own && backing.totals().pages_moved > 0 {
+                arena.note_steal();
+                streams.arenas().lock(own).note_steal();
+            }
+            // Its thread may have freed one block and allocated the next since the search began.
+            drop(arena);
+            transfer::drain_delayed_frees(streams, free_list, slot);
+        }
+        if !slots.is_empty() {
+            free_list.poll();
+        }
+    }
+
+    /// The target footprint, if this request has one and less than `factor` times the remap budget is spent.
+    fn target_footprint(&mut self, factor: u64) -> Option<u64> {
+        let (Order { request, config, demand, .. }, streams) = (self.order, self.state.streams.slots().len());
+        config
+            .target_footprint(request, demand, streams)
+            .filter(|_| self.state.demand.may_remap(demand, streams, factor))
+    }
+
+    fn no_wait_limit(&self) -> u64 {
+        self.order.config.no_wait_limit(self.order.demand, self.state.streams.slots().len())
+    }
+
+    fn room(&self) -> u64 {
+        self.state.backing.room_under(self.order.config.hard_limit)
+    }
+
+    fn placer(&mut self) -> Placer<'_> {
+        Placer::new(self.state, self.order)
+    }
+}

@@ -1,0 +1,156 @@
+//! Every number that trades time for memory, with its reason. A `DIVISOR` stands for one part in that many.
+//!
+//! *Demand* is the most that has been live at once since memory was last released.
+
+use std::time::Duration;
+
+const MIB: u64 = 1 << 20;
+
+// Size classes
+
+/// Smaller blocks are kept together, on handles of one page, so that they pin no large handle. Only they have fast bins,
+/// which for larger blocks would raise a model's held memory by a fifth.
+pub const SMALL_BYTES: u64 = MIB / 2;
+/// How many freed blocks stay unmerged in an arena's fast bins. This many merge in under a microsecond.
+pub const FAST_BIN_BLOCKS: u32 = 64;
+/// Small blocks get pages of their own up to this part of held memory. Mixing the classes fragments large ranges.
+pub const SMALL_CLASS_DIVISOR: u64 = 64;
+/// For the same reason, a request takes the other class's memory only if this part of held memory is idle there.
+pub const OTHER_CLASS_DIVISOR: u64 = 4;
+
+// Growth
+
+/// A driver call costs about the same for any handle, so large ones grow fast, and large copies run at full speed on
+/// them. Larger than this gains little, and a live block pins the whole of each that it touches.
+pub const MAX_HANDLE_BYTES: u64 = 32 * MIB;
+/// Each hole between live blocks pins up to two handles. So the slack must have room for this many, a limit, which may
+/// leave only a few percent to spare, for this many, and the device for this many.
+pub const HANDLES_IN_SLACK: f64 = 8.0;
+pub const HANDLES_IN_LIMIT: u64 = 4096;
+pub const HANDLES_IN_DEVICE: u64 = 1024;
+/// Pages are added for this many blocks like the request, but for no more than this part of held memory.
+pub const GROWTH_BLOCKS: u64 = 4;
+pub const GROWTH_DIVISOR: u64 = 32;
+/// The same for chunks. They never merge, so one that holds a single block is of little use to the next size.
+pub const CHUNK_BLOCKS: u64 = 16;
+pub const CHUNK_DIVISOR: u64 = 8;
+/// What an arena takes beyond the block that it needs, so that the next requests stay on the fast path.
+pub const SMALL_REFILL_BYTES: u64 = 2 * MIB;
+pub const LARGE_REFILL_BLOCKS: u64 = 4;
+/// Left free on the device by default, for libraries that allocate for themselves.
+pub const DEFAULT_HEADROOM: f64 = 0.01;
+
+// How far held memory may exceed demand
+
+/// An excess this small is never worth a wait or a remapping.
+pub const BASE_OVERHEAD_BYTES: u64 = 64 * MIB;
+/// Past this part of demand, the pool remaps free pages rather than grow.
+pub const TARGET_OVERHEAD_DIVISOR: u64 = 50;
+/// The free ranges of different streams do not merge. So each after the first adds this, up to this part of demand.
+pub const PER_STREAM_BYTES: u64 = 128 * MIB;
+pub const PER_STREAM_DIVISOR: u64 = 8;
+/// Up to this many tenths of demand, the pool grows rather than wait for a stream.
+pub const NO_WAIT_OVERHEAD_TENTHS: u64 = 3;
+
+// Waiting on the host
+
+/// How long one request waits rather than grow the pool. It lets the device finish a few layers of a model, and is hardly
+/// noticed where the fence is behind a message.
+pub const BRIEF_WAIT: Duration = Duration::from_millis(5);
+/// The same once the pool has grown by this further share of demand, as it does under a host that is far ahead of the
+/// device. A client never waits so long: that would end the overlap that its own allocator gives it.
+pub const LONGEST_WAIT: Duration = Duration::from_millis(100);
+pub const LONGEST_WAIT_OVERHEAD: f64 = 0.3;
+/// A wait for a global fence drains every stream. This many may come at once, and one more after this many allocations.
+/// So streams that need memory at the same time soon get their own.
+pub const GLOBAL_WAIT_BURST: u64 = 16;
+pub const GLOBAL_WAIT_COST: u64 = 512;
+
+// Stealing from other streams
+
+/// Less than this is not worth disturbing another stream for, unless the pool is short.
+pub const MIN_STEAL_BYTES: u64 = 8 * MIB;
+/// A steal takes as long as a hundred fast operations, and the victim may steal back. It costs this many allocations for
+/// each time that the request fits in demand, as a small one saves the least, up to the maximum, out of the budget.
+pub const STEAL_COST: u64 = 4;
+pub const MAX_STEAL_COST: u64 = 32;
+pub const STEAL_BUDGET: u64 = 512;
+/// Another thread's stream counts as idle after this many censuses for each stream. Fewer would mistake a thread that is
+/// only queuing for the state lock.
+pub const IDLE_CENSUSES_PER_STREAM: u64 = 2;
+/// How often an empty arena checks for a chance to rebalance after a steal. Each check leaves the fast path.
+pub const REBALANCE_CHECKS: u8 = 16;
+/// The allocations for each stream between two rebalances. Streams steal again after one, and in short rounds would
+/// never stop.
+pub const REBALANCE_INTERVAL: u64 = 32;
+
+// Remapping
+
+/// A shorter block is not worth an alias, unless the pool is short, and nor is any whose handles are shorter than this.
+pub const MIN_REMAP_BYTES: u64 = 16 * MIB;
+pub const MIN_REMAP_HANDLE_BYTES: u64 = 8 * MIB;
+/// A program that repeats itself needs a few aliases for each new peak. One whose sizes never repeat would need them for
+/// ever, at a millisecond a GiB, and is better off growing. So the budget is this many and this many for each stream,
+/// with one more after this many allocations. It resets when demand rises by this part.
+pub const REMAP_BURST: u64 = 16;
+pub const REMAP_BURST_PER_STREAM: u64 = 8;
+pub const REMAP_COST: u64 = 1 << 14;
+pub const REMAP_RESET_DIVISOR: u64 = 16;
+/// While work is queued the device does not wait for a mapping, so the budget is this many times as large.
+pub const BUSY_REMAP_FACTOR: u64 = 4;
+/// An arena keeps this many aliases with no block in them, over addresses of up to this many times held memory.
+pub const IDLE_ALIASES: usize = 128;
+pub const IDLE_ALIAS_SPAN: u64 = 16;
+/// With this many of a stream's aliases waiting to be unmapped, its slow path waits for it to catch up.
+pub const RETIRED_ALIASES: usize = 256;
+/// Relocation leaves segments alone unless more than this part of them is wasted.
+pub const DEFRAG_DIVISOR: u64 = 128;
+
+// Events and arenas
+
+/// Past this many fenced batches, a new one joins the last from the same streams, and so waits longer than it needs to.
+pub const MAX_BATCHES: usize = 1024;
+/// Unused events beyond this many are destroyed.
+pub const SPARE_EVENTS: usize = 256;
+/// Nobody tells us when a raw stream is destroyed, so only this many keep an arena.
+pub const RAW_ARENAS: usize = 128;
+
+// Releasing
+
+/// The most segments in one release, which is the longest that a request may have to wait for one: about 2 ms.
+pub const RELEASE_BATCH: usize = 32;
+/// How often the background thread samples demand. Each sample briefly holds up every stream.
+pub const TICK: Duration = Duration::from_millis(500);
+/// Above the soft limit, it polls fences this often, this many times, and then only at each tick.
+pub const POLL: Duration = Duration::from_millis(10);
+pub const POLLS: u32 = 100;
+/// The pool keeps the peak of demand in a window, which outlasts the pauses of a training loop and doubles on thrashing.
+pub const SHORTEST_WINDOW: Duration = Duration::from_secs(10);
+pub const LONGEST_WINDOW: Duration = Duration::from_secs(320);
+/// Growth counts as thrashing if it takes back this part of a release, this soon. Later, it costs milliseconds in minutes.
+pub const THRASHING_DIVISOR: u64 = 4;
+pub const THRASHING_TIME: Duration = Duration::from_secs(120);
+/// The window halves once a shorter one would have kept all but this part as much, for this many windows running.
+pub const WINDOW_TOLERANCE_DIVISOR: u64 = 16;
+pub const CALM_WINDOWS: u32 = 4;
+/// Peaks wander, and keeping a little too much costs less than keeping a little too little.
+pub const DEMAND_MARGIN: f64 = 1.125;
+/// A tick releases this part of the excess and at least this much, so that a mistake is cheap to undo.
+pub const RELEASE_DIVISOR: u64 = 8;
+pub const MIN_RELEASE_BYTES: u64 = 64 * MIB;
+/// With less than this part of the device free, others may need it, and the window is this many times shorter.
+pub const LOW_MEMORY_DIVISOR: u64 = 20;
+pub const LOW_MEMORY_SPEEDUP: u32 = 4;
+
+// Garbage collectors
+
+/// The share of the capacity at which they are first asked. The rest is room for garbage that a cheap collection misses.
+pub const DEFAULT_PRESSURE: f64 = 0.75;
+/// While pressure is high, it is checked again after this part of the capacity.
+pub const GC_CHECK_DIVISOR: u64 = 64;
+/// An early collection is followed by this many times its length with none, which keeps them within 5% of the time.
+pub const GC_REST: u32 = 24;
+/// One that frees less than this part of the capacity doubles the pause before the next, within these bounds.
+pub const GC_LOW_YIELD_DIVISOR: u64 = 32;
+pub const GC_SHORTEST_BACK_OFF: Duration = Duration::from_millis(1);
+pub const GC_LONGEST_BACK_OFF: Duration = Duration::from_secs(10);
