@@ -69,7 +69,7 @@ fn stream_of(kind: u64, device: &Device) -> (Stream, Stream) {
 #[test]
 fn a_long_run_at_a_tight_limit_stays_level() {
     const LIMIT: u64 = 512 * MIB;
-    /// In these, the arenas fill up with idle views.
+    /// In these, the arenas fill up with idle aliases.
     const UNWATCHED: u64 = 2_000_000;
     let (_turn, ops) = (TURN.lock(), setting("OPS", 2_000_000));
     let sim = Sim::new(80 << 30);
@@ -79,7 +79,7 @@ fn a_long_run_at_a_tight_limit_stays_level() {
     let (mut done, mut refused) = (0, 0);
     while done < UNWATCHED + ops {
         // Most work is on one stream at a time, in small blocks. Large ones take the rest of the limit, on every stream, so
-        // that each arena soon has all the idle views that it may keep.
+        // that each arena soon has all the idle aliases that it may keep.
         let busy = (done / 20_000 % 2) as usize;
         for _ in 0..2000 {
             let is_large = next(&mut dice, 400) == 0;

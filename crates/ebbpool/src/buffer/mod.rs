@@ -4,29 +4,30 @@
 //! memory, or to race with itself, on any stream.
 
 #[macro_use]
+mod slice;
+#[cfg(feature = "cudarc")]
+pub(crate) mod arg;
+mod conveniences;
 mod region;
 #[cfg(doctest)]
 mod rules;
 mod scope;
-mod shared;
-mod slice;
 mod uses;
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::sync::PoisonError;
+use std::ops::{Range, RangeBounds};
+use std::sync::{Arc, PoisonError};
 
 use bytemuck::Pod;
 
-pub(crate) use region::Region;
+use region::Region;
 pub use scope::Scope;
-pub use shared::SharedBuffer;
 pub use slice::{Slice, SliceMut};
-#[cfg(feature = "cudarc")]
-pub(crate) use uses::Access;
-use uses::Uses;
+use uses::{Access, Uses};
 
-use crate::base::{Mutex, OutOfMemory, Result};
+use crate::base::{Mutex, OutOfMemory, Result, locked};
 use crate::pool::Pool;
 use crate::resource::{Block, Resource};
 use crate::stream::Stream;
@@ -140,7 +141,7 @@ impl<R: Resource> Buffer<u8, R> {
         Some(Self { resource: resource(), block, len, uses, elements: PhantomData })
     }
 
-    /// Frees it to the warm path of its resource's `pool`, or else gives it back. What may block as it is dropped is left
+    /// Frees it to the fast path of its resource's `pool`, or else gives it back. What may block as it is dropped is left
     /// to the caller: the resource, and the stream if nothing else has it.
     #[inline]
     #[allow(clippy::result_large_err, reason = "the error is the buffer, which a box would move to the heap")]
@@ -166,42 +167,122 @@ impl<T, R: Resource> Drop for Buffer<T, R> {
     }
 }
 
-impl<T: Pod, R: Resource> std::fmt::Debug for Buffer<T, R> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl<T: Pod, R: Resource> fmt::Debug for Buffer<T, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.region().describe("Buffer", f)
     }
 }
 
-impl Pool {
-    /// A [`Buffer`] with whatever contents the memory had.
-    pub fn buffer<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Buffer<T>> {
-        Buffer::new(self.clone(), len, stream)
+/// One of any number of references to a [`Buffer`] or a part of it. Safe code can only read through it.
+///
+/// ```
+/// # use ebbpool::{Device, Pool, Stream};
+/// # let device = Device::auto(0)?;
+/// # let (pool, stream) = (Pool::new(&device)?, Stream::new(&device)?);
+/// let all = pool.from_host(&[1, 2, 3], &stream)?.into_shared();
+/// let tail = all.view(1..)?;
+/// assert!(!all.free()?); // the view still holds the memory
+/// assert_eq!(tail.to_vec(&stream)?, [2, 3]);
+/// assert!(tail.free()?);
+/// # Ok::<(), ebbpool::Error>(())
+/// ```
+pub struct SharedBuffer<T, R: Resource = Pool> {
+    buffer: Arc<Buffer<T, R>>,
+    range: Range<usize>,
+}
+
+impl<T: Pod, R: Resource> SharedBuffer<T, R> {
+    fn new(buffer: Buffer<T, R>) -> Self {
+        Self { range: 0..buffer.len, buffer: Arc::new(buffer) }
     }
 
-    /// A [`Buffer`] of zeros.
-    pub fn zeroed<T: Pod>(&self, len: usize, stream: &Stream) -> Result<Buffer<T>> {
-        Buffer::zeroed(self.clone(), len, stream)
+    reads!();
+
+    /// Another reference, to some of these elements.
+    pub fn view(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let (part, start) = (self.region().check(range)?, self.range.start);
+        Ok(Self { buffer: self.buffer.clone(), range: start + part.start..start + part.end })
     }
 
-    /// A [`Buffer`] with a copy of `elements`.
-    pub fn from_host<T: Pod>(&self, elements: &[T], stream: &Stream) -> Result<Buffer<T>> {
-        Buffer::from_host(self.clone(), elements, stream)
+    /// Gives up this reference, and says whether it was the last, so that the memory was freed.
+    pub fn free(self) -> Result<bool> {
+        Arc::into_inner(self.buffer).map_or(Ok(false), |buffer| buffer.free().map(|()| true))
     }
 
-    /// A guard that frees what is allocated from it.
-    pub fn scope(&self) -> Result<Scope> {
-        Scope::new(self.clone())
+    /// The whole buffer, if this is the only reference to it.
+    pub fn try_into_buffer(self) -> Result<Buffer<T, R>, Self> {
+        let mut buffer = Arc::try_unwrap(self.buffer).map_err(|buffer| Self { buffer, range: self.range })?;
+        buffer.uses.get_mut().unwrap_or_else(PoisonError::into_inner).unshare();
+        Ok(buffer)
     }
 
-    /// Lends `work` a workspace of `len` elements, and frees it afterwards.
-    pub fn with_workspace<T: Pod, U>(
-        &self,
-        len: usize,
-        stream: &Stream,
-        work: impl FnOnce(SliceMut<'_, T>) -> U,
-    ) -> Result<U> {
-        let mut workspace = Buffer::new(self, len, stream)?;
-        let result = work(workspace.slice_mut(..)?);
-        workspace.free().map(|()| result)
+    /// Another reference, to all of the memory. For the C interface, and not part of this crate's.
+    #[doc(hidden)]
+    pub fn whole(&self) -> Self {
+        Self { buffer: self.buffer.clone(), range: 0..self.buffer.len }
+    }
+
+    /// The resource that it came from.
+    pub fn resource(&self) -> &R {
+        &self.buffer.resource
+    }
+
+    /// Its address, with no stream made ready for it.
+    pub fn address(&self) -> u64 {
+        self.region().address
+    }
+
+    /// As [`Buffer::address_mut_on`]. Keeping other references from reading meanwhile is up to whoever uses it.
+    pub fn address_mut_on(&self, stream: &Stream) -> Result<u64> {
+        self.region().enter(stream, Access::Write)
+    }
+
+    /// Its address, for another library to use whenever it likes: on `stream`, which is made ready for it, or with
+    /// `None` on any. From now on every use here, and the free, waits for that stream or for the whole device.
+    pub fn export(&self, stream: Option<&Stream>) -> Result<u64> {
+        let device = self.buffer.resource.device();
+        stream.map_or_else(|| device.process().check(), |stream| stream.check_device(device))?;
+        locked(&self.buffer.uses).export(stream).map(|()| self.address())
+    }
+
+    /// Whether any reference to this memory has been exported. For the C interface, and not part of this crate's.
+    #[doc(hidden)]
+    pub fn is_exported(&self) -> bool {
+        self.buffer.resource.device().is_inherited() || locked(&self.buffer.uses).is_exported()
+    }
+
+    fn region(&self) -> Region<'_, T> {
+        self.buffer.region().part(self.range.clone())
+    }
+}
+
+/// For the C interface: no call here may block.
+#[doc(hidden)]
+impl<R: Resource> SharedBuffer<u8, R> {
+    /// `len` bytes of `pool`, if its fast path has them.
+    ///
+    /// # Safety
+    /// `resource` must give one that keeps `pool` alive, and frees blocks to it.
+    #[inline]
+    pub unsafe fn try_new(pool: &Pool, len: usize, stream: &Stream, resource: impl FnOnce() -> R) -> Option<Self> {
+        Buffer::try_new(pool, len, stream, resource).map(Self::new)
+    }
+
+    /// Gives up this reference, and returns the buffer if it was the last.
+    #[inline]
+    pub fn into_last(self) -> Option<Buffer<u8, R>> {
+        Arc::into_inner(self.buffer)
+    }
+}
+
+impl<T, R: Resource> Clone for SharedBuffer<T, R> {
+    fn clone(&self) -> Self {
+        Self { buffer: self.buffer.clone(), range: self.range.clone() }
+    }
+}
+
+impl<T: Pod, R: Resource> fmt::Debug for SharedBuffer<T, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.region().describe("SharedBuffer", f)
     }
 }

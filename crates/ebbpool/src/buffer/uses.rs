@@ -34,7 +34,7 @@ enum Role {
 struct User {
     stream: Stream,
     /// Which stream the value named, if it may name another later.
-    fleeting: Option<StreamId>,
+    raw_id: Option<StreamId>,
     role: Role,
     /// Foreign code may use the memory on it at any time.
     exported: bool,
@@ -43,8 +43,8 @@ struct User {
 impl User {
     #[inline]
     fn new(stream: &Stream, role: Role) -> Result<Self> {
-        let fleeting = (!stream.is_stable()).then(|| stream.device().driver().identify(stream.driver_stream()));
-        Ok(Self { stream: stream.clone(), fleeting: fleeting.transpose()?, role, exported: false })
+        let raw_id = (!stream.is_stable()).then(|| stream.device().driver().identify(stream.driver_stream()));
+        Ok(Self { stream: stream.clone(), raw_id: raw_id.transpose()?, role, exported: false })
     }
 }
 
@@ -54,10 +54,14 @@ pub(super) struct Uses {
     others: Vec<User>,
     /// It may be in use on streams that are not listed.
     anyone: bool,
-    pub exported: bool,
+    exported: bool,
 }
 
 impl Uses {
+    pub fn is_exported(&self) -> bool {
+        self.exported
+    }
+
     #[inline]
     pub fn new(home: &Stream) -> Result<Self> {
         Ok(Self { home: User::new(home, Role::Writer)?, others: Vec::new(), anyone: false, exported: false })
@@ -87,7 +91,7 @@ impl Uses {
             _ => false,
         };
         let earlier = || self.users().enumerate().filter(|&(i, user)| i != me && conflicts(user));
-        if self.anyone || earlier().any(|(_, user)| user.fleeting.is_some()) {
+        if self.anyone || earlier().any(|(_, user)| user.raw_id.is_some()) {
             stream.wait_for_device()?;
         } else {
             earlier().try_for_each(|(_, user)| stream.wait_outside_captures(&user.stream))?;
@@ -134,8 +138,8 @@ impl Uses {
 
     /// Even past users are waited for. Whoever was given an address may have queued more work since.
     fn free_after_users(&self, resource: &impl Resource, block: Block) -> Result<(), FreeError> {
-        if self.anyone || self.users().any(|user| user.fleeting.is_some()) {
-            let stable = self.users().find(|user| user.fleeting.is_none()).map(|user| user.stream.clone());
+        if self.anyone || self.users().any(|user| user.raw_id.is_some()) {
+            let stable = self.users().find(|user| user.raw_id.is_none()).map(|user| user.stream.clone());
             resource.free_after(block, &stable.unwrap_or_else(|| Stream::legacy(resource.device())), After::Device)
         } else if self.others.is_empty() {
             resource.free(block, &self.home.stream)
@@ -150,13 +154,13 @@ impl Uses {
     }
 
     fn find_or_add(&mut self, stream: &Stream) -> Result<usize> {
-        // A value that a lasting stream has cannot name another.
-        let stable = self.users().position(|user| user.fleeting.is_none() && user.stream.has_value_of(stream));
+        // A value that a stable stream has cannot name another.
+        let stable = self.users().position(|user| user.raw_id.is_none() && user.stream.has_value_of(stream));
         if let Some(index) = stable {
             return Ok(index);
         }
         let new = User::new(stream, Role::Past)?;
-        if let Some(index) = self.users().position(|user| new.fleeting.is_some() && user.fleeting == new.fleeting) {
+        if let Some(index) = self.users().position(|user| new.raw_id.is_some() && user.raw_id == new.raw_id) {
             return Ok(index);
         }
         if self.others.len() == MOST_USERS {

@@ -55,13 +55,13 @@ impl FixedSize {
         self.block_size
     }
 
-    /// Its figures, in which each block counts at the full size.
+    /// Its statistics, in which each block counts at the full size.
     pub fn stats(&self) -> Stats {
         self.pool.stats()
     }
 }
 
-// SAFETY: each block is the start of one of the pool's, and its resource_id keeps it from any other resource.
+// SAFETY: each block is the start of one of the pool's, and its resource id keeps it from any other resource.
 unsafe impl Resource for FixedSize {
     fn device(&self) -> &Device {
         self.pool.device()

@@ -56,7 +56,7 @@ impl Device {
         open_once(Backend::Cuda, ordinal, || {
             let cuda = Cuda::open(ordinal)?;
             clock::stop_tasks_at_exit();
-            let (name, page, total) = (cuda.name.clone(), cuda.page, cuda.memory()?.total_bytes);
+            let ((name, page), total) = (cuda.name_and_page(), cuda.memory()?.total_bytes);
             Ok(Self::new(Arc::new(cuda), Backend::Cuda, name, page, [total; 2], Clock::Real, Captures::of_gpu(ordinal)))
         })
     }
@@ -107,14 +107,14 @@ impl Device {
         self.0.page
     }
 
-    /// The driver's own figures, which count every user of the device.
+    /// The driver's own numbers, which count every user of the device.
     pub fn memory(&self) -> Result<Memory> {
         self.process().check()?;
         self.driver().memory()
     }
 
     /// Whether it was opened before a `fork`, and this is the child. Its pools and buffers then ignore frees, and
-    /// refuse all else. A child can open the host backend afresh, but not a GPU that its parent has used.
+    /// refuse all else. A child can open the host backend anew, but not a GPU that its parent has used.
     #[inline]
     pub fn is_inherited(&self) -> bool {
         !self.process().is_current()

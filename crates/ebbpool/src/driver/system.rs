@@ -42,3 +42,7 @@ pub(super) fn last_error(call: &'static str) -> Error {
 fn errno() -> i32 {
     io::Error::last_os_error().raw_os_error().unwrap_or(0)
 }
+
+pub(super) fn check(call: &'static str, result: libc::c_int) -> Result<libc::c_int> {
+    if result < 0 { Err(last_error(call)) } else { Ok(result) }
+}

@@ -1,6 +1,7 @@
 //! Size classes, and a two-level bitmap that finds the next class with a free range.
 
-use super::MIN_ALIGN;
+/// Every address and length is a multiple of this.
+pub(crate) const MIN_ALIGN: u64 = 256;
 
 /// Each doubling of size is cut into 2^5 bins, so the sizes in a bin differ by 3% at most.
 const STEPS_LOG2: u32 = 5;

@@ -13,13 +13,11 @@ mod tests;
 use std::collections::BTreeMap;
 use std::iter::successors;
 
+pub(crate) use bins::MIN_ALIGN;
 use bins::{Occupied, bin_of};
 pub(crate) use fast_bins::FastBins;
 
 use crate::base::{Range, range};
-
-/// Every address and length is a multiple of this.
-pub(crate) const MIN_ALIGN: u64 = 256;
 
 /// Names a live range. It is below 2^31.
 pub(crate) type NodeId = u32;

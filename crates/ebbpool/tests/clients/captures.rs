@@ -10,7 +10,7 @@ use crate::{GIB, Lane, MIB, library, watch};
 cases!(on [sim, cuda]:
     a_block_that_is_freed_in_a_capture_stays_with_the_graph,
     a_graph_gets_memory_only_after_a_stream_that_only_read_it,
-    in_a_capture_a_hand_over_covers_what_its_stream_had_queued_before,
+    in_a_capture_a_global_fence_covers_what_its_stream_had_queued_before,
 );
 cases!(on [sim]:
     unless_captures_are_watched_nothing_unasked_fences_the_device,
@@ -200,7 +200,7 @@ fn memory_is_handed_over_while_a_peer_captures() {
     }
 }
 
-fn in_a_capture_a_hand_over_covers_what_its_stream_had_queued_before(rig: &Rig) {
+fn in_a_capture_a_global_fence_covers_what_its_stream_had_queued_before(rig: &Rig) {
     watch(rig);
     let (pool, capturing) = (rig.pool_within(BLOCK), rig.stream());
     let owner = Lane::raw(&pool.client(Reuse::AfterDevice).unwrap(), &rig.stream());

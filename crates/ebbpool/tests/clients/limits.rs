@@ -32,7 +32,7 @@ fn a_limit_bounds_what_is_held_and_makes_no_other_library_fail(rig: &Rig) {
 fn a_limit_is_exact_on_all_streams_together(rig: &Rig) {
     const LIMIT: u64 = 50 * MIB + 512;
     watch(rig);
-    // The pool has far more to give out, so the limit has to hold on the warm path too.
+    // The pool has far more to give out, so the limit has to hold on the fast path too.
     let (pool, mut dice) = (rig.pool(), Dice(3));
     let (lanes, mut live, mut refused) = (library::<3>(rig, &pool), Vec::new(), 0);
     lanes[0].client.set_limit(Some(LIMIT)).unwrap();
@@ -106,7 +106,7 @@ fn held_less_live_counts_nobody_elses_live_bytes(rig: &Rig) {
 }
 
 #[test]
-fn views_do_not_pile_up_at_a_limit_where_captures_are_not_watched() {
+fn aliases_do_not_pile_up_at_a_limit_where_captures_are_not_watched() {
     Rig::sim(|rig| {
         let (pool, mut dice, mut live, mut mappings) = (rig.pool(), Dice(5), Vec::new(), Vec::new());
         let [lane] = library(rig, &pool);

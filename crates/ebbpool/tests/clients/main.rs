@@ -9,7 +9,7 @@ mod rig;
 
 mod captures;
 mod contract;
-mod handovers;
+mod global_fences;
 mod limits;
 mod waits;
 

@@ -24,7 +24,7 @@ pub fn capture(world: &World, pool: &Pool) {
 // During a capture, what a stream frees serves no other. So these pools have room for every block at once.
 
 #[test]
-fn a_capture_begins_beside_misses_frees_and_a_trim() {
+fn a_capture_begins_beside_allocations_frees_and_a_trim() {
     explore(|world| {
         let pool = world.within(16).build().unwrap();
         let work = || {

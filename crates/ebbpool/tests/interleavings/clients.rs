@@ -36,7 +36,7 @@ fn two_libraries_hand_memory_over_at_the_limit_beside_the_release_thread() {
 }
 
 #[test]
-fn a_capture_begins_beside_a_hand_over() {
+fn a_capture_begins_beside_a_global_fence() {
     explore(|world| {
         world.sim.watch_captures();
         let pool = world.releasing_within(32).build().unwrap();

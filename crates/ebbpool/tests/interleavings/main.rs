@@ -8,6 +8,6 @@
 mod captures;
 mod clients;
 mod hooks;
-mod misses;
 mod releases;
+mod slow_path;
 mod world;

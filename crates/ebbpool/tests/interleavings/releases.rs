@@ -7,7 +7,7 @@ use shuttle::thread;
 
 use crate::world::{PAGE, World, below, explore, together};
 
-/// One thread needs a view, another frees the pages between its pieces and takes them again, and a third does `beside`.
+/// One thread needs an alias, another frees the pages between its pieces and takes them again, and a third does `beside`.
 fn stitch(world: &World, pool: &Pool, beside: &(dyn Fn() + Sync)) -> u64 {
     let (a, b) = (world.stream(), world.stream());
     let between = world.scatter(pool, &b);
@@ -23,7 +23,7 @@ fn stitch(world: &World, pool: &Pool, beside: &(dyn Fn() + Sync)) -> u64 {
 }
 
 #[test]
-fn trims_run_beside_allocations_and_a_view() {
+fn trims_run_beside_allocations_and_an_alias() {
     static MOVED: AtomicU64 = AtomicU64::new(0);
     explore(|world| {
         let pool = world.within(4).build().unwrap();
@@ -35,7 +35,7 @@ fn trims_run_beside_allocations_and_a_view() {
 }
 
 #[test]
-fn the_release_thread_runs_beside_allocations_and_a_view() {
+fn the_release_thread_runs_beside_allocations_and_an_alias() {
     static MOVED: AtomicU64 = AtomicU64::new(0);
     explore(|world| {
         let pool = world.releasing_within(4).build().unwrap();

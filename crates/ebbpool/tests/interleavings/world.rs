@@ -133,7 +133,7 @@ impl World {
         }
     }
 
-    /// Fills a pool of four pages and frees every other one, so that a request for two needs a view.
+    /// Fills a pool of four pages and frees every other one, so that a request for two needs an alias.
     pub fn scatter(&self, pool: &Pool, stream: &Stream) -> [Filled; 2] {
         let [a, b, c, d] = [(); 4].map(|()| self.take(pool, PAGE, stream));
         [a, c].into_iter().for_each(|filled| self.free(pool, filled, stream));

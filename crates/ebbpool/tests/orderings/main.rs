@@ -142,7 +142,7 @@ fn the_favour_goes_with_a_flag_to_a_new_thread() {
     explore(|| {
         let count = Count::new();
         let flag = || threads::flag_or_make().map(std::ptr::from_ref);
-        // Nothing but the flag's own handover orders these two.
+        // Nothing but the flag's own global_fence orders these two.
         let first = count.elsewhere(move |count| ((0..2).for_each(|_| count.add()), flag()));
         let heir = count.elsewhere(move |count| (flag(), count.add()));
         let shared = first.join().unwrap().1 == heir.join().unwrap().0;

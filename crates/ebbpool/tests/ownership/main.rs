@@ -12,9 +12,9 @@ mod fork;
 
 mod buffers;
 mod compaction;
+mod fenced_frees;
 mod garbage;
 mod hooks;
-mod late_frees;
 mod model;
 mod ordering;
 mod pressure;

@@ -9,7 +9,7 @@ use crate::garbage::Garbage;
 use crate::rig::{Kind, Rig};
 
 cases!(on [sim]:
-    early_collections_start_at_the_mark_even_on_the_warm_path,
+    early_collections_start_at_the_mark_even_on_the_fast_path,
     the_mark_holds_when_streams_take_turns,
     the_mark_holds_when_each_stream_allocates_only_once,
     early_collections_stay_within_a_twentieth_of_the_time,
@@ -24,7 +24,7 @@ fn live_at_first_collection(pool: &Pool, mut allocate: impl FnMut(u64)) -> u64 {
     (1..).find(|&turn| (allocate(turn), pool.stats().collections).1 > 0).unwrap()
 }
 
-fn early_collections_start_at_the_mark_even_on_the_warm_path(rig: &Rig) {
+fn early_collections_start_at_the_mark_even_on_the_fast_path(rig: &Rig) {
     for (kind, (pressure, mark)) in
         Kind::ALL.into_iter().flat_map(|kind| [(kind, (None, 192)), (kind, (Some(0.5), 128))])
     {

@@ -8,7 +8,7 @@ use crate::{GIB, MIB};
 cases!(on [sim, host, cuda]:
     exactly_the_touched_pages_stay,
     the_report_counts_the_copied_and_the_released_pages,
-    a_block_in_a_view_keeps_its_address_and_contents,
+    a_block_in_an_alias_keeps_its_address_and_contents,
     chunks_are_only_trimmed,
 );
 
@@ -45,7 +45,7 @@ fn the_report_counts_the_copied_and_the_released_pages(rig: &Rig) {
     assert!(rig.all_intact(&kept, &stream));
 }
 
-fn a_block_in_a_view_keeps_its_address_and_contents(rig: &Rig) {
+fn a_block_in_an_alias_keeps_its_address_and_contents(rig: &Rig) {
     // The slack makes it stitch, and is wide enough for handles of several pages.
     let (pool, stream) = (rig.builder().slack(0.1).release(Release::Never).build().unwrap(), rig.stream());
     pool.free(pool.allocate(1536 * MIB, &stream).unwrap(), &stream).unwrap();

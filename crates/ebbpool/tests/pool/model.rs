@@ -91,7 +91,7 @@ pub enum Step {
 #[derive(Debug, Default)]
 pub struct Coverage {
     pub moves: u64,
-    pub views_unmapped: u64,
+    pub aliases_unmapped: u64,
     pub out_of_memory: u64,
     pub failed_calls: u64,
     pub trimmed: u64,
@@ -194,7 +194,7 @@ impl Model<'_> {
             Step::Fail { nth, more, outcome } => self.failure = Some((nth..nth + more + 1, outcome)),
         }
         self.coverage.moves += u64::from(self.pool.stats().pages_moved > moved);
-        self.coverage.views_unmapped += u64::from(self.sim.usage().mappings < mappings);
+        self.coverage.aliases_unmapped += u64::from(self.sim.usage().mappings < mappings);
     }
 
     /// Runs `operation` with the failure that is due, and says whether it met it.

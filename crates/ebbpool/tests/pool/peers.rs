@@ -33,7 +33,7 @@ fn a_peer_reaches_memory_from_before_and_after_it_was_let_in() {
 }
 
 #[test]
-fn a_peer_reaches_blocks_in_views_also_if_letting_it_in_failed_at_first() {
+fn a_peer_reaches_blocks_in_aliases_also_if_letting_it_in_failed_at_first() {
     for_each_call(&[Call::Grant], |rig, nth| {
         let (sim, pool, stream) = (rig.simulator().unwrap(), rig.pool_within(64 * MIB), rig.stream());
         let (peer, [freed, mut blocks]) = (sim.new_peer(GIB), rig.stripes(&pool, 8, 8 * MIB, &stream));

@@ -106,7 +106,7 @@ fn one_stream_agrees_with_the_model() {
 #[test]
 fn streams_of_every_kind_that_come_and_go_agree_with_the_model() {
     let coverage = agrees_with_the_model(200, &[8 * MIB, 32 * MIB, 128 * MIB], steps_with_streams_that_end());
-    assert!(coverage.views_unmapped > 0);
+    assert!(coverage.aliases_unmapped > 0);
 }
 
 #[test]

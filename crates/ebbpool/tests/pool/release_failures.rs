@@ -27,7 +27,7 @@ fn chunked(rig: &Rig, stream: &Stream) -> (Pool, Vec<Filled>) {
     sparse_in(rig.builder().legacy_ipc(true).build().unwrap(), rig, stream)
 }
 
-/// A live block in a view of partly used handles, which also shows some that are wholly free.
+/// A live block in an alias of partly used handles, which also shows some that are wholly free.
 fn stitched(rig: &Rig, stream: &Stream) -> (Pool, Vec<Filled>) {
     let pool = rig.builder().slack(0.3).build().unwrap();
     pool.free(pool.allocate(256 * MIB, stream).unwrap(), stream).unwrap();

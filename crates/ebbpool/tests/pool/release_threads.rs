@@ -26,8 +26,8 @@ struct Held {
 
 /// Holds up the next call of `kind`.
 ///
-/// A miss queries other streams with the pool locked, and lets go of it only to wait. So the held call cannot be
-/// accounted for before that miss has found that there is no room.
+/// The slow path queries other streams with the pool locked, and lets go of it only to wait. So the held call cannot be
+/// accounted for before the request has found that there is no room.
 fn hold(rig: &Rig, kind: Call) -> Held {
     let ((enter, entered), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
     let (armed, me, resumed) = (Arc::new(AtomicBool::new(false)), thread::current().id(), Mutex::new(Some(resumed)));
@@ -45,7 +45,7 @@ fn hold(rig: &Rig, kind: Call) -> Held {
 }
 
 #[test]
-fn a_release_holds_up_no_warm_operation_and_a_miss_at_the_limit_waits_for_it() {
+fn a_release_holds_up_no_fast_operation_and_a_request_at_the_limit_waits_for_it() {
     for (call, automatic) in [Call::Unmap, Call::Release, Call::Free].into_iter().flat_map(|c| [(c, false), (c, true)])
     {
         Rig::sim(|rig| {

@@ -11,7 +11,7 @@ cases!(on [sim, host, cuda]:
     alignment_is_kept,
     blocks_that_are_not_handed_over_stay,
     a_block_of_another_pool_is_refused_and_nothing_moves,
-    a_block_in_a_view_can_move,
+    a_block_in_an_alias_can_move,
     blocks_leave_sparse_chunks,
     tracked_blocks_keep_their_labels,
 );
@@ -102,7 +102,7 @@ fn a_block_of_another_pool_is_refused_and_nothing_moves(rig: &Rig) {
     assert_eq!(pool.relocate([&mut Block::empty()], u64::MAX, &stream).unwrap().moved_blocks, 0);
 }
 
-fn a_block_in_a_view_can_move(rig: &Rig) {
+fn a_block_in_an_alias_can_move(rig: &Rig) {
     let (pool, stream) = (rig.pool_within(64 * MIB), rig.stream());
     let [freed, others] = rig.stripes(&pool, 21, 3 * MIB, &stream);
     rig.free_all(&pool, freed, &stream);

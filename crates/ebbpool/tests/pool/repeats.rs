@@ -10,13 +10,13 @@ use crate::rig::Rig;
 
 cases!(on [sim]:
     a_later_pass_of_a_random_workload_makes_no_driver_call,
-    a_recorded_trace_stays_snug_and_its_third_pass_makes_no_driver_call,
-    several_streams_stay_snug_and_their_third_pass_makes_only_fences,
-    a_churn_of_long_blocks_soon_stops_mapping_views,
+    a_recorded_trace_holds_little_and_its_third_pass_makes_no_driver_call,
+    several_streams_hold_little_and_their_third_pass_makes_only_fences,
+    a_churn_of_long_blocks_soon_stops_mapping_aliases,
     streams_that_take_turns_with_one_block_soon_stop_taking_it_from_each_other,
 );
 
-/// The figures after each of `PASSES` of `trace`.
+/// The statistics after each of `PASSES` of `trace`.
 fn passes<const PASSES: usize>(rig: &Rig, trace: &Trace) -> [Stats; PASSES] {
     let (pool, streams) = (rig.pool(), Vec::from_iter((0..trace.figures().streams).map(|_| rig.stream())));
     let passes = [(); PASSES].map(|()| {
@@ -60,7 +60,7 @@ fn a_later_pass_of_a_random_workload_makes_no_driver_call(rig: &Rig) {
     }
 }
 
-fn a_recorded_trace_stays_snug_and_its_third_pass_makes_no_driver_call(rig: &Rig) {
+fn a_recorded_trace_holds_little_and_its_third_pass_makes_no_driver_call(rig: &Rig) {
     for name in ["cupy-analytics", "resnet-train"] {
         let trace = recorded(name);
         let (passes, peak) = (passes::<4>(rig, &trace), trace.figures().peak_live_bytes);
@@ -69,7 +69,7 @@ fn a_recorded_trace_stays_snug_and_its_third_pass_makes_no_driver_call(rig: &Rig
     }
 }
 
-fn several_streams_stay_snug_and_their_third_pass_makes_only_fences(rig: &Rig) {
+fn several_streams_hold_little_and_their_third_pass_makes_only_fences(rig: &Rig) {
     let trace = recorded("cupy-streams");
     let (passes, peak) = (passes::<8>(rig, &trace), trace.figures().peak_live_bytes);
     let calls = later_calls(&passes[1..]);
@@ -77,7 +77,7 @@ fn several_streams_stay_snug_and_their_third_pass_makes_only_fences(rig: &Rig) {
     assert!(passes[7].peak_held_bytes <= peak + peak / 50 + (64 + 3 * 128) * MIB, "{:?}", passes[7]);
 }
 
-fn a_churn_of_long_blocks_soon_stops_mapping_views(rig: &Rig) {
+fn a_churn_of_long_blocks_soon_stops_mapping_aliases(rig: &Rig) {
     let trace = generated("random:10000:256");
     let passes = passes::<3>(rig, &trace);
     let moved = passes[2].pages_moved * rig.device.page_size();

@@ -1,4 +1,4 @@
-//! The figures that a pool reports, against the test's own count.
+//! The statistics that a pool reports, against the test's own count.
 
 use crate::rig::{Dice, Kind, Rig};
 use crate::{KIB, MIB};

@@ -38,7 +38,7 @@ fn a_producer_far_ahead_of_its_consumer_holds_bounded_memory(rig: &Rig) {
                 let stats = pool.stats();
                 assert!(stats.peak_held_bytes <= most_held, "{stats:?}");
                 assert!(stats.bookkeeping_bytes <= MIB, "{stats:?}");
-                // Each wait should win back many blocks. A miss for every block is slow.
+                // Each wait should win back many blocks. The slow path for every block is slow.
                 assert!(rig.simulator().is_none() || stats.fence_calls <= stats.allocations / 2, "{stats:?}");
             }
             b.wait_for(a).unwrap();

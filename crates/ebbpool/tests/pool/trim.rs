@@ -14,8 +14,8 @@ cases!(on [sim, host, cuda]:
     a_trim_takes_from_every_stream,
     a_trim_takes_from_between_live_blocks_and_reports_what_they_pin,
     once_the_streams_are_over_a_trim_needs_no_wait,
-    a_view_whose_handles_were_released_is_never_used_again,
-    a_trim_leaves_a_block_in_a_view_alone,
+    an_alias_whose_handles_were_released_is_never_used_again,
+    a_trim_leaves_a_block_in_an_alias_alone,
     a_thread_that_never_used_the_device_can_free_and_trim,
 );
 cases!(on [sim, cuda]:
@@ -78,7 +78,7 @@ fn once_the_streams_are_over_a_trim_needs_no_wait(rig: &Rig) {
     }
 }
 
-fn a_view_whose_handles_were_released_is_never_used_again(rig: &Rig) {
+fn an_alias_whose_handles_were_released_is_never_used_again(rig: &Rig) {
     let (pool, stream) = (rig.pool_within(64 * MIB), rig.stream());
     let [freed, kept] = rig.stripes(&pool, 8, 8 * MIB, &stream);
     let homes: Vec<_> = freed.iter().map(|filled| filled.block.address()).collect();
@@ -94,24 +94,24 @@ fn a_view_whose_handles_were_released_is_never_used_again(rig: &Rig) {
     let (regrown, mut kept): (Vec<_>, Vec<_>) = all.partition(|filled| homes.contains(&filled.block.address()));
     assert_eq!(regrown.len(), 3);
     rig.free_all(&pool, regrown, &stream);
-    // Two of the three were side by side in the old view, whichever of its four is missing.
+    // Two of the three were side by side in the old alias, whichever of its four is missing.
     kept.push(rig.filled(&pool, 16 * MIB, &stream));
     assert!(pool.stats().pages_moved == 16 + 8 && rig.all_intact(&kept, &stream));
 }
 
-fn a_trim_leaves_a_block_in_a_view_alone(rig: &Rig) {
+fn a_trim_leaves_a_block_in_an_alias_alone(rig: &Rig) {
     let (pool, stream) = (rig.pool_within(64 * MIB), rig.stream());
     let [freed, others] = rig.stripes(&pool, 8, 8 * MIB, &stream);
     rig.free_all(&pool, freed, &stream);
     rig.free_busy(&pool, pool.allocate(32 * MIB, &stream).unwrap(), &stream);
     let moved = pool.stats().pages_moved;
-    let in_half_the_view = rig.filled(&pool, 16 * MIB, &stream);
+    let in_half_the_alias = rig.filled(&pool, 16 * MIB, &stream);
     assert!(moved > 0 && pool.stats().pages_moved == moved);
     rig.free_all(&pool, others, &stream);
     assert_eq!(figures(pool.trim(0).unwrap()), [48 * MIB, 16 * MIB, 0, 0]);
     let rest = rig.filled(&pool, 48 * MIB, &stream);
-    assert!(!overlap(&span(&rest.block), &span(&in_half_the_view.block)));
-    assert!(rig.all_intact(&[in_half_the_view, rest], &stream));
+    assert!(!overlap(&span(&rest.block), &span(&in_half_the_alias.block)));
+    assert!(rig.all_intact(&[in_half_the_alias, rest], &stream));
 }
 
 fn a_thread_that_never_used_the_device_can_free_and_trim(rig: &Rig) {

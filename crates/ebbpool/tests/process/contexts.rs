@@ -7,7 +7,7 @@ use crate::{driver, gpu, wait_for_release_thread};
 
 cases!(on [standin, cuda]:
     after_a_reset_calls_name_it_and_the_pool_can_be_dropped,
-    after_a_reset_the_device_opens_afresh_and_old_pools_stay_out_of_the_new_context,
+    after_a_reset_the_device_opens_anew_and_old_pools_stay_out_of_the_new_context,
     a_pool_outlives_the_context_that_was_current_when_it_was_made,
 );
 cases!(on [standin]: after_a_reset_the_release_thread_touches_nothing_that_is_gone);
@@ -20,7 +20,7 @@ fn after_a_reset_calls_name_it_and_the_pool_can_be_dropped() {
     busy.assert_lost(CAUSE);
 }
 
-fn after_a_reset_the_device_opens_afresh_and_old_pools_stay_out_of_the_new_context() {
+fn after_a_reset_the_device_opens_anew_and_old_pools_stay_out_of_the_new_context() {
     let busy = Busy::new(Release::Never);
     driver::reset();
     driver::start_again();

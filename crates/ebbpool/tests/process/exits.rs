@@ -79,13 +79,13 @@ fn buffers_outlive_their_pool_and_the_last_gives_everything_back() {
     let (device, stream) = gpu();
     let pool = Pool::new(&device).unwrap();
     let (buffer, shared) = (pool.from_host(&[1, 2], &stream).unwrap(), pool.zeroed::<u8>(3, &stream).unwrap());
-    let (view, _never_freed) = (shared.into_shared().view(1..).unwrap(), pool.allocate(MIB, &stream).unwrap());
+    let (alias, _never_freed) = (shared.into_shared().view(1..).unwrap(), pool.allocate(MIB, &stream).unwrap());
     drop((pool, stream));
     let other = Stream::new(&device).unwrap();
     assert_eq!(buffer.to_vec(&other).unwrap(), [1, 2]);
     drop(buffer);
-    assert_eq!(view.to_vec(&other).unwrap(), [0, 0]);
+    assert_eq!(alias.to_vec(&other).unwrap(), [0, 0]);
     assert!(driver::things() > 0);
-    drop((other, view));
+    drop((other, alias));
     assert_eq!(driver::things(), 0);
 }

@@ -50,13 +50,13 @@ fn fork_with(pool: &Pool, block: Block, stream: &Stream) -> Block {
     })
 }
 
-/// Runs `work` while another thread repeats `chore`.
-fn beside<T>(chore: impl Fn() + Sync, work: impl FnOnce() -> T) -> T {
+/// Runs `work` while another thread repeats `task`.
+fn beside<T>(task: impl Fn() + Sync, work: impl FnOnce() -> T) -> T {
     let done = AtomicBool::new(false);
     let outcome = thread::scope(|threads| {
         threads.spawn(|| {
             while !done.load(Relaxed) {
-                chore();
+                task();
             }
         });
         let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
@@ -114,12 +114,12 @@ fn a_fork_beside_the_release_thread_and_busy_threads_harms_nobody() {
     let pool = Pool::new(&device).unwrap();
     let kept = pool.from_host(&[7u8; 9], &stream).unwrap();
     wait_for_release_thread(&pool);
-    let chore = || {
+    let task = || {
         drop(pool.buffer::<u8>(8 << 20, &stream).unwrap());
         pool.trim(0).unwrap();
     };
     let block = pool.allocate(1, &stream).unwrap();
-    let block = beside(chore, || (0..10).fold(block, |block, _| fork_with(&pool, block, &stream)));
+    let block = beside(task, || (0..10).fold(block, |block, _| fork_with(&pool, block, &stream)));
     pool.free(block, &stream).unwrap();
     assert_eq!(kept.to_vec(&stream).unwrap(), [7; 9]);
 }
@@ -165,7 +165,7 @@ fn inherited_adaptors_report_nothing_whatever_other_threads_were_doing() {
     let logged = Logging::new(Statistics::new(source.clone()), std::io::sink()).unwrap();
     let tracked = Tracking::new(&logged).unwrap();
     let (counted, block) = (logged.upstream(), tracked.allocate(1, &stream).unwrap());
-    let chore = || tracked.free(tracked.allocate(1, &stream).unwrap(), &stream).unwrap();
+    let task = || tracked.free(tracked.allocate(1, &stream).unwrap(), &stream).unwrap();
     let fork = |inherited, _| {
         forked(inherited, |(mut block, scope): (Block, ebbpool::adaptor::StatisticsScope<'_>)| {
             assert_eq!([counted.tally(), scope.tally(), counted.scope().tally()], [Tally::default(); 3]);
@@ -177,7 +177,7 @@ fn inherited_adaptors_report_nothing_whatever_other_threads_were_doing() {
             assert_inherited(&tracked, block, &stream);
         })
     };
-    let (block, _) = beside(chore, || (0..50).fold((block, counted.scope()), fork));
+    let (block, _) = beside(task, || (0..50).fold((block, counted.scope()), fork));
     tracked.free(block, &stream).unwrap();
     assert_eq!(counted.tally().live_blocks, 0);
 }

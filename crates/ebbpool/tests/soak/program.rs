@@ -21,7 +21,7 @@ pub struct Plan {
     pub shape: Shape,
     /// Unless `limited`, it only scales the blocks.
     pub limit: u64,
-    /// A pool with no limit maps views by its own choice.
+    /// A pool with no limit maps aliases by its own choice.
     pub limited: bool,
     pub device_bytes: u64,
     pub release: Release,

@@ -63,8 +63,8 @@ pub(crate) struct Cuda {
     shared: OnceLock<Properties>,
     /// The system memory that we have handed out, of which the driver knows nothing.
     pageable: Mutex<RangeSet>,
-    pub name: String,
-    pub page: u64,
+    name: String,
+    page: u64,
 }
 
 /// Restores the thread's context when dropped.
@@ -143,6 +143,10 @@ impl Cuda {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
         let (shared, pageable) = Default::default();
         Ok(Self { api, device, context, context_id, has_pages, shared, pageable, name, page: page as u64 })
+    }
+
+    pub fn name_and_page(&self) -> (String, u64) {
+        (self.name.clone(), self.page)
     }
 
     #[inline]

@@ -13,9 +13,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE, c_int};
 use rangemap::RangeMap;
 
-use super::check;
 use crate::base::{Error, MutexGuard, PerProcess, Range, Result};
-use crate::driver::system::last_error;
+use crate::driver::system::{check, last_error};
 
 /// For each mapped address: the file, and the offset less the address, so that neighbours in both are one entry.
 type Shared = RangeMap<u64, (RawFd, u64)>;

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::system::{self, last_error};
+use super::system::{self, check};
 use super::{Await, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
 use crate::base::{Error, Mutex, Range, Result, locked, thread_number};
 
@@ -48,10 +48,6 @@ impl Host {
     pub fn capacity(&self) -> u64 {
         self.ram.max(LEAST_CAPACITY)
     }
-}
-
-fn check(call: &'static str, result: libc::c_int) -> Result<libc::c_int> {
-    if result < 0 { Err(last_error(call)) } else { Ok(result) }
 }
 
 impl Driver for Host {

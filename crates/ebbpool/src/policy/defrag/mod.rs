@@ -51,7 +51,7 @@ pub(crate) struct Plan {
     pub spilled: Vec<usize>,
     /// The bytes that are worth moving, but past the budget or the room.
     pub skipped: u64,
-    /// Units that could have been emptied, but take in others' blocks as there is no room to spill.
+    /// Segments that could have been emptied, but take in others' blocks as there is no room to spill.
     pub promoted: Vec<Range>,
     /// What is left of the holes.
     pub holes: RangeSet,

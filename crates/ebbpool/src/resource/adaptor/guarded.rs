@@ -121,7 +121,7 @@ fn guards(block: &Block) -> [Range; 2] {
 }
 
 // SAFETY: a block lies inside a real one, at an offset equal to the alignment of both. The real one goes upstream
-// only when the block is freed, on the same stream, and the resource_id is checked.
+// only when the block is freed, on the same stream, and no other resource's block is accepted.
 unsafe impl<R: Resource> Resource for Guarded<R> {
     fn device(&self) -> &Device {
         self.upstream.device()

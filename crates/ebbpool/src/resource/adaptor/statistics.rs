@@ -95,7 +95,7 @@ impl<R: Resource> Statistics<R> {
         Self { upstream, tallies: Mutex::default() }
     }
 
-    /// The figures since it was made.
+    /// The statistics since it was made.
     pub fn tally(&self) -> Tally {
         if self.device().is_inherited() { Tally::default() } else { locked(&self.tallies).whole }
     }
@@ -124,7 +124,7 @@ pub struct StatisticsScope<'a> {
 }
 
 impl StatisticsScope<'_> {
-    /// The figures since it began.
+    /// The statistics since it began.
     pub fn tally(&self) -> Tally {
         if !self.process.is_current() {
             return Tally::default();

@@ -49,14 +49,14 @@ impl Async {
     }
 
     fn driver(&self) -> &dyn Driver {
-        self.live_blocks.device.driver()
+        self.live_blocks.device().driver()
     }
 
     fn take(&self, request: Request, stream: RawStream) -> Result<Taken<Receipt>> {
-        if request.padded() > self.live_blocks.device.capacity() {
+        if request.padded() > self.live_blocks.device().capacity() {
             return Err(self.live_blocks.refusal(request.size));
         }
-        let (id, fence) = (self.driver().identify(stream)?, Fence::new(&self.live_blocks.device)?);
+        let (id, fence) = (self.driver().identify(stream)?, Fence::new(self.live_blocks.device())?);
         let range = self.driver().allocate_from(&self.pool, request.padded(), stream)?;
         let receipt = Receipt { range, stream: id, fence };
         if let Err(error) = self.driver().record(receipt.fence.event(), stream) {
@@ -95,17 +95,17 @@ impl Async {
             if margin >= keep {
                 break;
             }
-            margin = (2 * margin).max(self.live_blocks.device.page_size());
+            margin = (2 * margin).max(self.live_blocks.device().page_size());
         }
         Ok(held)
     }
 }
 
 // SAFETY: the driver's pool keeps allocations apart, and orders each after the free that it reuses. That free
-// follows the allocation before it, and so all earlier users. The live_blocks turns other resources' blocks away.
+// follows the allocation before it, and so all earlier users. The table of live blocks turns other resources' blocks away.
 unsafe impl Resource for Async {
     fn device(&self) -> &Device {
-        &self.live_blocks.device
+        self.live_blocks.device()
     }
 
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
@@ -121,7 +121,7 @@ unsafe impl Resource for Async {
         self.live_blocks.free(block, stream, |receipt| self.give_back(receipt, stream.driver_stream()))
     }
 
-    /// A buffer with no lasting stream comes here with the legacy one, which its owner may never have used. Once that has
+    /// A buffer with no stable stream comes here with the legacy one, which its owner may never have used. Once that has
     /// followed work of a driver's pool, driver 580 deadlocks any thread that exits with work on its per-thread stream.
     fn free_after(&self, block: Block, stream: &Stream, others: After<'_>) -> Result<(), FreeError> {
         let is_legacy = stream.driver_stream().is_legacy() && stream.device() == self.device();

@@ -84,11 +84,11 @@ impl Callbacks {
     }
 }
 
-// SAFETY: the promise made to `new` covers validity and order, `take` checks the alignment, and the live_blocks turns
+// SAFETY: the promise made to `new` covers validity and order, `take` checks the alignment, and the table of live blocks turns
 // other resources' blocks away.
 unsafe impl Resource for Callbacks {
     fn device(&self) -> &Device {
-        &self.live_blocks.device
+        self.live_blocks.device()
     }
 
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
@@ -106,7 +106,7 @@ unsafe impl Resource for Callbacks {
 
 impl Drop for Callbacks {
     fn drop(&mut self) {
-        let stream = Stream::legacy(&self.live_blocks.device);
+        let stream = Stream::legacy(self.live_blocks.device());
         for (address, size) in self.live_blocks.close().unwrap_or_default() {
             // There is nobody left to tell of a failure.
             let _ = (self.free)(address, size, &stream);

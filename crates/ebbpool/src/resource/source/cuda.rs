@@ -18,7 +18,7 @@ impl Cuda {
     /// Lets `peer` use this source's blocks, present and future. The driver keeps this setting for the pair of
     /// devices, so it opens all of this device's `cuMemAlloc` memory, and outlasts the source.
     pub fn share_with(&self, peer: &Device) -> Result<()> {
-        let device = &self.0.live_blocks.device;
+        let device = &self.0.live_blocks().device();
         device.driver().enable_peer(device.peer_id(peer)?)
     }
 }

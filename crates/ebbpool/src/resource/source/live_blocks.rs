@@ -16,7 +16,7 @@ use crate::tlsf::MIN_ALIGN;
 
 /// `T` is what the source needs to give a block's memory back.
 pub(super) struct LiveBlocks<T> {
-    pub device: Device,
+    device: Device,
     resource_id: ResourceId,
     /// Whether the device's free memory has a bearing on a refusal.
     on_device: bool,
@@ -128,6 +128,10 @@ impl<T> LiveBlocks<T> {
             strays.retain(|receipt| give_back(receipt).is_err());
         }
         locked(&self.book).strays.extend(strays);
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
     }
 
     /// The error for a lack of `size` bytes.

@@ -19,7 +19,7 @@ impl System {
     /// Whether the device's kernels can use this memory. A GPU needs pageable memory access for that, which comes
     /// with heterogeneous memory management in Linux, or with a coherent link to the processor.
     pub fn kernels_can_use(&self) -> bool {
-        self.0.live_blocks.device.driver().kernels_reach_system_memory()
+        self.0.live_blocks().device().driver().kernels_reach_system_memory()
     }
 }
 

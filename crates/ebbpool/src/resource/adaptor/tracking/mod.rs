@@ -70,7 +70,8 @@ impl<R: Resource> Tracking<R> {
         if self.device().is_inherited() {
             return Vec::new();
         }
-        let mut live: Vec<_> = locked(&self.table).entries().map(|entry| (entry.serial, entry.describe())).collect();
+        let mut live: Vec<_> =
+            locked(&self.table).entries().map(|entry| (entry.serial, table::describe(entry))).collect();
         live.sort_unstable_by_key(|&(serial, _)| serial);
         live.into_iter().map(|(_, block)| block).collect()
     }

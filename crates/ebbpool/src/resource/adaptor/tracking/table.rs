@@ -47,17 +47,15 @@ pub(super) struct Entry {
     pub backtrace: Option<Arc<Backtrace>>,
 }
 
-impl Entry {
-    pub fn describe(&self) -> LiveBlock {
-        let (address, size, stream) = (self.real.address(), self.real.size(), self.stream);
-        LiveBlock { address, size, stream, label: self.label.clone(), backtrace: self.backtrace.clone() }
-    }
+pub(super) fn describe(entry: &Entry) -> LiveBlock {
+    let (address, size, stream) = (entry.real.address(), entry.real.size(), entry.stream);
+    LiveBlock { address, size, stream, label: entry.label.clone(), backtrace: entry.backtrace.clone() }
+}
 
-    /// Whether `block`, which has this entry's address, stands for it.
-    fn is(&self, block: &Block, resource_id: ResourceId) -> bool {
-        let is_its_own = block.resource_id == resource_id && block.index == self.serial as u32;
-        block.size() == self.real.size() && (is_its_own || block.resource_id == ResourceId::ANYONE)
-    }
+/// Whether `block`, which has the entry's address, stands for it.
+fn stands_for(entry: &Entry, block: &Block, resource_id: ResourceId) -> bool {
+    let is_its_own = block.resource_id == resource_id && block.index == entry.serial as u32;
+    block.size() == entry.real.size() && (is_its_own || block.resource_id == ResourceId::ANYONE)
 }
 
 pub(super) struct Table {
@@ -92,7 +90,7 @@ impl Table {
     /// Takes out the entry that `block` stands for. An empty block has none.
     pub fn take(&mut self, block: &Block) -> Result<Option<Entry>> {
         match self.live.entry(block.address()) {
-            hash_map::Entry::Occupied(found) if found.get().is(block, self.resource_id) => {
+            hash_map::Entry::Occupied(found) if stands_for(found.get(), block, self.resource_id) => {
                 self.gone[self.next_gone] = block.address();
                 self.next_gone = (self.next_gone + 1) % REMEMBERED;
                 Ok(Some(found.remove()))
@@ -105,7 +103,7 @@ impl Table {
     /// The entry that `block` stands for. An empty block has none.
     pub fn find(&mut self, block: &Block) -> Result<Option<&mut Entry>> {
         match self.live.get(&block.address()) {
-            Some(entry) if entry.is(block, self.resource_id) => Ok(self.live.get_mut(&block.address())),
+            Some(entry) if stands_for(entry, block, self.resource_id) => Ok(self.live.get_mut(&block.address())),
             None if block.size() == 0 => Ok(None),
             _ => Err(self.fault(block)),
         }
@@ -120,7 +118,7 @@ impl Table {
         let (address, is_raw) = (block.address(), block.resource_id == ResourceId::ANYONE);
         let holds = |entry: &&Entry| address.wrapping_sub(entry.real.address()) < entry.real.size();
         let was_freed = !is_raw || (address != 0 && self.gone.contains(&address));
-        let why = match self.entries().find(holds).map(Entry::describe) {
+        let why = match self.entries().find(holds).map(describe) {
             _ if !is_raw && block.resource_id != self.resource_id => {
                 "came from another pool or resource: free it there".into()
             }

@@ -79,12 +79,12 @@ fn a_request_that_the_device_is_too_short_for_takes_nothing() {
 }
 
 #[test]
-fn a_view_that_the_driver_refuses_gives_way_to_growth() {
+fn an_alias_that_the_driver_refuses_gives_way_to_growth() {
     for outcome in [Outcome::Fail, Outcome::DeviceFull] {
         Rig::sim(|rig| {
             let (pool, stream) = (rig.pool(), rig.stream());
             let mut kept = holes(rig, &pool, 4, 64 * MIB, &stream);
-            // Growth maps each handle straight after creating it, and a view creates none.
+            // Growth maps each handle straight after creating it, and an alias creates none.
             let is_new = AtomicBool::new(false);
             rig.simulator().unwrap().intercept(move |call| {
                 let is_growth = is_new.swap(call == Call::Create, Relaxed);
@@ -98,7 +98,7 @@ fn a_view_that_the_driver_refuses_gives_way_to_growth() {
 }
 
 #[test]
-fn short_rounds_on_several_streams_get_warm_after_a_view() {
+fn short_rounds_on_several_streams_get_warm_after_an_alias() {
     for count in [2, 4] {
         Rig::sim(|rig| {
             let (pool, streams) = (rig.pool(), Vec::from_iter((0..count).map(|_| rig.stream())));

@@ -11,8 +11,9 @@ use ::cudarc::driver::{
 };
 use bytemuck::Pod;
 
+use super::region::Region;
+use super::uses::Access;
 use crate::base::{Error, Result};
-use crate::buffer::{Access, Region};
 use crate::stream::Stream;
 
 /// Elements for cudarc to read. Pass `&arg`.

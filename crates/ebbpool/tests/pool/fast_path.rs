@@ -1,4 +1,4 @@
-//! The warm path makes no driver call and takes no shared lock. Calls are counted, and nothing is timed.
+//! The fast path makes no driver call and takes no shared lock. Calls are counted, and nothing is timed.
 
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread;

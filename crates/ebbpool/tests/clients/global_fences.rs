@@ -21,7 +21,7 @@ cases!(on [sim]:
     a_free_and_the_next_allocation_make_no_driver_call_on_any_stream,
     an_idle_pool_gives_a_librarys_memory_back_but_not_while_it_is_read,
     streams_and_libraries_that_take_turns_share_their_memory,
-    a_view_is_unmapped_only_after_a_stream_that_only_read_it,
+    an_alias_is_unmapped_only_after_a_stream_that_only_read_it,
     a_peers_streams_are_waited_for_too,
 );
 
@@ -176,7 +176,7 @@ fn streams_and_libraries_that_take_turns_share_their_memory(rig: &Rig) {
     assert!(pool.stats().peak_held_bytes < 5500 * MIB, "{:?}", pool.stats());
 }
 
-fn a_view_is_unmapped_only_after_a_stream_that_only_read_it(rig: &Rig) {
+fn an_alias_is_unmapped_only_after_a_stream_that_only_read_it(rig: &Rig) {
     watch(rig);
     let (pool, reader, sim) = (rig.pool_within(64 * MIB), rig.stream(), rig.simulator().unwrap());
     let [main] = library(rig, &pool);

@@ -15,12 +15,10 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod arg;
-
 use std::sync::Arc;
 
+pub use crate::buffer::arg::{Arg, ArgMut};
 use ::cudarc::driver::CudaStream;
-pub use arg::{Arg, ArgMut};
 
 use crate::base::{Error, Result};
 use crate::driver::{Backend, Device};
@@ -39,7 +37,7 @@ impl Stream {
         } else if device.backend() != Backend::Cuda || *device != Device::cuda(ordinal as u32)? {
             format!("the stream belongs to GPU {ordinal}, which is not this device ({})", device.name())
         } else {
-            // SAFETY: it is a stream of `device`, and lives as long as its keeper.
+            // SAFETY: it is a stream of `device`, and lives as long as that clone.
             return unsafe { Self::attach_kept(device, stream.cu_stream() as usize, fencing, Some(Arc::new(stream))) };
         };
         Err(Error::InvalidArgument(why))

@@ -7,7 +7,7 @@ use shuttle::thread;
 use crate::world::{PAGE, below, explore, together};
 
 #[test]
-fn two_threads_miss_at_the_limit() {
+fn two_threads_allocate_at_the_limit() {
     explore(|world| {
         let pool = world.within(5).build().unwrap();
         together([&|| world.churn(&pool, 2, &world.stream()), &|| world.churn(&pool, 3, &world.stream())]);
@@ -16,7 +16,7 @@ fn two_threads_miss_at_the_limit() {
 }
 
 #[test]
-fn three_threads_miss_at_the_limit_and_two_share_a_stream() {
+fn three_threads_allocate_at_the_limit_and_two_share_a_stream() {
     explore(|world| {
         let (pool, shared, own) = (world.within(5).build().unwrap(), world.stream(), world.stream());
         let sharer = || world.churn(&pool, 2, &shared);
@@ -43,7 +43,7 @@ fn small_blocks_come_and_go_while_the_pool_is_looked_at() {
 }
 
 #[test]
-fn blocks_are_freed_on_another_stream_while_their_own_misses_and_ends() {
+fn blocks_are_freed_on_another_stream_while_their_own_allocates_and_ends() {
     explore(|world| {
         // One block is being made, one is in the channel, and one is being freed.
         let (pool, consumer) = (&world.within(3).build().unwrap(), &world.stream());
@@ -98,7 +98,7 @@ fn a_lower_limit_refuses_only_what_is_above_it() {
 }
 
 #[test]
-fn a_higher_limit_serves_the_next_miss() {
+fn a_higher_limit_serves_the_next_request() {
     explore(|world| {
         let pool = world.within(2).build().unwrap();
         together([&|| world.churn(&pool, 2, &world.stream()), &|| {
