@@ -244,6 +244,27 @@ impl Pool {
         if held_at_limit_change > hard_limit { self.trim(hard_limit).map(drop) } else { Ok(()) }
     }
 
+    /// Registers a garbage collector that may free the pool's blocks.
+    ///
+    /// The pool asks for an [early](Collection::Early) collection when [pressure](crate::PoolBuilder::pressure) is
+    /// high, within 5% of the time, and less often while they yield little. Before a request fails, it takes in pending
+    /// frees, moves pages, asks for a quick collection, then for a full one, and last runs the
+    /// [callbacks](Self::on_out_of_memory).
+    ///
+    /// A hook runs on the allocating thread, with no lock held, and before it returns it should have freed what it
+    /// can. It may free, allocate or panic. Its own allocations run no hook. A clone of the pool inside it keeps the
+    /// pool alive until the hook is removed.
+    ///
+    /// ```
+    /// use std::sync::Mutex;
+    /// use ebbpool::{Buffer, Device, Pool, Stream};
+    ///
+    /// static GARBAGE: Mutex<Vec<Buffer<u8>>> = Mutex::new(Vec::new());
+    ///
+    /// let device = Device::auto(0)?;
+    /// let (pool, stream) = (Pool::builder(&device).limit(16 << 20).build()?, Stream::new(&device)?);
+    /// pool.on_collect(|_| GARBAGE.lock().unwrap().clear())?;
+    /// for _ in 0..100 {
     ///     let temporary = pool.buffer(1 << 20, &stream)?;
     ///     GARBAGE.lock().unwrap().push(temporary);
     /// }
