@@ -42,9 +42,6 @@ def rows(file: Path, patterns: list[str]) -> dict[str, Program]:
     programs = {
         "time": [*timed, *(Program(name, own, ("torch",)) for name in streams)],
         "results": timed,
-        "cap": given,
-        "phases": [Program("cupy_then_torch", own, ("torch", "cupy"))],
-        "idle": [Program("burst", own, ("torch",))],
     }
     return {
         f"{measure}/{program.name}": program

@@ -9,6 +9,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from peerbench import regions
+from peerbench.commands import SetupError
+
 from . import catalog, tables
 from .catalog import Program
 from .gauge import Gauge, Nvml
@@ -32,8 +35,28 @@ def load(paths: Iterable[Path]) -> Saved:
 
 
 def report(saved: Saved) -> str:
-    devices = ", ".join(sorted({row["device"] for row in saved.values()}))
-    return f"On {devices}.\n\n" + tables.render({name: saved[name]["outcomes"] for name in saved})
+    return f"On {_devices(saved)}.\n\n{tables.render(_outcomes(saved))}"
+
+
+def write_docs(saved: Saved) -> None:
+    """Put the timed rows on the performance page, and their summary in the README."""
+    timed = {name: row for name, row in saved.items() if name.startswith("time/")}
+    if not timed:
+        raise SystemExit("error: --write-docs needs rows of the measure `time`, and there are none")
+    rows, devices = _outcomes(timed), _devices(timed)
+    page = {"device": devices, **{name: tables.draw(name, rows) for name in ("time", "peak")}}
+    try:
+        regions.write("frameworks", page, {"programs": tables.summary(rows, devices)})
+    except (SetupError, OSError) as error:
+        raise SystemExit(f"error: {error}") from None
+
+
+def _devices(saved: Saved) -> str:
+    return ", ".join(sorted({row["device"] for row in saved.values()}))
+
+
+def _outcomes(saved: Saved) -> dict[str, Row]:
+    return {name: row["outcomes"] for name, row in saved.items()}
 
 
 def measure(options: argparse.Namespace, gauge: Gauge, device: str) -> int:
@@ -73,9 +96,7 @@ def _measure_row(
             workers.callback(worker.close)
             return worker
 
-        bench = Bench(
-            start, gauge, options.rounds, options.idle_seconds, side_by_side=options.side_by_side
-        )
+        bench = Bench(start, gauge, options.rounds, side_by_side=options.side_by_side)
         return MEASURES[name.partition("/")[0]](bench, program)
 
 
@@ -97,15 +118,17 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     run.add_argument("--budget", type=float, default=230, help="seconds in all (%(default)s)")
     run.add_argument("--rounds", type=int, default=3, help="timed runs of each (%(default)s)")
     run.add_argument(
-        "--idle-seconds", type=float, default=60, help="the longest idle wait (%(default)s)"
-    )
-    run.add_argument(
         "--side-by-side",
         action="store_true",
         help="do a row's untimed runs at once. The device must have room for them all",
     )
     merge = commands.add_parser("tables", help="merge saved results into Markdown")
     merge.add_argument("files", type=Path, nargs="+")
+    merge.add_argument(
+        "--write-docs",
+        action="store_true",
+        help="fill the marked regions of docs/performance.md and README.md",
+    )
     options = parser.parse_args(arguments)
     if options.command == "run":
         if not options.programs.is_file():
@@ -119,10 +142,13 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     return options
 
 
-def main() -> int:
-    options = parse(None)
+def main(arguments: list[str] | None = None) -> int:
+    options = parse(arguments)
     if options.command == "tables":
-        print(report(load(options.files)))
+        saved = load(options.files)
+        print(report(saved))
+        if options.write_docs:
+            write_docs(saved)
         return 0
     try:
         gauge = Nvml()

@@ -6,13 +6,6 @@ from collections import deque
 
 import torch
 
-PIECES = 60
-
-
-def _piece() -> int:
-    """Return the bytes of 1% of the device."""
-    return int(torch.cuda.mem_get_info()[1]) // 100
-
 
 def small_batch_generate() -> None:
     """Generate for one sequence with a narrow model, whose kernels are shorter than a launch."""
@@ -97,30 +90,6 @@ def three_stream_inference() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
-def burst() -> None:
-    """Fill 60% of the device with tensors, check them, and drop them."""
-    size = _piece()
-    pieces = [torch.full((size,), n, dtype=torch.uint8, device="cuda") for n in range(PIECES)]
-    if any(not n == int(piece.min()) == int(piece.max()) for n, piece in enumerate(pieces)):
-        raise RuntimeError("a tensor does not hold what was written to it")
-
-
-def _cupy_burst() -> None:
-    import cupy
-
-    size = _piece()
-    pieces = [cupy.full(size, n, cupy.uint8) for n in range(PIECES)]
-    if any(not n == int(piece.min()) == int(piece.max()) for n, piece in enumerate(pieces)):
-        raise RuntimeError("an array does not hold what was written to it")
-
-
-def cupy_then_torch() -> None:
-    """Give each library 60% of the device in turn, twice."""
-    for _ in range(2):
-        _cupy_burst()
-        burst()
-
-
 if __name__ == "__main__":
     timed = small_batch_generate, activation_offload, three_stream_inference
-    {run.__name__: run for run in (*timed, burst, cupy_then_torch)}[sys.argv[1]]()
+    {run.__name__: run for run in timed}[sys.argv[1]]()

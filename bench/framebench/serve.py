@@ -12,7 +12,6 @@ import runpy
 import sys
 import time
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 from .catalog import OURS, OUT_OF_MEMORY
@@ -27,17 +26,9 @@ class Server:
         self._torch = sys.modules["torch"]
         self._ebbpool = sys.modules["ebbpool"] if allocator == OURS else None
 
-    def run(
-        self, cap: int | None = None, digest: bool = False, live: bool = False, keep: bool = False
-    ) -> dict[str, Any]:
-        """Unless told to `keep` its memory, the allocator starts the next run with none cached."""
-        if cap is not None:
-            self._set_cap(cap)
-        readers: dict[str, Callable[[], object]] = {}
-        if digest:
-            readers["digests"] = Digests(self._library).read
-        if live:
-            readers["live_bytes"] = self._watch_live()
+    def run(self, digest: bool = False) -> dict[str, Any]:
+        """The allocator starts the next run with no memory cached."""
+        digests = Digests(self._library) if digest else None
         sys.argv = [*self._arguments]
         start = time.perf_counter()
         runpy.run_path(sys.argv[0], run_name="__main__")
@@ -45,37 +36,9 @@ class Server:
         seconds = time.perf_counter() - start
         if self._ebbpool and not self._ebbpool.stats().allocations:
             raise RuntimeError("the program took no memory from ebbpool")
-        reply = {"seconds": seconds} | {name: read() for name, read in readers.items()}
-        if not keep:
-            self._release()
+        reply = {"seconds": seconds} | ({"digests": digests.read()} if digests else {})
+        self._release()
         return reply
-
-    def _set_cap(self, cap: int) -> None:
-        if self._ebbpool:
-            os.environ["EBBPOOL_LIMIT"] = str(cap)
-            if self._ebbpool.default_pool().limit_bytes != cap:
-                raise RuntimeError("the pool was made before its limit could be set")
-        elif self._library == "torch":
-            cuda = self._torch.cuda
-            cuda.set_per_process_memory_fraction(min(1.0, cap / cuda.mem_get_info()[1]))
-        else:
-            sys.modules["cupy"].get_default_memory_pool().set_limit(size=cap)
-
-    def _watch_live(self) -> Callable[[], int]:
-        """Return a reader of the most that has been live on the library's own allocator."""
-        if self._library == "torch":
-            return lambda: int(self._torch.cuda.max_memory_allocated())
-        cupy, peak = sys.modules["cupy"], 0
-        pool = cupy.get_default_memory_pool()
-
-        def allocate(size: int) -> object:
-            nonlocal peak
-            memory = pool.malloc(size)
-            peak = max(peak, pool.used_bytes())
-            return memory
-
-        cupy.cuda.set_allocator(allocate)
-        return lambda: peak
 
     def _release(self) -> None:
         gc.collect()

@@ -7,8 +7,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 EBBPOOL = "ebbpool"
 IMMEDIATE = "ebbpool immediate"
-FLOOR = "floor"
-FLOOR_BY_ADDRESS = "floor-by-address"
 # Limits are in thousandths of peak live bytes.
 LIMIT = 1030
 LIMIT_TEXT = f"{LIMIT / 1000:g}x"

@@ -6,14 +6,13 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import chart, docs, run, summary
+from . import chart, docs, readme, regions, run, summary
 from .catalog import C_LIBRARY, EVERY_TRACE, HARNESS_SECTIONS, PEERS, ROOT, SECTIONS
 from .commands import SetupError
 from .plan import Plan
 from .results import Results, load
 
 WORK = ROOT / "target" / "peers"
-PERFORMANCE = ROOT / "docs" / "performance.md"
 _MOST_PROBLEMS_SHOWN = 12
 
 
@@ -39,7 +38,6 @@ def _run(options: argparse.Namespace) -> int:
             cap_s=options.cap,
             timeout_s=options.timeout,
             latency_s=options.latency,
-            floor=options.floor,
         )
         programs = run.prepare(plan, options.bin_dir, options.wheels, WORK)
         if options.build_only:
@@ -50,12 +48,13 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _present(results: Results, out: Path, *, write_docs: bool) -> None:
-    tables = docs.render(results)
+    tables, sentences = docs.render(results), readme.render(results)
     (out / "tables.md").write_text(docs.page(tables), "utf-8")
     drawing = chart.draw(results)
     if drawing:
         (out / chart.FILE).write_text(drawing, "utf-8")
-    print("\n" + docs.page({name: tables[name] for name in ("machine", "warm", "headline")}))
+    print("\n" + docs.page({name: tables[name] for name in ("machine", "warm", "peer-wins")}))
+    print(*filter(None, sentences.values()), sep="\n")
     problems = summary.problems(results)
     for line in problems[:_MOST_PROBLEMS_SHOWN]:
         print(f"! {line}")
@@ -63,10 +62,9 @@ def _present(results: Results, out: Path, *, write_docs: bool) -> None:
         print(f"! {len(unshown)} more are in the results")
     print(f"All tables: {out / 'tables.md'}")
     if write_docs:
-        PERFORMANCE.write_text(docs.fill_regions(PERFORMANCE.read_text("utf-8"), tables), "utf-8")
+        regions.write("peers", tables, sentences)
         if drawing:
-            PERFORMANCE.with_name(chart.FILE).write_text(drawing, "utf-8")
-        print(f"Updated {PERFORMANCE}")
+            regions.PERFORMANCE.with_name(chart.FILE).write_text(drawing, "utf-8")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -102,13 +100,6 @@ def _parser() -> argparse.ArgumentParser:
         default=trace_names,
         metavar="A,B",
         help="run only these of the recorded traces, in every section (default: all)",
-    )
-    add(
-        "--floor",
-        type=Path,
-        metavar="PROGRAM",
-        help="time this bare allocator too, on the rows of traces, held-out and grid. "
-        "peerbench/floor.py says what it must read and print",
     )
     add(
         "--latency",
@@ -149,7 +140,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--write-docs",
         action="store_true",
-        help="fill the marked regions of docs/performance.md, and put the chart beside it",
+        help="fill the marked regions of docs/performance.md and README.md, and draw the chart",
     )
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--build-only", action="store_true", help="build, and measure nothing; needs no GPU")

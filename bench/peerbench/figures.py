@@ -1,16 +1,12 @@
 """Ratios derived from outcomes. Wherever there is a choice, it goes against ebbpool."""
 
-import math
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from .catalog import C_LIBRARY, EBBPOOL, FLOOR, FLOOR_BY_ADDRESS, PEERS
+from .catalog import C_LIBRARY, EBBPOOL, PEERS
 from .results import Outcome
 
-# The peers that grow page by page, as ebbpool does.
-PAGED_PEERS = ("cuda-async", "torch-expandable")
-FLOOR_OF = {EBBPOOL: FLOOR, C_LIBRARY.name: FLOOR_BY_ADDRESS}
 # What the driver may take for itself meanwhile, as for page tables and events.
 _DRIVERS_OWN_BYTES = 8 << 20
 
@@ -74,14 +70,6 @@ def throughput_gain(row: Mapping[str, Outcome], ours: str) -> float | None:
     return ratio(clean(row.get(ours, {}), "ops_per_s"), most)
 
 
-def over_floor(row: Mapping[str, Outcome], ours: str) -> float | None:
-    """Return the warm time of `ours` over that of the floor which frees in the same way."""
-    if was_cut(row.get(ours, {}), "warm_ops"):
-        return None
-    times = (clean(row.get(who, {}), "warm_ns_per_op") for who in (ours, FLOOR_OF[ours]))
-    return ratio(*times)
-
-
 def overran(outcome: Outcome) -> bool:
     """Say whether the driver saw an allocator hold more than its limit."""
     held, limit = outcome.get("driver_held_bytes"), outcome.get("limit_bytes")
@@ -91,19 +79,6 @@ def overran(outcome: Outcome) -> bool:
 def needed_bytes(outcome: Outcome) -> float | None:
     """Return the limit under which a pass completed, or what was held if it did not bind."""
     return clean(outcome, "driver_held_bytes" if overran(outcome) else "limit_bytes")
-
-
-def peer_needs_less(row: Mapping[str, Outcome]) -> bool:
-    """Say whether any peer completes under a lower limit than the C library."""
-    ours = needed_bytes(row.get(C_LIBRARY.name, {})) or math.inf
-    return any((needed_bytes(outcome) or math.inf) < ours for outcome in _peers_of(row))
-
-
-def first_pass_speedup(row: Mapping[str, Outcome]) -> float | None:
-    """Return the faster paged peer's first pass over ebbpool's. A cut pass counts as it stands."""
-    peers = (row.get(name, {}) for name in PAGED_PEERS)
-    fastest = min((o["first_pass_ms"] for o in peers if "first_pass_ms" in o), default=None)
-    return ratio(fastest, clean(row.get(EBBPOOL, {}), "first_pass_ms"))
 
 
 def held_over_live(outcome: Outcome, key: str) -> float | None:

@@ -9,7 +9,7 @@ from .markdown import ABSENT, mean, mean_row, number, table
 from .results import Outcome, Results
 from .tables import groups_of, peers_in, rows_of, titles
 
-PASS_TIMES = ("first_pass_ms", "warm_ns_per_op")
+_PASS_TIMES = ("first_pass_ms", "warm_ns_per_op")
 _OVERRAN = "‡"
 
 
@@ -38,7 +38,7 @@ def limit(results: Results) -> str:
     for group, rows in (timed or groups_of(results, "limit")).items():
         for name, row in rows.items():
             cells = [_times_cell(row.get(who.name, {})) for who in columns]
-            speedups = (number(figures.pass_speedup(row, key), 2, "x") for key in PASS_TIMES)
+            speedups = (number(figures.pass_speedup(row, key), 2, "x") for key in _PASS_TIMES)
             body.append([name, *cells, *speedups] if timed else [name])
             if verified:
                 body[-1].append(_verified_cell(verified.get(name, {}).get(EBBPOOL, {})))
@@ -47,7 +47,7 @@ def limit(results: Results) -> str:
                 mean(
                     geometric_mean(figures.pass_speedup(row, key) for row in rows.values()), 2, "x"
                 )
-                for key in PASS_TIMES
+                for key in _PASS_TIMES
             )
             body.append(mean_row(group, [*[""] * len(columns), *means, *[""] * bool(verified)]))
     header = [f"at {LIMIT_TEXT}"]

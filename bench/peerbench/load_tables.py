@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 
 from . import figures
 from .catalog import C_LIBRARY, EBBPOOL
-from .figures import clean, ratio
+from .figures import ratio
 from .markdown import number, table
 from .results import Outcome, Results
 from .tables import cell, peers_in, rows_of, titles
 
-PERCENTILES = ("median_ns", "p99_ns", "p999_ns", "max_ns")
+_PERCENTILES = ("median_ns", "p99_ns", "p999_ns", "max_ns")
 _KINDS = {
     "raw": "raw streams",
     "attached": "attached streams",
@@ -24,16 +24,9 @@ def case_title(case: str) -> str:
     return f"{_KINDS[kind]}, {threads} thread{'' if threads == '1' else 's'}"
 
 
-def scale_up(results: Results, kind: str, who: str) -> float | None:
-    """Return the throughput of 16 threads over that of one."""
-    rows = rows_of(results, "threads")
-    rates = (clean(rows.get(f"{kind}:{n}", {}).get(who, {}), "ops_per_s") for n in (16, 1))
-    return ratio(*rates)
-
-
-def worst_latency(outcomes: list[Outcome]) -> list[str]:
+def _worst_latency(outcomes: list[Outcome]) -> list[str]:
     """Return the highest of each percentile."""
-    columns = ([o[key] for o in outcomes if key in o] for key in PERCENTILES)
+    columns = ([o[key] for o in outcomes if key in o] for key in _PERCENTILES)
     return [number(max(column, default=None)) for column in columns]
 
 
@@ -58,12 +51,12 @@ def latency(results: Results) -> str:
     """Tabulate the time of single warm operations, and of none."""
     ours = {name: row[EBBPOOL] for name, row in rows_of(results, "latency").items()}
     body = [
-        [name, *(cell(outcome, key) for key in (*PERCENTILES, "timed", "driver_calls"))]
+        [name, *(cell(outcome, key) for key in (*_PERCENTILES, "timed", "driver_calls"))]
         for name, outcome in ours.items()
     ]
     if clocks := [outcome["clock"] for outcome in ours.values() if "clock" in outcome]:
         timed = number(sum(clock["timed"] for clock in clocks))
-        body.append(["**the clock alone, at worst**", *worst_latency(clocks), timed, ""])
+        body.append(["**the clock alone, at worst**", *_worst_latency(clocks), timed, ""])
     header = ["ns, with the clock", "median", "99%", "99.9%", "longest"]
     return table([*header, "operations timed", "driver calls in them"], body)
 
@@ -76,7 +69,7 @@ def copy(results: Results) -> str:
     kinds = {
         "plain_us": "`cuMemAlloc` memory",
         "pool_us": "a default pool",
-        "stitched_us": f"a pool with holes, {outcome['stitched_share']:.0%} in views",
+        "stitched_us": f"a pool with holes, {outcome['stitched_share']:.0%} in alias mappings",
     }
     body = [
         [title, number(outcome[key]), number(ratio(outcome[key], outcome["plain_us"]), 3, "x")]

@@ -41,15 +41,10 @@ class Plan:
     cap_s: float
     timeout_s: float
     latency_s: float
-    floor: Path | None
 
     def traces(self, rows: Iterable[Row] = EVERY_TRACE) -> list[Row]:
         """Return those of `rows` that were asked for. A workload always is."""
         return [row for row in rows if row.log is None or row.name in self.trace_names]
-
-    def speed_rows(self) -> list[Row]:
-        """Return the rows of the warm, first-pass and held tables."""
-        return [row for row in self.traces((*EVERY_TRACE, *GRID)) if row.section in self.sections]
 
     def peers(self) -> list[Peer]:
         """Return the programs in the harness that have something to do, ebbpool's first."""

@@ -25,27 +25,37 @@ def release(results: Results) -> str:
 
 
 def switches(results: Results) -> str:
-    """Tabulate warm time with each setting on, over the time with it off."""
-    rows = rows_of(results, "switches")
-    ratios = ("release_median_ratio", "release_total_ratio", "tracking_ratio")
-    body = []
-    for name, row in rows.items():
-        ours = row.get(EBBPOOL, {})
-        sizes = (
-            clean(ours, key) for key in ("released_bytes", "grown_bytes", "grown_bytes_when_off")
-        )
-        body.append(
-            [name, *(number(clean(ours, key), 3) for key in ratios), *map(mebibytes, sizes)]
-        )
-    if rows:
-        means = (
-            geometric_mean(clean(r.get(EBBPOOL, {}), key) for r in rows.values()) for key in ratios
-        )
-        body.append(
-            ["**geometric mean**", *(f"**{mean(value, 3)}**" for value in means), "", "", ""]
-        )
-    header = ["time on / off", "release, median", "release, total", "tracking"]
-    return table([*header, "MiB released", "MiB grown", "grown when off"], body)
+    """Tabulate warm time with each setting on, over the time with it off, across all rows."""
+    outcomes = [row.get(EBBPOOL, {}) for row in rows_of(results, "switches").values()]
+    if not outcomes:
+        return ""
+
+    def known(key: str) -> list[float]:
+        return [value for each in outcomes if (value := clean(each, key)) is not None]
+
+    settings = {
+        "release_median_ratio": "automatic release, median round",
+        "release_total_ratio": "automatic release, all rounds",
+        "tracking_ratio": "tracking, median round",
+    }
+    body = [
+        [
+            title,
+            mean(geometric_mean(clean(each, key) for each in outcomes), 3),
+            *(number(pick(known(key), default=None), 3) for pick in (min, max)),
+        ]
+        for key, title in settings.items()
+    ]
+    released, grown, grown_when_off = (
+        mebibytes(max(known(key), default=None))
+        for key in ("released_bytes", "grown_bytes", "grown_bytes_when_off")
+    )
+    note = (
+        f"On any of the {len(outcomes)} inputs, the pools released at most {released} MiB "
+        f"meanwhile. They grew by at most {grown} MiB with automatic release, and "
+        f"{grown_when_off} MiB without."
+    )
+    return table(["warm time, on / off", "geometric mean", "lowest", "highest"], body, [note])
 
 
 def thrashing(results: Results) -> str:

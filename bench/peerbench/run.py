@@ -3,7 +3,6 @@
 ebbpool goes before the peers, so that a run that is stopped early has its figures.
 """
 
-import os
 import tempfile
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import build, floor, machine
+from . import build, machine
 from .catalog import (
     C_LIBRARY,
     EBBPOOL,
@@ -53,8 +52,6 @@ def progress(message: str) -> None:
 def prepare(plan: Plan, bin_dir: Path | None, wheels: Path | None, work: Path) -> Programs:
     """Build what the plan needs, and no more."""
     progress("building")
-    if plan.floor and not (plan.floor.is_file() and os.access(plan.floor, os.X_OK)):
-        raise SetupError(f"--floor: {plan.floor} is missing or not executable")
     needed = sorted({peer.program for peer in plan.peers()})
     libraries = find_libraries(needed, wheels, work)
     rust = build.rust_programs(bin_dir)
@@ -70,14 +67,11 @@ def prepare(plan: Plan, bin_dir: Path | None, wheels: Path | None, work: Path) -
 def measure(plan: Plan, programs: Programs, path: Path) -> Results:
     """Run the plan, saving the results to `path` after every row."""
     recorder = _Recorder(path, machine.describe(programs.versions), plan.cap_s)
-    floored = plan.speed_rows() if plan.floor else []
     wanted = {task.operations for peer in plan.peers() for task in plan.tasks(peer)}
-    wanted |= set(map(floor.operations, floored))
     with tempfile.TemporaryDirectory() as folder:
         files = _export(programs.rust.export, wanted, Path(folder), plan.timeout_s)
         ebbpool = Ebbpool(programs.rust.ebbpool, programs.rust.measure, plan.timeout_s)
         _measure_speed(plan, ebbpool, recorder)
-        _measure_floor(plan, files, recorder)
         _measure_extremes(plan, ebbpool, recorder)
         _measure_giving_back(plan, ebbpool, recorder)
         for peer in plan.peers():
@@ -131,15 +125,6 @@ def _measure_speed(plan: Plan, ebbpool: Ebbpool, recorder: _Recorder) -> None:
     if "grid" in plan.sections or "scaling" in plan.sections:
         progress("ebbpool bench")
         _record_bench(plan, ebbpool.bench(), recorder)
-
-
-def _measure_floor(plan: Plan, files: Mapping[Operations, Path], recorder: _Recorder) -> None:
-    if plan.floor is None:
-        return
-    for row in plan.speed_rows():
-        outcomes = floor.run(plan.floor.resolve(), files[floor.operations(row)], plan.timeout_s)
-        for who, outcome in outcomes.items():
-            recorder.record(row.section, row.name, who, outcome)
 
 
 def _measure_extremes(plan: Plan, ebbpool: Ebbpool, recorder: _Recorder) -> None:

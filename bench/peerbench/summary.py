@@ -1,6 +1,6 @@
 """What went wrong in a run."""
 
-from .catalog import EBBPOOL, FLOOR, HARNESS_SECTIONS, SPEED_SECTIONS
+from .catalog import EBBPOOL, HARNESS_SECTIONS, SPEED_SECTIONS
 from .figures import clean, overran
 from .peer_runs import NOT_RUN
 from .results import Results
@@ -31,7 +31,7 @@ def is_sound(results: Results) -> bool:
     """Say whether ebbpool passed every row and all else ran. A peer's failure is a result."""
     return not _mismatched(results) and not any(
         outcome.get("failure") == NOT_RUN
-        or (who.startswith((EBBPOOL, FLOOR)) and ("failure" in outcome or overran(outcome)))
+        or (who.startswith(EBBPOOL) and ("failure" in outcome or overran(outcome)))
         for section in results.values()
         for row in section.rows.values()
         for who, outcome in row.items()

@@ -7,13 +7,12 @@ from .catalog import (
     C_LIBRARY,
     EBBPOOL,
     EVERY_TRACE,
-    FLOOR,
     PEERS,
     SPEED_SECTIONS,
     TRACE_SECTIONS,
     Peer,
 )
-from .figures import clean, geometric_mean, held_over_live, was_cut
+from .figures import clean, geometric_mean, most_held_over_live, was_cut
 from .markdown import ABSENT, mean, mean_row, mebibytes, number, table
 from .results import Outcome, Results
 
@@ -54,96 +53,82 @@ def machine(results: Results) -> str:
 def warm(results: Results) -> str:
     """Tabulate warm ns per operation, and the speed-up over each row's fastest peer."""
     peers = peers_in(results, *SPEED_SECTIONS)
-    every = rows_of(results, *SPEED_SECTIONS)
-    from_c = any(C_LIBRARY.name in row for row in every.values())
+    from_c = any(C_LIBRARY.name in row for row in rows_of(results, *SPEED_SECTIONS).values())
     ours = [EBBPOOL, C_LIBRARY.name] if from_c else [EBBPOOL]
-    speedups = [{name: figures.speedup(row, who) for name, row in every.items()} for who in ours]
     blank = [""] * (len(peers) + len(ours))
     body = []
     for section in SPEED_SECTIONS:
-        rows = rows_of(results, section)
-        for name, row in rows.items():
+        for name, row in _traces_of(results, section).items():
             cells = [_our_warm_cell(row.get(who, {})) for who in ours]
             cells += [_warm_cell(row.get(peer.name, {})) for peer in peers]
-            body.append([name, *cells, *(number(each[name], 1, "x") for each in speedups)])
-        if rows:
-            means = (mean(geometric_mean(each[name] for name in rows), 1, "x") for each in speedups)
-            body.append(mean_row(section, [*blank, *means]))
-    for column, each in enumerate(speedups):
-        if known := [(value, name) for name, value in each.items() if value is not None]:
-            value, name = min(known)
-            cells = [f"**{value:.1f}x**" if other == column else "" for other in range(len(ours))]
-            body.append([f"**lowest row{' from C' if column else ''}, {name}**", *blank, *cells])
+            cells += [number(figures.speedup(row, who), 1, "x") for who in ours]
+            body.append([name, *cells])
+        if rows := rows_of(results, section).values():
+            means = (geometric_mean(figures.speedup(row, who) for row in rows) for who in ours)
+            body.append(mean_row(section, [*blank, *(mean(each, 1, "x") for each in means)]))
     header = ["warm ns per operation", EBBPOOL, *titles([C_LIBRARY, *peers] if from_c else peers)]
     header += ["speed-up over the fastest", "speed-up from C"][: len(ours)]
-    meaning = "the figure is for the share of the operations in brackets, from the start"
-    return table(header, body, _cut_note(results, "warm_ops", meaning))
-
-
-def floor(results: Results) -> str:
-    """Tabulate warm time beside that of the bare allocator, if one was run."""
-    body = []
-    for section in SPEED_SECTIONS:
-        rows = {name: row for name, row in rows_of(results, section).items() if FLOOR in row}
-        for name, row in rows.items():
-            body.append([name])
-            for ours, bare in figures.FLOOR_OF.items():
-                body[-1] += [_our_warm_cell(row.get(ours, {})), _warm_cell(row[bare])]
-                body[-1].append(number(figures.over_floor(row, ours), 2, "x"))
-        if rows:
-            means = []
-            for ours, bare in figures.FLOOR_OF.items():
-                for who in (ours, bare):
-                    times = (clean(row.get(who, {}), "warm_ns_per_op") for row in rows.values())
-                    means.append(mean(geometric_mean(times), 1))
-                ratios = (figures.over_floor(row, ours) for row in rows.values())
-                means.append(mean(geometric_mean(ratios), 2, "x"))
-            body.append(mean_row(section, means))
-    from_c = [C_LIBRARY.title, "floor, by address", "over it"]
-    return table(["warm ns per operation", EBBPOOL, "floor", "over it", *from_c], body)
+    return table(header, body, _cut_note(results, body))
 
 
 def first_pass(results: Results) -> str:
     """Tabulate the first pass, growth included."""
     peers = peers_in(results, *SPEED_SECTIONS)
+    columns = (EBBPOOL, *(peer.name for peer in peers))
     body = []
     for section in SPEED_SECTIONS:
-        rows = rows_of(results, section)
-        for name, row in rows.items():
+        for name, row in _traces_of(results, section).items():
             cells = (_first_pass_cell(row.get(peer.name, {})) for peer in peers)
             body.append([name, cell(row.get(EBBPOOL, {}), "first_pass_ms", 1), *cells])
-        if rows:
-            columns = (EBBPOOL, *(peer.name for peer in peers))
-            means = (_first_pass_mean([r.get(who, {}) for r in rows.values()]) for who in columns)
+        if rows := rows_of(results, section).values():
+            means = (_first_pass_mean([row.get(who, {}) for row in rows]) for who in columns)
             body.append(mean_row(section, means))
-    meaning = "the time is for the share of the operations in brackets"
-    notes = [*_cut_note(results, "first_pass_ops", meaning), *_setup_notes(results, peers)]
+    notes = [*_cut_note(results, body), *_setup_notes(results, peers)]
     return table(["first pass, ms", EBBPOOL, *titles(peers)], body, notes)
 
 
 def held(results: Results) -> str:
-    """Tabulate peak held over peak live bytes. A peer's is the driver's figure."""
+    """Tabulate peak held over peak live bytes."""
     peers = peers_in(results, *SPEED_SECTIONS)
-    columns = [(EBBPOOL, "peak_held_bytes"), (EBBPOOL, "driver_held_bytes")]
-    columns += [(peer.name, "driver_held_bytes") for peer in peers]
+    columns = (EBBPOOL, *(peer.name for peer in peers))
     body = []
     for section in SPEED_SECTIONS:
-        rows = rows_of(results, section)
-        for name, row in rows.items():
+        for name, row in _traces_of(results, section).items():
             live = next(
                 (o["peak_live_bytes"] for o in row.values() if "peak_live_bytes" in o), None
             )
-            cells = [_held_cell(row.get(who, {}), key) for who, key in columns]
-            body.append([name, mebibytes(live), *cells])
-        if rows:
+            body.append([name, mebibytes(live), *(_held_cell(row.get(who, {})) for who in columns)])
+        if rows := rows_of(results, section).values():
             means = (
-                geometric_mean(held_over_live(row.get(who, {}), key) for row in rows.values())
-                for who, key in columns
+                geometric_mean(most_held_over_live(row.get(who, {})) for row in rows)
+                for who in columns
             )
             body.append(mean_row(section, ["", *(mean(value, 3) for value in means)]))
-    header = ["held / peak live", "peak live, MiB", "ebbpool, own figure", "ebbpool, driver's"]
-    notes = _cut_note(results, "first_pass_ops", "the peer may hold more by the end of a pass")
-    return table([*header, *titles(peers)], body, [*notes, *_setup_notes(results, peers)])
+    header = ["held / peak live", "peak live, MiB", EBBPOOL, *titles(peers)]
+    return table(header, body, _cut_note(results, body))
+
+
+def grid(results: Results) -> str:
+    """Tabulate each workload of the grid, beside the peer that does best by each measure."""
+    body = []
+    for name, row in rows_of(results, "grid").items():
+        ours = row.get(EBBPOOL, {})
+        peers = [row[peer.name] for peer in PEERS if peer.name in row]
+        body.append(
+            [
+                name,
+                _our_warm_cell(ours),
+                _our_warm_cell(row.get(C_LIBRARY.name, {})),
+                _warm_cell(_best(peers, lambda each: each.get("warm_ns_per_op"))),
+                cell(ours, "first_pass_ms", 1),
+                _first_pass_cell(_best(peers, lambda each: each.get("first_pass_ms"))),
+                _held_cell(ours),
+                _held_cell(_best(peers, most_held_over_live)),
+            ]
+        )
+    header = ["workload", "warm ns: ebbpool", "from C", "best peer"]
+    header += ["first pass, ms: ebbpool", "best peer", "held / peak live: ebbpool", "best peer"]
+    return table(header, body, _cut_note(results, body))
 
 
 def driver_calls(results: Results) -> str:
@@ -188,9 +173,9 @@ def live_blocks(results: Results) -> str:
 TABLES: Mapping[str, Callable[[Results], str]] = {
     "machine": machine,
     "warm": warm,
-    "floor": floor,
     "first-pass": first_pass,
     "held": held,
+    "grid": grid,
     "driver-calls": driver_calls,
     "multi-stream": multi_stream,
     "live-blocks": live_blocks,
@@ -211,6 +196,16 @@ def titles(peers: list[Peer]) -> list[str]:
 def cell(outcome: Outcome, key: str, digits: int = 0) -> str:
     """Format a figure, or name the failure of the run that should have given it."""
     return str(outcome.get("failure") or number(outcome.get(key), digits))
+
+
+def _traces_of(results: Results, section: str) -> dict[str, dict[str, Outcome]]:
+    """Return the rows to list one by one. The grid's have a table of their own."""
+    return rows_of(results, section) if section in TRACE_SECTIONS else {}
+
+
+def _best(outcomes: list[Outcome], cost: Callable[[Outcome], float | None]) -> Outcome:
+    known = [(value, each) for each in outcomes if (value := cost(each)) is not None]
+    return min(known, key=lambda pair: pair[0])[1] if known else {}
 
 
 def _share(outcome: Outcome, key: str) -> str:
@@ -242,25 +237,22 @@ def _first_pass_mean(outcomes: list[Outcome]) -> str:
     return mean(geometric_mean(clean(outcome, "first_pass_ms") for outcome in outcomes), 1) + mark
 
 
-def _held_cell(outcome: Outcome, key: str) -> str:
+def _held_cell(outcome: Outcome) -> str:
     mark = f" {_CUT}" if was_cut(outcome, "first_pass_ops") else ""
-    return str(outcome.get("failure") or number(held_over_live(outcome, key), 3) + mark)
+    return str(outcome.get("failure") or number(most_held_over_live(outcome), 3) + mark)
 
 
 def _over_first(run: Outcome, first: Outcome, key: str) -> str:
     return number(figures.ratio(run[key], first[key]), 2, "x")
 
 
-def _cut_note(results: Results, key: str, meaning: str) -> Iterator[str]:
-    caps = {
-        f"{results[section].cap_s:g} s"
-        for section in SPEED_SECTIONS
-        for row in rows_of(results, section).values()
-        if any(was_cut(outcome, key) for outcome in row.values())
-    }
-    if caps:
-        cap = " or ".join(sorted(caps))
-        yield f"{_CUT} Cut by the cap of {cap} a pass, not counting growth: {meaning}."
+def _cut_note(results: Results, body: list[list[str]]) -> Iterator[str]:
+    if any(_CUT in text for cells in body for text in cells):
+        caps = {f"{results[name].cap_s:g} s" for name in SPEED_SECTIONS if name in results}
+        yield (
+            f"{_CUT} A pass was cut short by the cap of {' or '.join(sorted(caps))}, so the figure "
+            "covers only its first operations."
+        )
 
 
 def _setup_notes(results: Results, peers: list[Peer]) -> Iterator[str]:

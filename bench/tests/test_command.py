@@ -60,26 +60,20 @@ class CommandTest(unittest.TestCase):
             ["out of memory", "failed", "failed", "hung", *[None] * 6],
         )
         self.assertIn("a mark was overwritten", self.output.getvalue())
-        self.assertIn("| 6 of 10 |", self.output.getvalue())
+        self.assertIn("| llama-lora | hung |", (self.folder / "out" / "tables.md").read_text())
 
     def test_a_measurement_that_fails_loses_no_other(self) -> None:
         rates = {"attached:1": {"ops_per_s": 2e6}, "attached:16": {"ops_per_s": 25e6}}
         cases = f"*threads*) echo '{json.dumps(rates)}';; *latency*|*copy*) exit 3;;"
         self.assertEqual(self.measure("out", "threads,latency,copy", cases), 1)
-        self.assertIn("| 12x | Rust 12.50x |", self.output.getvalue())
+        self.assertIn("16 threads | 25.00 |", (self.folder / "out" / "tables.md").read_text())
         self.assertIn("ebbpool on latency gpt2-train and 10 more", self.output.getvalue())
 
-    def test_the_floor_is_tabulated_only_if_it_is_given(self) -> None:
-        floor = self.folder / "floor"
-        floor.write_text('#!/bin/sh\necho "floor x $1 ns=84"; echo "floor-by-address x $1 ns=90"')
-        floor.chmod(0o755)
-        flags = ("--traces", "graph-train", "--floor", str(floor))
-        self.assertEqual(self.measure("with", "held-out", "", *flags), 0)
-        page = (self.folder / "with" / "tables.md").read_text()
-        self.assertIn("| graph-train | 42.0 | 84 | 0.50x | n/a | 90 | n/a |", page)
+    def test_only_the_chosen_traces_are_run(self) -> None:
+        self.assertEqual(self.measure("out", "held-out", "", "--traces", "graph-train"), 0)
+        page = (self.folder / "out" / "tables.md").read_text()
+        self.assertIn("| graph-train | 42.0 |", page)
         self.assertNotIn("cupy-solver", page)
-        self.measure("without", "held-out")
-        self.assertNotIn("floor", (self.folder / "without" / "tables.md").read_text())
 
     def test_a_later_file_replaces_only_its_own_sections(self) -> None:
         self.assertEqual(self.measure("old", "traces,limit", "*--limit*) exit 3;;"), 1)
@@ -88,7 +82,7 @@ class CommandTest(unittest.TestCase):
         self.assertEqual(main(["--out", str(self.folder), "--from", *saved]), 0)
         page = (self.folder / "tables.md").read_text()
         self.assertIn("| gpt2-train | 42.0 |", page)
-        self.assertIn("| 10 of 10 |", page)
+        self.assertNotIn("failed", page)
 
     def test_what_is_missing_or_malformed_is_named(self) -> None:
         out = ["--out", str(self.folder)]

@@ -2,9 +2,7 @@
 
 import unittest
 
-from peerbench import docs, figures, summary, tables
-from peerbench.commands import SetupError
-from peerbench.headline import headline
+from peerbench import figures, release_tables, summary, tables
 from peerbench.peer_runs import NOT_RUN, outcome_of
 from peerbench.results import Outcome, Results, Section, failure
 
@@ -62,13 +60,12 @@ class TablesTest(unittest.TestCase):
             c={"ebbpool": ours(10), "torch": peer((100, 1), held=6000)},
         )
 
-    def test_warm_marks_cuts_gaps_and_the_lowest_row(self) -> None:
+    def test_warm_marks_cuts_and_gaps(self) -> None:
         text = tables.warm(self.results)
         self.assertIn("| a | 10.0 | 40 | 4.0x |", text)
         self.assertIn("| b | 10.0 | 160 † (25%) | 16.0x |", text)
         self.assertIn("| c | 10.0 | no warm pass | n/a |", text)
         self.assertIn("**8.0x (2 of 3 rows)**", text)
-        self.assertIn("**lowest row, a**", text)
         self.assertIn("cap of 0.5 s", text)
 
     def test_the_c_library_has_its_own_columns_and_is_no_peer(self) -> None:
@@ -78,30 +75,31 @@ class TablesTest(unittest.TestCase):
         text = tables.warm(self.results)
         self.assertIn("| a | 10.0 | 20.0 | 40 | 4.0x | 2.0x |", text)
         self.assertIn("| b | 10.0 | 1.0 † (50%) | 160 † (25%) | 16.0x | n/a |", text)
-        self.assertIn("**lowest row from C, a**", text)
-        self.assertRegex(headline(self.results), r"from C over .* \| 6x \| traces 2\.0x")
         self.assertFalse(summary.is_sound(traces(a={"ebbpool-c": failure("crashed", "")})))
 
     def test_held_is_over_peak_live(self) -> None:
         text = tables.held(self.results)
-        self.assertIn("| 1.100 | n/a | 12.000 † |", text)
-        self.assertIn("| **1.100** | **n/a** | **6.000** |", text)
+        self.assertIn("| 1.100 | 12.000 † |", text)
+        self.assertIn("| **1.100** | **6.000** |", text)
 
-    def test_regions_are_replaced_and_the_rest_is_kept(self) -> None:
-        limit = "<!-- peers:limit -->kept<!-- /peers:limit -->"
-        document = f"Before\n<!-- peers:machine -->stale<!-- /peers:machine -->\n{limit}\n"
-        rendered = docs.render(self.results)
-        filled = docs.fill_regions(document, rendered)
-        machine = "<!-- peers:machine -->\n\na machine.\n\n<!-- /peers:machine -->"
-        self.assertEqual(filled, f"Before\n{machine}\n{limit}\n")
-        self.assertEqual(docs.fill_regions(filled, rendered), filled)
+    def test_the_grid_is_a_mean_beside_the_traces_and_has_a_table_of_its_own(self) -> None:
+        row = {
+            "ebbpool": ours(10) | {"first_pass_ms": 5.0},
+            "torch": peer((100, 3_000_000), (100, 4000)),
+            "rmm-pool": peer((50, 2_000_000), (100, 9000), held=2000),
+            "rmm-arena": failure("crashed", ""),
+        }
+        results = {"grid": Section("a machine", 0.5, {"random": row})}
+        self.assertIn("geometric mean** |  |  |  |  | **4.0x** |", tables.warm(results))
+        self.assertNotIn("random", tables.warm(results))
+        line = "| random | 10.0 | n/a | 40 | 5.0 | 2.0 † (50%) | 1.100 | 2.000 † |"
+        self.assertIn(line, tables.grid(results))
 
-    def test_broken_regions_are_refused(self) -> None:
-        for document in (
-            "no region",
-            "<!-- peers:wram --><!-- /peers:wram -->",
-            "<!-- peers:warm --> prose",
-            "<!-- peers:warm --> prose <!-- peers:warm --><!-- /peers:warm -->",
-        ):
-            with self.subTest(document), self.assertRaises(SetupError):
-                docs.fill_regions(document, docs.render(self.results))
+    def test_switches_are_summed_up_over_their_rows(self) -> None:
+        rows = {
+            "a": {"ebbpool": {"tracking_ratio": 2.0, "released_bytes": 0}},
+            "b": {"ebbpool": {"tracking_ratio": 8.0, "released_bytes": 4 << 20}},
+        }
+        text = release_tables.switches({"switches": Section("a machine", 0.5, rows)})
+        self.assertIn("| tracking, median round | 4.000 | 2.000 | 8.000 |", text)
+        self.assertIn("released at most 4 MiB", text)

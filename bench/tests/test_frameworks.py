@@ -17,7 +17,6 @@ from framebench.measures import Row
 from framebench.workers import Outcome
 
 PROGRAM = Program("toy", Path("toy.py"), ("torch",))
-LACK = {"failure": OUT_OF_MEMORY, "detail": ""}
 CRASH = {"failure": "error", "detail": ""}
 MIB = 1 << 20
 
@@ -42,7 +41,7 @@ class Device:
         self.held: dict[Scripted, int] = {}
         self.order: list[str] = []
         self.passing = 0
-        self.bench = measures.Bench(self.start, self, rounds=3, idle_seconds=60)
+        self.bench = measures.Bench(self.start, self, rounds=3)
 
     def start(self, _program: Program, allocator: str, _variables: Mapping[str, str]) -> Scripted:
         return Scripted(self, allocator)
@@ -78,37 +77,22 @@ class Measures(unittest.TestCase):
         self.assertEqual(device.order[3::3], [OURS, DEFAULT, EXPANDABLE])
         self.assertEqual(row[DEFAULT]["seconds"], [3, 3, 3])
         time, peak = lines("time", row)
-        self.assertTrue(time.endswith("| +2.0% | NO |"), time)
-        self.assertEqual(peak, "| toy | 10 | 30 | 20 | yes |")
+        self.assertTrue(time.endswith("| +2.0% |"), time)
+        self.assertEqual(peak, "| toy | 10 | 30 | 20 |")
 
     def test_side_by_side_the_untimed_runs_overlap(self) -> None:
         together = threading.Barrier(4, timeout=30)
         device = Device(lambda *_: {"digests": {"a": together.wait() >= 0}})
         device.bench.side_by_side = True
-        self.assertTrue(
-            lines("results", measures.results(device.bench, PROGRAM))[0].endswith("| yes |")
-        )
+        line = lines("results", measures.results(device.bench, PROGRAM))[0]
+        self.assertIn("| same | same | same |", line)
 
-    def test_the_search_finds_every_rung_and_the_top(self) -> None:
-        for need in (*measures.LADDER, None):
-
-            def script(_: object, request: dict[str, Any], need: float | None = need) -> Outcome:
-                fits = "cap" not in request or request["cap"] >= int((need or 9) * MIB)
-                return {"live_bytes": MIB} if fits else LACK
-
-            row = measures.smallest_cap(Device(script).bench, PROGRAM)
-            self.assertEqual(row[OURS]["multiple"], need)
-            self.assertTrue(lines("cap", row)[0].endswith("| yes |" if need else "| NO |"))
-
-    def test_a_peers_crash_is_not_taken_for_a_lack_of_memory(self) -> None:
+    def test_a_crash_is_named_and_not_compared(self) -> None:
         def script(worker: Scripted, _: object) -> Outcome:
-            return CRASH if worker.allocator == EXPANDABLE else {"live_bytes": MIB, "seconds": 1}
+            return CRASH if worker.allocator == EXPANDABLE else {"seconds": 1}
 
-        for name in ("time", "cap", "phases"):
-            line = lines(name, measures.MEASURES[name](Device(script).bench, PROGRAM))[0]
-            self.assertRegex(line, r"\| error \|.* unknown \|$")
-        row: Row = {OURS: {}, DEFAULT: LACK}
-        self.assertTrue(lines("phases", row)[0].endswith("| yes |"))
+        line = lines("time", measures.wall_time(Device(script).bench, PROGRAM))[0]
+        self.assertTrue(line.endswith("| error | n/a |"), line)
 
     def test_results_are_compared_where_the_default_allocator_repeats_them(self) -> None:
         def verdict(ours: str, default: str, again: str) -> str:
@@ -116,37 +100,18 @@ class Measures(unittest.TestCase):
             row = {name: {"digests": dict(zip("ab", given[name], strict=False))} for name in given}
             return lines("results", row)[0].removeprefix("| toy ")
 
-        self.assertEqual(verdict("11", "12", "13"), "| same | same | n/a | a | b | yes |")
-        self.assertEqual(verdict("1", "12", "12"), "| differs: b | same | n/a | a, b |  | NO |")
-        self.assertTrue(verdict("", "", "").endswith("| unknown |"))
-
-    def test_the_second_process_runs_while_the_first_is_alive_and_idle(self) -> None:
-        def script(worker: Scripted, _: object) -> Outcome:
-            if device.used_bytes() > 40 * MIB:
-                return LACK
-            device.held[worker] = 60 * MIB
-            return {}
-
-        def sleep(_: float) -> None:
-            for worker in device.held:
-                device.held[worker] -= 7 * MIB * (worker.allocator == OURS)
-
-        device = Device(script)
-        device.bench.sleep = sleep
-        peer = "60 MiB after 7.0 s: out of memory"
-        self.assertEqual(
-            lines("idle", measures.idle(device.bench, PROGRAM)),
-            [f"| toy | 4 MiB after 2.0 s: completes | {peer} | {peer} | yes |"],
-        )
+        self.assertEqual(verdict("11", "12", "13"), "| same | same | n/a | a | b |")
+        self.assertEqual(verdict("1", "12", "12"), "| differs: b | same | n/a | a, b |  |")
+        self.assertEqual(verdict("", "", ""), "| n/a | n/a | n/a |  |  |")
 
     def test_a_pattern_names_a_measure_a_program_or_a_row(self) -> None:
         self.assertEqual(
-            list(catalog.rows(Path(), ["idle", "small_*", "cap/*lora"])),
+            list(catalog.rows(Path(), ["three_*", "small_*", "results/*lora"])),
             [
                 "time/small_batch_generate",
+                "time/three_stream_inference",
+                "results/llama_lora",
                 "results/small_batch_generate",
-                "cap/llama_lora",
-                "idle/burst",
             ],
         )
 
@@ -156,17 +121,12 @@ STAND_INS = {
     "torch.py": """
 class OutOfMemoryError(RuntimeError): ...
 class cuda:
-    cap = 1e9
     synchronize = empty_cache = lambda: None
-    mem_get_info = lambda: (0, 4096)
-    max_memory_allocated = lambda: 1000
-    def set_per_process_memory_fraction(share): cuda.cap = share * 4096
 """,
     "ebbpool/__init__.py": """
-import os, types
+import types
 trim = lambda: None
 stats = lambda: types.SimpleNamespace(allocations=1)
-default_pool = lambda: types.SimpleNamespace(limit_bytes=int(os.environ["EBBPOOL_LIMIT"]))
 """,
     "ebbpool/__main__.py": """
 import runpy, sys
@@ -178,9 +138,11 @@ runpy.run_module(sys.argv[0], run_name="__main__")
 import os, sys, torch
 assert sys.argv[1:] == ["resnet_train", "-"]
 print("not a reply")
-need = 1010 if "ebbpool" in sys.modules else 1100 if os.getenv("PYTORCH_ALLOC_CONF") else 1400
-if float(os.getenv("EBBPOOL_LIMIT", torch.cuda.cap)) < need:
+assert "EBBPOOL_LIMIT" not in os.environ
+if os.getenv("PYTORCH_ALLOC_CONF"):
     raise torch.OutOfMemoryError
+if "ebbpool" in sys.modules and os.path.exists(__file__ + ".fail"):
+    raise ValueError
 """,
 }
 
@@ -200,16 +162,17 @@ class Processes(unittest.TestCase):
         paths = [str(self.folder / "programs.py"), "--json", str(self.folder / file)]
         return cli.measure(cli.parse(["run", *paths, *arguments]), Device(lambda *_: {}), "a toy")
 
-    def test_each_allocator_gets_its_own_settings_and_cap(self) -> None:
-        self.assertEqual(self.measure("a.json", "--only", "cap/resnet*"), 0)
-        row = cli.load([self.folder / "a.json"])["cap/resnet_train"]["outcomes"]
-        found = {name: outcome.get("multiple", outcome) for name, outcome in row.items()}
-        self.assertEqual(found, {OURS: 1.01, DEFAULT: 1.5, EXPANDABLE: 1.1})
+    def test_each_allocator_gets_its_own_settings(self) -> None:
+        (self.folder / "programs.py.fail").touch()
+        self.assertEqual(self.measure("a.json", "--only", "time/resnet*"), 0)
+        row = cli.load([self.folder / "a.json"])["time/resnet_train"]["outcomes"]
+        found = {name: outcome.get("failure") for name, outcome in row.items()}
+        self.assertEqual(found, {OURS: "error", DEFAULT: None, EXPANDABLE: OUT_OF_MEMORY})
 
     def test_saved_rows_are_skipped_and_outlast_the_budget_and_later_files_win(self) -> None:
         self.assertEqual(self.measure("a.json", "--only", "time/resnet*"), 0)
         self.assertEqual(self.measure("a.json", "--only", "resnet*", "--budget", "0"), 1)
-        self.assertIn("--only results/resnet_train cap/resnet_train", self.errors.getvalue())
+        self.assertIn("--only results/resnet_train", self.errors.getvalue())
         (self.folder / "torchvision.py").write_text("raise ImportError('no such wheel')")
         self.measure("b.json", "--only", "time/resnet*")
         self.assertIn("no such wheel", self.errors.getvalue())

@@ -1,11 +1,10 @@
-"""From outcomes to the headline, the list of losses and the chart."""
+"""From outcomes to the tables of limits, the table of losses and the chart."""
 
 import itertools
 import unittest
 from xml.etree import ElementTree
 
 from peerbench import chart, docs, summary
-from peerbench.catalog import ROOT
 from peerbench.results import Outcome, Results, Section, failure
 
 MIB = 1 << 20
@@ -27,7 +26,7 @@ def timed(ns: float, held: int = 1000, first_ms: float = 1) -> Outcome:
     return {"ops": 10**6, "warm_ns_per_op": ns, "first_pass_ms": first_ms, **sizes}
 
 
-class TargetsTest(unittest.TestCase):
+class LossesTest(unittest.TestCase):
     def test_a_peer_is_lower_only_if_it_kept_to_its_limit(self) -> None:
         rows = {
             "gpt2-train": {"ebbpool-c": rung(1010), "torch": rung(1000, held_mib=1100)},
@@ -38,8 +37,7 @@ class TargetsTest(unittest.TestCase):
         self.assertIn("| gpt2-train | 1.010 | 1.000 ‡ (1.100) |", tables["smallest-limit"])
         self.assertIn("| llama-lora | 1.010 | over 1.400 |", tables["smallest-limit"])
         self.assertIn("held-out, geometric mean** | **1.050** |", tables["smallest-limit"])
-        self.assertIn("on 2 of 3 traces; a peer is lower on 1", tables["headline"])
-        self.assertEqual(tables["peer-wins"], "- **Smallest limit.** PyTorch: graph-train 1.029x.")
+        self.assertIn("| 1 of 3 | 1.029x: PyTorch on graph-train |", tables["peer-wins"])
 
     def test_ebbpool_must_keep_to_its_limit(self) -> None:
         results = section("smallest-limit", {"gpt2-train": {"ebbpool-c": rung(1000, 1100)}})
@@ -50,9 +48,8 @@ class TargetsTest(unittest.TestCase):
         row = {"ebbpool-c": timed(50, first_ms=80), "rmm-pool": OOM, "torch": timed(100, 1000, 20)}
         tables = docs.render(section("limit-time", {"gpt2-train": row}))
         self.assertIn("| 80.0, 50.0 | out of memory | 20.0, 100.0 | 0.25x | 2.00x", tables["limit"])
-        self.assertIn("first 0.25x on gpt2-train; warm 2.00x on", tables["headline"])
-        self.assertIn("**First pass at 1.03x.** PyTorch: gpt2-train 4.0x.", tables["peer-wins"])
-        self.assertIn("**No peer wins** in: warm pass at 1.03x.", tables["peer-wins"])
+        self.assertIn("| first pass at 1.03x | 1 of 1 | 4.0x: PyTorch on", tables["peer-wins"])
+        self.assertIn("| warm pass at 1.03x | 0 of 1 |  |", tables["peer-wins"])
 
     def test_less_throughput_and_a_failure_are_losses(self) -> None:
         rows = {
@@ -60,22 +57,11 @@ class TargetsTest(unittest.TestCase):
             "raw:1": {"ebbpool": {"ops_per_s": 5e6}, "torch": {"ops_per_s": 4e6}},
             "shared:16": {"ebbpool": OOM, "torch": {"ops_per_s": 4e6}},
         }
-        self.assertEqual(
-            docs.render(section("threads", rows))["peer-wins"],
-            "- **Threads.** PyTorch: raw streams, 8 threads 4.0x; "
-            "one shared stream, 16 threads (ebbpool failed).",
-        )
-
-    def test_the_floor_is_no_peer(self) -> None:
-        row = {"ebbpool": timed(50), "floor": timed(25), "floor-by-address": timed(30)}
-        tables = docs.render(section("traces", {"a": row | {"torch": timed(500)}}))
-        self.assertIn("| 10x | traces 10.0x;", tables["headline"])
-        self.assertIn("| at most 1x | traces 2.00x |", tables["headline"])
-
-    def test_the_page_has_a_region_for_every_table(self) -> None:
-        page = (ROOT / "docs" / "performance.md").read_text("utf-8")
-        filled = docs.fill_regions(page, {name: f"[{name}]" for name in docs.render({})})
-        self.assertEqual([name for name in docs.render({}) if f"[{name}]" not in filled], [])
+        text = docs.render(section("threads", rows))["peer-wins"]
+        self.assertIn("| 2 of 3 | ebbpool failed: PyTorch on one shared stream, 16 threads |", text)
+        del rows["shared:16"]
+        text = docs.render(section("threads", rows))["peer-wins"]
+        self.assertIn("| 1 of 2 | 4.0x: PyTorch on raw streams, 8 threads |", text)
 
 
 class ChartTest(unittest.TestCase):
