@@ -1,6 +1,6 @@
 //! Writes a log's or a workload's operations to a flat file, for benchmarks in other languages.
 //!
-//! `export INPUT OUTFILE [--passes N] [--vary] [--one-stream]`, where INPUT is a log's path, `-` for standard input,
+//! `export INPUT OUTFILE [--passes N] [--vary]`, where INPUT is a log's path, `-` for standard input,
 //! or a workload's name. A record is 16 bytes, little-endian: `u64` size, `u32` slot, `u32` stream. Size 0 frees the
 //! slot. If OUTFILE ends in `.csv`, it is a log in RMM's format instead.
 //!
@@ -8,7 +8,6 @@
 //!   blocks are not freed.
 //! - `--vary` scales each distinct size by its own factor of 1.00 to 1.10, drawn afresh for each pass. The same input
 //!   always gives the same sizes.
-//! - `--one-stream` puts everything on stream 0.
 
 use std::error::Error;
 use std::fs::File;
@@ -21,13 +20,12 @@ use ebbpool_trace::{Action, Op, ReadOptions, Trace, Workload};
 struct Options {
     passes: Option<u32>,
     vary: bool,
-    one_stream: bool,
 }
 
 fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let Some((input, output, options)) = parse(&args) else {
-        eprintln!("usage: export INPUT OUTFILE [--passes N] [--vary] [--one-stream]");
+        eprintln!("usage: export INPUT OUTFILE [--passes N] [--vary]");
         return ExitCode::from(2);
     };
     let result = load(input)
@@ -49,7 +47,6 @@ fn parse(args: &[String]) -> Option<(&str, &str, Options)> {
         match flag {
             "--passes" => options.passes = Some(args.next()?.parse().ok().filter(|&passes| passes > 0)?),
             "--vary" => options.vary = true,
-            "--one-stream" => options.one_stream = true,
             _ => return None,
         }
     }
@@ -76,7 +73,6 @@ fn operations(trace: &Trace, options: &Options) -> impl Iterator<Item = Op> {
     (0..options.passes.unwrap_or(1)).flat_map(move |pass| {
         ops.clone().into_iter().map(move |mut op| {
             op.size = if options.vary { varied(op.size, pass) } else { op.size };
-            op.stream = if options.one_stream { 0 } else { op.stream };
             op
         })
     })

@@ -81,7 +81,7 @@ pub unsafe extern "C" fn ebbpool_client_allocate(
         if let Some(on) = unsafe { opened.streams().cached(stream) }
             && graph_pool == 0
             && pool.log().is_none()
-            && let Some(block) = opened.core().allocate_warm(size as u64, align as u64, on)
+            && let Some(block) = opened.core().try_allocate(size as u64, align as u64, on)
         {
             out.write(block.address() as *mut c_void);
             pool.register(block, None);

@@ -28,7 +28,7 @@ pub unsafe extern "C" fn ebbpool_allocate(
         // SAFETY: the caller's contract.
         if let Some(on) = unsafe { pool.streams().cached(stream) }
             && pool.log().is_none()
-            && let Some(block) = pool.core().allocate_warm(size as u64, on)
+            && let Some(block) = pool.core().try_allocate(size as u64, on)
         {
             out.write(block.address() as *mut c_void);
             pool.register(block, None);

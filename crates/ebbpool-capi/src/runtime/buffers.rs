@@ -86,7 +86,7 @@ impl BufferTable {
         // SAFETY: the caller's contract, and an origin keeps its pool alive and frees to it.
         let fast = unsafe {
             let cached = pool.streams().cached(stream).filter(|_| pool.log().is_none());
-            cached.and_then(|on| Reference::at_once(pool.core(), size, on, origin))
+            cached.and_then(|on| Reference::try_new(pool.core(), size, on, origin))
         };
         // SAFETY: the caller's contract.
         let slow = || Ok(Buffer::new(origin(), size, &*unsafe { pool.streams().get(stream) })?.into_shared());
@@ -121,7 +121,7 @@ impl BufferTable {
             });
         }
         let Some(buffer) = reference.into_last() else { return Ok(false) };
-        let freed = buffer.free_at_once(|origin| origin.pool.core());
+        let freed = buffer.try_free(|origin| origin.pool.core());
         match freed.map(|(origin, stream)| (stream, Arc::into_inner(origin.pool))) {
             Ok((None, None)) => Ok(true),
             // Either the free needs the slow path, or this was the last reference to a stream or a pool, whose end may block.

@@ -15,6 +15,7 @@ use crate::{GIB, KIB};
 
 cases!(on [sim]:
     the_reader_gets_back_what_was_done,
+    only_a_lack_of_memory_is_logged_as_a_failure,
     a_free_comes_before_an_allocation_that_overtook_it,
     threads_at_a_limit_replay_within_it,
     a_writer_that_fails_or_panics_is_reported_and_loses_no_block,
@@ -76,6 +77,14 @@ fn the_reader_gets_back_what_was_done(rig: &Rig) {
     assert!(text.starts_with("Thread,Time,Action,Pointer,Size,Stream\n") && text.contains(&row), "{text}");
     assert_eq!(paper.ops(), [(Action::Allocate, 100, 0), (Action::Allocate, 2000, 0), (Action::Free, 100, 1)]);
     assert_eq!((figures.recorded_failures, figures.unmatched_frees, figures.end_live_bytes), (1, 0, 2000));
+}
+
+fn only_a_lack_of_memory_is_logged_as_a_failure(rig: &Rig) {
+    let (paper, stream) = (Paper::new(), rig.stream());
+    let logged = Logging::new(rig.pool(), paper.clone()).unwrap();
+    assert!(matches!(logged.allocate_aligned(100, 3, &stream), Err(Error::InvalidArgument(_))));
+    out_of_memory(logged.allocate(100 * GIB, &stream));
+    assert_eq!(paper.text().matches("failure").count(), 1);
 }
 
 fn a_free_comes_before_an_allocation_that_overtook_it(rig: &Rig) {

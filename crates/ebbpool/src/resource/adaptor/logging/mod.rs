@@ -10,7 +10,7 @@ use std::cell::Cell;
 use std::io::Write;
 use std::mem::ManuallyDrop;
 
-use crate::base::{Process, Result};
+use crate::base::{Error, Process, Result};
 use crate::driver::Device;
 use crate::resource::adaptor::Finally;
 use crate::resource::{Block, FreeError, Resource, Trimmed, Wait, passes_frees_on};
@@ -76,8 +76,10 @@ unsafe impl<R: Resource> Resource for Logging<R> {
     fn allocate_aligned(&self, size: u64, align: u64, stream: &Stream) -> Result<Block> {
         self.device().process().check()?;
         let result = self.upstream.allocate_aligned(size, align, stream);
-        // A program may well abort after a failure.
-        self.log.0.append(Row::allocation(&result, size, stream.as_raw()), result.is_err());
+        // In a log, a failure means a lack of memory. A program may well abort after one.
+        if matches!(result, Ok(_) | Err(Error::OutOfMemory(_))) {
+            self.log.0.append(Row::allocation(&result, size, stream.as_raw()), result.is_err());
+        }
         result
     }
 
