@@ -60,7 +60,7 @@ pub struct ClientStats {
     pub limit_bytes: Option<u64>,
 }
 
-/// What [`Pool::compact`] did.
+/// What [`Pool::compact`](crate::Pool::compact) did.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Compacted {
@@ -74,7 +74,7 @@ pub struct Compacted {
     pub skipped_bytes: u64,
 }
 
-/// What one pass of [`Pool::relocate`] did.
+/// What one pass of [`Pool::relocate`](crate::Pool::relocate) did.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Relocated {
@@ -90,7 +90,7 @@ pub struct Relocated {
     pub held_bytes: u64,
 }
 
-/// A pool's memory at one moment, from [`Pool::layout`].
+/// A pool's memory at one moment, from [`Pool::layout`](crate::Pool::layout).
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Layout {
