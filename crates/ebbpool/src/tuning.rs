@@ -8,15 +8,24 @@ const MIB: u64 = 1 << 20;
 
 // Size classes
 
-/// Smaller blocks are kept together, on handles of one page, so that they pin no large handle. Only they have fast bins,
-/// which for larger blocks would raise a model's held memory by a fifth.
-pub const SMALL_BYTES: u64 = MIB / 2;
+/// Smaller blocks have fast bins. For larger ones, those would raise a model's held memory by a fifth.
+pub const FAST_BIN_BYTES: u64 = MIB / 2;
 /// How many freed blocks stay unmerged in an arena's fast bins. This many merge in under a microsecond.
 pub const FAST_BIN_BLOCKS: u32 = 64;
-/// Small blocks get pages of their own up to this part of held memory. Mixing the classes fragments large ranges.
-pub const SMALL_CLASS_DIVISOR: u64 = 64;
-/// For the same reason, a request takes the other class's memory only if this part of held memory is idle there.
-pub const OTHER_CLASS_DIVISOR: u64 = 4;
+/// Shorter free ranges are many and of little use, so only a pool that is short looks at them.
+pub const FRAGMENT_BYTES: u64 = MIB / 2;
+/// Smaller blocks are kept together, on handles of one page, so that they pin no large handle. A model has little memory
+/// in them, and at twice this size the two classes would hold up to 3% more than one.
+pub const SMALL_BYTES: u64 = 2*MIB;
+/// A block under two handles long can pin much more than itself. Once the handles that those could pin make up this part
+/// of the capacity, further ones join the small class.
+pub const PINNABLE_DIVISOR: u64 = 2;
+/// The small class grows freely up to this part of held memory. Past that, it takes the place of idle large handles.
+pub const SMALL_CLASS_DIVISOR: u64 = 128;
+/// A class uses the other's memory before the pool grows only if this part of held memory is idle there.
+pub const OTHER_CLASS_DIVISOR: u64 = 8;
+/// Large handles go in batches of this part of the small class, as each batch needs a fence.
+pub const EXCHANGE_DIVISOR: u64 = 4;
 
 // Growth
 
@@ -78,6 +87,11 @@ pub const STEAL_BUDGET: u64 = 512;
 /// Another thread's stream counts as idle after this many censuses for each stream. Fewer would mistake a thread that is
 /// only queuing for the state lock.
 pub const IDLE_CENSUSES_PER_STREAM: u64 = 2;
+/// With more streams than this, choosing among them costs more than it saves. A steal then takes from all at once, and
+/// the next requests find that memory in the central free list.
+pub const FEW_STREAMS: usize = 16;
+/// That is slow, so the pool first grows to this part above demand.
+pub const MANY_STREAMS_DIVISOR: u64 = 4;
 /// How often an empty arena checks for a chance to rebalance after a steal. Each check leaves the fast path.
 pub const REBALANCE_CHECKS: u8 = 16;
 /// The allocations for each stream between two rebalances. Streams steal again after one, and in short rounds would

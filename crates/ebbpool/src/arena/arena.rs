@@ -79,6 +79,7 @@ impl Arena {
         if !self.gate.admits_allocation(key, self.live_after(request)) {
             return None;
         }
+        let request = self.heap.classify(request);
         let placed = self.heap.take_quickly(request)?;
         Some(self.issue(placed, request))
     }
@@ -100,7 +101,7 @@ impl Arena {
     #[inline(always)]
     pub fn free_to_heap(&mut self, block: &Block) {
         self.counters.freed(block.size);
-        self.heap.free(block.index, block.size);
+        self.heap.free(block);
         // Work that starts from nothing then lands where it did the last time, and so needs no more memory.
         if self.counters.live == 0 {
             self.heap.consolidate();
@@ -133,7 +134,8 @@ impl Arena {
 
     /// As `issue`, for a block that takes the place of another, and so is not counted.
     #[inline(always)]
-    pub fn block(&self, (index, address): Placed, request: Request) -> Block {
+    pub fn block(&mut self, (index, address): Placed, request: Request) -> Block {
+        let index = self.heap.count_block(index, request);
         let tagged_address = address | Block::align_bits(request.align);
         Block { tagged_address, size: request.size, owner: self.owner, index, resource_id: self.resource_id }
     }

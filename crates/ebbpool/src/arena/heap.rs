@@ -4,13 +4,24 @@ use rustc_hash::FxHashMap;
 
 use super::aliases::{AliasSlice, Aliases};
 use crate::base::Range;
-use crate::policy::{Class, Request};
+use crate::policy::{Class, ClassLimits, Request};
+use crate::resource::Block;
 use crate::stream::Fences;
 use crate::tlsf::{FastBins, FreeRange, MIN_ALIGN, Tlsf};
-use crate::tuning::SMALL_BYTES;
+use crate::tuning::{FAST_BIN_BYTES, FRAGMENT_BYTES};
 
-/// Set in the index of a block that is in an alias. Any other block's index is its node.
+// A block's index is its node, or its number among the blocks in aliases, with these flags.
 const IN_ALIAS: u32 = 1 << 31;
+const LARGE: u32 = 1 << 30;
+/// Of the large class, and shorter than `ClassLimits::short` was.
+const SHORT: u32 = 1 << 29;
+const NUMBER: u32 = SHORT - 1;
+
+/// The class that a live block was given.
+#[inline(always)]
+pub(crate) fn class_of(block: &Block) -> Class {
+    if block.index & LARGE == 0 { Class::Small } else { Class::Large }
+}
 
 /// The page size of every known device. Another would only cost a repeated workload a little growth.
 const PAGE: u64 = 2 << 20;
@@ -18,7 +29,10 @@ const PAGE: u64 = 2 << 20;
 /// A live block's index and address.
 pub(crate) type Placed = (u32, u64);
 
+#[repr(C)]
 pub(crate) struct Heap {
+    limits: ClassLimits,
+    short_blocks: u64,
     tlsfs: [Tlsf; 2],
     fast_bins: FastBins,
     aliases: Aliases,
@@ -28,11 +42,38 @@ pub(crate) struct Heap {
 impl Heap {
     pub fn new() -> Self {
         Self {
+            limits: ClassLimits::PLAIN,
+            short_blocks: 0,
             tlsfs: [Tlsf::new(), Tlsf::new()],
             fast_bins: FastBins::new(),
             aliases: Aliases::default(),
             listing: Vec::new(),
         }
+    }
+
+    pub fn set_limits(&mut self, limits: ClassLimits) {
+        self.limits = limits;
+    }
+
+    /// How many live blocks of the large class are short.
+    pub fn short_blocks(&self) -> u64 {
+        self.short_blocks
+    }
+
+    /// `request`, with the class that it has here and now.
+    #[inline(always)]
+    pub fn classify(&self, request: Request) -> Request {
+        let ClassLimits { small, short, short_blocks } = self.limits;
+        let is_small = request.size < if self.short_blocks < short_blocks { small } else { short };
+        Request { class: if is_small { Class::Small } else { Class::Large }, ..request }
+    }
+
+    /// Counts a new block, and returns its index.
+    #[inline(always)]
+    pub fn count_block(&mut self, index: u32, request: Request) -> u32 {
+        let is_short = request.class == Class::Large && request.size < self.limits.short;
+        self.short_blocks += u64::from(is_short);
+        index | if request.class == Class::Large { LARGE } else { 0 } | if is_short { SHORT } else { 0 }
     }
 
     /// The TLSF, with all that has been freed merged. Only the fast path may go round this.
@@ -62,10 +103,10 @@ impl Heap {
     #[inline(always)]
     pub fn take_quickly(&mut self, request: Request) -> Option<Placed> {
         debug_assert_eq!(request.align, MIN_ALIGN);
-        let [small, large] = &mut self.tlsfs;
-        if request.class == Class::Large {
-            return large.take(request.len);
+        if request.size >= FAST_BIN_BYTES {
+            return self.tlsfs[request.class as usize].take(request.len);
         }
+        let small = &mut self.tlsfs[Class::Small as usize];
         if let Some(placed) = self.fast_bins.take(small, request.size) {
             return Some(placed);
         }
@@ -85,20 +126,22 @@ impl Heap {
         self.tlsf(request.class).take_aligned(request.len, request.align)
     }
 
-    /// Frees a block of `size` bytes.
     #[inline(always)]
-    pub fn free(&mut self, index: u32, size: u64) {
-        match Class::of(size) {
-            class if index & IN_ALIAS != 0 => self.free_in_alias(index, class),
-            Class::Small => self.fast_bins.put(&mut self.tlsfs[Class::Small as usize], index, size),
-            Class::Large => self.tlsfs[Class::Large as usize].free(index),
+    pub fn free(&mut self, block: &Block) {
+        if block.index & IN_ALIAS != 0 {
+            self.free_in_alias(block.index, class_of(block));
+        } else if block.size < FAST_BIN_BYTES {
+            return self.fast_bins.put(&mut self.tlsfs[Class::Small as usize], block.index, block.size);
+        } else {
+            self.tlsfs[class_of(block) as usize].free(block.index & NUMBER);
         }
+        self.short_blocks -= u64::from(block.index & SHORT != 0);
     }
 
     #[cold]
     #[inline(never)]
     fn free_in_alias(&mut self, index: u32, class: Class) {
-        self.aliases.finish(index & !IN_ALIAS, |node| self.tlsfs[class as usize].free(node));
+        self.aliases.finish(index & NUMBER, |node| self.tlsfs[class as usize].free(node));
     }
 
     /// Places `request` in an alias that is already mapped.
@@ -106,7 +149,7 @@ impl Heap {
         if self.aliases.is_empty() {
             return None;
         }
-        self.tlsfs[request.class as usize].list_free(SMALL_BYTES, &mut self.listing);
+        self.tlsfs[request.class as usize].list_free(FRAGMENT_BYTES, &mut self.listing);
         if self.listing.iter().map(|free| free.range.len()).sum::<u64>() < request.len {
             return None;
         }
@@ -134,9 +177,10 @@ impl Heap {
     }
 
     /// The primary ranges of a live block.
-    pub fn primary_ranges(&self, index: u32, class: Class) -> Vec<Range> {
-        let nodes = if index & IN_ALIAS == 0 { &[index] } else { self.aliases.nodes(index & !IN_ALIAS) };
-        nodes.iter().map(|&node| self.tlsfs[class as usize].range(node)).collect()
+    pub fn primary_ranges(&self, block: &Block) -> Vec<Range> {
+        let number = block.index & NUMBER;
+        let nodes = if block.index & IN_ALIAS == 0 { &[number] } else { self.aliases.nodes(number) };
+        nodes.iter().map(|&node| self.tlsfs[class_of(block) as usize].range(node)).collect()
     }
 
     /// Each live primary range, with the address of its block.
@@ -151,18 +195,18 @@ impl Heap {
     }
 
     /// Whether freeing a live block could leave a whole page or chunk free.
-    pub fn may_empty(&mut self, index: u32, class: Class, page: u64) -> bool {
-        index & IN_ALIAS != 0 || self.tlsf(class).would_open(index, page)
+    pub fn may_empty(&mut self, block: &Block, page: u64) -> bool {
+        block.index & IN_ALIAS != 0 || self.tlsf(class_of(block)).would_open(block.index & NUMBER, page)
     }
 
     /// Gives up the ranges of a live block, whose last users are behind `fences`.
-    pub fn remove_live(&mut self, index: u32, class: Class, fences: &Fences, mut given: impl FnMut(Range)) {
-        let tlsf = &mut self.tlsfs[class as usize];
-        if index & IN_ALIAS == 0 {
-            return given(tlsf.remove_live(index));
+    pub fn remove_live(&mut self, block: &Block, fences: &Fences, mut given: impl FnMut(Range)) {
+        let (tlsf, number) = (&mut self.tlsfs[class_of(block) as usize], block.index & NUMBER);
+        self.short_blocks -= u64::from(block.index & SHORT != 0);
+        if block.index & IN_ALIAS == 0 {
+            return given(tlsf.remove_live(number));
         }
-        let alias = self.aliases.finish(index & !IN_ALIAS, |node| given(tlsf.remove_live(node)));
-        alias.fences().add(fences);
+        self.aliases.finish(number, |node| given(tlsf.remove_live(node))).fences().add(fences);
     }
 
     /// Checks both TLSFs, and returns all their ranges, free or not. It leaves the fast bins as they are.

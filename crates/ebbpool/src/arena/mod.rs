@@ -12,5 +12,6 @@ mod table;
 
 pub(crate) use aliases::{Alias, AliasSlice};
 pub(crate) use arena::Arena;
+pub(crate) use heap::class_of;
 pub(crate) use registry::StreamRegistry;
 pub(crate) use table::{ArenaGuard, ArenaTable};

@@ -17,7 +17,7 @@ pub(crate) use vmm::{AliasId, Vmm, Zone};
 
 use crate::base::{Error, Range, Result, range};
 use crate::driver::{CountedDriver, Memory, Peer, RawStream};
-use crate::policy::Class;
+use crate::policy::{Class, ClassLimits, Config};
 use crate::resource::Block;
 use crate::stream::Stream;
 
@@ -192,6 +192,13 @@ impl Backing {
     /// The most that could be held under `limit`, as far as is known with no driver call.
     pub fn capacity(&self, limit: Option<u64>) -> u64 {
         limit.unwrap_or(self.driver.device().total_bytes()).min(self.reachable)
+    }
+
+    pub fn class_limits(&self, config: &Config, demand: u64) -> ClassLimits {
+        match self.store {
+            Store::Pages(_) => config.class_limits(self.capacity(Some(config.hard_limit)), demand),
+            Store::Chunks(..) => ClassLimits::PLAIN,
+        }
     }
 
     /// The segments that overlap `range`, highest first.

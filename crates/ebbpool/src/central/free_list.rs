@@ -74,6 +74,8 @@ pub(crate) struct RangeFilter {
     pub owner: OwnerId,
     /// `None` for both.
     pub class: Option<Class>,
+    /// Whether it will have ranges on large handles, which a small block would pin.
+    pub may_pin: bool,
     /// How many of the oldest batches it will wait for.
     pub waits: usize,
     /// The fences that it will wait for.
@@ -85,7 +87,7 @@ pub(crate) struct RangeFilter {
 impl RangeFilter {
     /// The ranges of `class` that `owner` can have with no wait.
     pub fn new(owner: OwnerId, class: Class, min: u64) -> Self {
-        Self { owner, class: Some(class), waits: 0, accepts: |fence| !fence.is_deferred(), min }
+        Self { owner, class: Some(class), may_pin: true, waits: 0, accepts: |fence| !fence.is_deferred(), min }
     }
 
     pub fn with_waits(self) -> Self {

@@ -6,7 +6,7 @@ use crate::backing::Backing;
 use crate::base::{Range, range, thread_number};
 use crate::policy::{Class, Request};
 use crate::stream::OwnerId;
-use crate::tuning::{IDLE_CENSUSES_PER_STREAM, MIN_STEAL_BYTES, SMALL_BYTES};
+use crate::tuning::{FEW_STREAMS, IDLE_CENSUSES_PER_STREAM, MIN_STEAL_BYTES, FRAGMENT_BYTES};
 
 /// The slots of the other streams, without those that another thread is busy with if the request is modest. Threads that
 /// stole from each other would never get back on the fast path.
@@ -35,6 +35,9 @@ pub(crate) fn victims(
     request: Request,
 ) -> (Vec<usize>, Range) {
     let (class, own, mut others) = (request.class, filter.owner.slot(), candidates(streams, filter.owner, request));
+    if others.len() > FEW_STREAMS {
+        return (others, Range::ALL);
+    }
     if class == Class::Small || others.is_empty() {
         others.retain(|&slot| idle_bytes(streams, slot, class) >= MIN_STEAL_BYTES);
         return (others, Range::ALL);
@@ -56,5 +59,5 @@ pub(crate) fn victims(
 
 /// The free bytes of `class` in an arena, fragments aside.
 pub(crate) fn idle_bytes(streams: &StreamRegistry, slot: usize, class: Class) -> u64 {
-    streams.arenas().lock(slot).heap().tlsf(class).free_ranges(SMALL_BYTES).map(|free| free.range.len()).sum()
+    streams.arenas().lock(slot).heap().tlsf(class).free_ranges(FRAGMENT_BYTES).map(|free| free.range.len()).sum()
 }

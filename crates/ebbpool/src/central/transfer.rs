@@ -1,7 +1,7 @@
 //! Moving free ranges out of arenas. Each goes to the central free list behind the fences of its last users.
 
 use super::free_list::{Batch, CentralFreeList};
-use crate::arena::{Arena, StreamRegistry};
+use crate::arena::{Arena, StreamRegistry, class_of};
 use crate::backing::Backing;
 use crate::base::{Range, range};
 use crate::policy::Class;
@@ -57,22 +57,22 @@ pub(crate) fn free_fenced(
 
 /// Moves the ranges of `block`, which is live in `arena`, to `batch`.
 pub(crate) fn move_block(arena: &mut Arena, block: &Block, batch: &mut Batch) {
-    let (class, fences) = (Class::of(block.size), batch.fences().clone());
-    arena.heap().remove_live(block.index, class, &fences, |range| batch.insert(class, range));
+    let (class, fences) = (class_of(block), batch.fences().clone());
+    arena.heap().remove_live(block, &fences, |range| batch.insert(class, range));
 }
 
-/// Takes `arena`'s free ranges that have at least `min` bytes and overlap `span`. Says whether there were any.
+/// Takes `arena`'s free ranges that have at least `min` bytes and are `wanted`. Says whether there were any.
 pub(crate) fn flush(
     arena: &mut Arena,
     free_list: &mut CentralFreeList,
     classes: &[Class],
     min: u64,
-    span: Range,
+    wanted: impl Fn(Range) -> bool,
 ) -> bool {
     let mut batch = None;
     for &class in classes {
         let free = arena.heap().tlsf(class).free_ranges(min);
-        let listing: Vec<_> = free.filter(|free| free.range.overlap(span).is_some()).collect();
+        let listing: Vec<_> = free.filter(|free| wanted(free.range)).collect();
         if !listing.is_empty() {
             let batch = batch.get_or_insert_with(|| Batch::new(arena.fence()));
             arena.heap().tlsf(class).remove_free(&listing, |range| batch.insert(class, range));

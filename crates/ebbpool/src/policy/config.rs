@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::decay::Release;
-use super::request::{Class, Request};
+use super::request::{Class, ClassLimits, Request};
 use crate::tuning::*;
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -38,9 +38,14 @@ impl Config {
     pub fn target_footprint(&self, request: Request, demand: u64, streams: usize) -> Option<u64> {
         let is_cheap = self.limit.is_none() || self.handle_len(Class::Large, demand) >= MIN_REMAP_HANDLE_BYTES;
         let applies = request.len >= MIN_REMAP_BYTES && self.slack.is_none() && self.soft_limit == u64::MAX && is_cheap;
+        applies.then(|| self.lean_footprint(demand, streams))
+    }
+
+    /// What a pool holds that wastes little.
+    pub fn lean_footprint(&self, demand: u64, streams: usize) -> u64 {
         let for_streams = (PER_STREAM_BYTES * streams.saturating_sub(1) as u64).min(demand / PER_STREAM_DIVISOR);
         let target = demand + demand / TARGET_OVERHEAD_DIVISOR + BASE_OVERHEAD_BYTES + for_streams;
-        applies.then(|| self.no_wait_limit(demand, streams).min(target))
+        self.no_wait_limit(demand, streams).min(target)
     }
 
     /// Up to here, the pool grows rather than wait, or let streams steal often.
@@ -79,6 +84,14 @@ impl Config {
         }
     }
 
+    /// The classes for a pool of pages that can hold `capacity` bytes.
+    pub fn class_limits(&self, capacity: u64, demand: u64) -> ClassLimits {
+        let handle = self.handle_len(Class::Large, demand);
+        let (small, short) = (SMALL_BYTES.min(handle / 2), 2 * handle);
+        let limits = ClassLimits { small, short, short_blocks: capacity / PINNABLE_DIVISOR / handle };
+        if handle > self.page { limits } else { ClassLimits::PLAIN }
+    }
+
     /// The least that a pool of pages grows by, if there is room: at most one handle.
     pub fn growth_step(&self, request: Request, held: u64, demand: u64) -> u64 {
         self.handle_len(request.class, demand)
@@ -97,10 +110,11 @@ impl Config {
     }
 
     /// How much an arena takes beyond the block that it needs. Where all blocks have one size, a remainder is of no use.
-    pub fn refill_extra(&self, request: Request) -> u64 {
+    pub fn refill_extra(&self, request: Request, allocations: u64, streams: usize) -> u64 {
         match request.class {
+            _ if streams > FEW_STREAMS && request.len >= FAST_BIN_BYTES => 0,
             Class::Small if self.fixed_chunk.is_some() => SMALL_REFILL_BYTES / request.len * request.len,
-            Class::Small => SMALL_REFILL_BYTES,
+            Class::Small => SMALL_REFILL_BYTES.min(request.len.saturating_mul(allocations)),
             Class::Large => LARGE_REFILL_BLOCKS * request.len,
         }
     }

@@ -12,4 +12,4 @@ pub(crate) use budget::{RemapBudget, TokenBucket};
 pub(crate) use config::Config;
 pub use decay::Release;
 pub(crate) use gc_pacing::Pacer;
-pub(crate) use request::{CLIENT_ALIGN, Class, MAX_SIZE, Request};
+pub(crate) use request::{CLIENT_ALIGN, Class, ClassLimits, MAX_SIZE, Request};

@@ -1,7 +1,7 @@
 //! A request, checked and rounded.
 
 use crate::tlsf::MIN_ALIGN;
-use crate::tuning::SMALL_BYTES;
+use crate::tuning::{FAST_BIN_BYTES, FRAGMENT_BYTES};
 
 /// More than any device has, and little enough that no sum of sizes and addresses overflows.
 pub(crate) const MAX_SIZE: u64 = 1 << 48;
@@ -19,11 +19,6 @@ pub(crate) enum Class {
 impl Class {
     pub const ALL: [Self; 2] = [Self::Small, Self::Large];
 
-    #[inline(always)]
-    pub fn of(size: u64) -> Self {
-        if size < SMALL_BYTES { Self::Small } else { Self::Large }
-    }
-
     pub fn other(self) -> Self {
         Self::ALL[1 - self as usize]
     }
@@ -31,8 +26,23 @@ impl Class {
     /// Shorter free ranges are not worth moving between streams, unless the pool is short. Any fragment may be what keeps
     /// two large ranges apart, but those between small blocks are many.
     pub fn min_useful_len(self) -> u64 {
-        if self == Self::Small { SMALL_BYTES } else { MIN_ALIGN }
+        if self == Self::Small { FRAGMENT_BYTES } else { MIN_ALIGN }
     }
+}
+
+/// Which class a new block belongs to.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct ClassLimits {
+    /// Shorter blocks are always small.
+    pub small: u64,
+    /// Shorter blocks are small too, once the arena has `short_blocks` of them in the large class.
+    pub short: u64,
+    pub short_blocks: u64,
+}
+
+impl ClassLimits {
+    /// Where no large handle could be pinned, the classes only keep fast bins and fragments away from the rest.
+    pub const PLAIN: Self = Self { small: FAST_BIN_BYTES, short: FAST_BIN_BYTES, short_blocks: 0 };
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -42,6 +52,7 @@ pub(crate) struct Request {
     pub len: u64,
     /// A power of two, no less than `MIN_ALIGN`.
     pub align: u64,
+    /// The arena that serves it decides this.
     pub class: Class,
 }
 
@@ -53,7 +64,7 @@ impl Request {
             size,
             len: (size + MIN_ALIGN - 1) & !(MIN_ALIGN - 1),
             align: align.max(MIN_ALIGN),
-            class: Class::of(size),
+            class: Class::Small,
         })
     }
 

@@ -26,6 +26,7 @@ pub(super) fn allocate(pool: &PoolInner, size: u64, align: u64, stream: &Stream)
         pool.arenas().find(on)
     });
     let from_arena = arena.filter(|arena| !arena.is_over_quota(request)).and_then(|mut arena| {
+        let request = arena.heap().classify(request);
         let placed = arena.heap().take(request).or_else(|| arena.heap().take_in_alias(request))?;
         Some(arena.issue(placed, request))
     });

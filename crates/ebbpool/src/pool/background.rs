@@ -11,7 +11,7 @@ use crate::base::{Result, Task, Worker, range};
 use crate::central::transfer;
 use crate::policy::Release;
 use crate::resource::Wait;
-use crate::tuning::{LOW_MEMORY_DIVISOR, SMALL_BYTES};
+use crate::tuning::{LOW_MEMORY_DIVISOR, FRAGMENT_BYTES};
 
 impl Task for PoolInner {
     fn run(&self, now: Duration) -> Option<Duration> {
@@ -21,14 +21,14 @@ impl Task for PoolInner {
             let _ = tick(&mut guard, now);
         }
         let (pending, State { decay, backing, .. }) =
-            (release::enforce_soft_limit(&mut guard, SMALL_BYTES), guard.parts());
+            (release::enforce_soft_limit(&mut guard, FRAGMENT_BYTES), guard.parts());
         decay.sleep(now, pending, backing.held() > backing.floor())
     }
 }
 
 /// Follows a slow allocation or free: keeps to the soft limit, and wakes the task if it has something new to do.
 pub(super) fn after_change(guard: &mut StateGuard<'_>) {
-    let (pending, State { decay, backing, .. }) = (release::enforce_soft_limit(guard, SMALL_BYTES), guard.parts());
+    let (pending, State { decay, backing, .. }) = (release::enforce_soft_limit(guard, FRAGMENT_BYTES), guard.parts());
     if decay.should_wake(pending, backing.held() > backing.floor()) {
         guard.pool().worker().get().map(Worker::wake);
     }
@@ -46,7 +46,7 @@ fn tick(guard: &mut StateGuard<'_>, now: Duration) -> Result<()> {
     });
     let (mut sample, is_idle) = decay.sample(streams, demand, backing);
     // Only while no stream would be held up is it worth looking at every fragment.
-    let min = if is_idle { 0 } else { SMALL_BYTES };
+    let min = if is_idle { 0 } else { FRAGMENT_BYTES };
     if !is_idle {
         gc.recheck(streams);
     } else if *decay.releasable() != Some(0) {
@@ -66,7 +66,7 @@ fn tick(guard: &mut StateGuard<'_>, now: Duration) -> Result<()> {
     let releasable = range::total(&transfer::free_segments(streams, free_list, backing, min));
     *decay.releasable() = is_idle.then_some(releasable);
     let most = releasable.saturating_sub(allowance.spare()).min(backing.excess_over(backing.floor()));
-    let mut goal = Goal { least: allowance.step(most), most, min, released: 0 };
+    let mut goal = Goal { least: allowance.step(most), most, min, class: None, released: 0 };
     let outcome = release::release(guard, &mut goal, Wait::No);
     guard.parts().decay.policy().released(now, goal.released);
     outcome

@@ -2,7 +2,7 @@
 
 use super::state::{PoolInner, State, StateGuard};
 use crate::arena::ArenaGuard;
-use crate::base::{Range, Result};
+use crate::base::Result;
 use crate::central::transfer;
 use crate::policy::Class;
 use crate::stream::{Identity, Running, StreamDropListener};
@@ -18,8 +18,9 @@ pub(super) fn bind<'a>(guard: &mut StateGuard<'a>, on: Running<'_>) -> Result<Ar
         Identity::Raw(id) => pool.arenas().slot_for_raw(id, |idle| unbind(pool, state, idle))?,
     };
     on.stream.registration().inspect(|registration| registration.add_listener(pool.weak()));
-    let (mut arena, State { streams, accounts, gc, .. }) = (pool.arenas().lock_or_make(slot), state);
+    let (mut arena, State { streams, accounts, gc, backing, config, demand, .. }) = (pool.arenas().lock_or_make(slot), state);
     streams.bind(&mut arena, slot, on);
+    arena.heap().set_limits(backing.class_limits(config, demand.bytes()));
     arena.gate().set_quota(accounts.first_quota(on.stream.caller().client));
     arena.gate().set_threshold(if gc.is_enabled() { i64::MIN } else { i64::MAX });
     Ok(arena)
@@ -35,7 +36,7 @@ pub(super) fn unbind(pool: &PoolInner, State { streams, free_list, retired, back
             break arena;
         }
     };
-    transfer::flush(&mut arena, free_list, &Class::ALL, 0, Range::ALL);
+    transfer::flush(&mut arena, free_list, &Class::ALL, 0, |_| true);
     streams.unbind(&mut arena);
     retired.take_from(&mut arena, 0, backing);
 }

@@ -6,7 +6,6 @@ use crate::arena::StreamRegistry;
 use crate::base::Result;
 use crate::central::transfer;
 use crate::graph::{StreamKey, Users};
-use crate::policy::Class;
 use crate::resource::{After, Block, FreeError};
 use crate::stream::{Activity, OwnerId, Stream, identity};
 
@@ -27,10 +26,8 @@ pub(super) fn on_stream(pool: &PoolInner, block: Block, stream: &Stream) -> Resu
         Ok(arena) => arena,
         Err(error) => return Err(FreeError::new(error, block)),
     };
-    let may_release = arena.gate().is_over_soft_limit() && {
-        let (class, page) = (Class::of(block.size), pool.device().page_size());
-        arena.fences_every_free() || !arena.issued(&block) || arena.heap().may_empty(block.index, class, page)
-    };
+    let may_release = arena.gate().is_over_soft_limit()
+        && (arena.fences_every_free() || !arena.issued(&block) || arena.heap().may_empty(&block, pool.device().page_size()));
     arena.free(block);
     drop(arena);
     if may_release {

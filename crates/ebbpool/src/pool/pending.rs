@@ -1,7 +1,6 @@
 //! Bringing the central free list up to date, with no wait.
 
 use super::state::State;
-use crate::base::Range;
 use crate::central::transfer;
 use crate::policy::Class;
 use crate::stream::Fence;
@@ -19,7 +18,7 @@ pub(super) fn process(State { streams, free_list, graphs, retired, backing, .. }
 pub(super) fn flush_all(state: &mut State) {
     process(state);
     let State { streams, free_list, .. } = state;
-    streams.each().for_each(|mut arena| _ = transfer::flush(&mut arena, free_list, &Class::ALL, 0, Range::ALL));
+    streams.each().for_each(|mut arena| _ = transfer::flush(&mut arena, free_list, &Class::ALL, 0, |_| true));
 }
 
 /// Takes in the memory of graphs that are gone, whatever fence that needs. Says whether there was any.

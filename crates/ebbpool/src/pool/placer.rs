@@ -21,6 +21,8 @@ pub(super) enum Stop {
     AddChunk(GrowthPlan),
     /// Free chunks are to go back upstream, to make room for a longer one.
     ReleaseChunks,
+    /// So many bytes of large handles are to go, with a wait of at most so long, to make room for pages.
+    ReleaseLarge(u64, Option<Duration>),
     /// The host is to wait for these fences, as the pool cannot grow.
     Wait(Vec<Fence>),
     /// The host is to give these fences so long, from the request's first such wait, before the pool grows.
@@ -54,6 +56,7 @@ pub(super) struct Order {
 /// It keeps the requester's arena locked, so that the free ranges that it has listed stay free.
 pub(super) struct Placer<'a> {
     order: Order,
+    streams: usize,
     arena: ArenaGuard<'a>,
     free_list: &'a mut CentralFreeList,
     backing: &'a mut Backing,
@@ -63,7 +66,7 @@ pub(super) struct Placer<'a> {
 
 impl<'a> Placer<'a> {
     pub fn new(State { streams, free_list, backing, retired, demand, .. }: &'a mut State, order: Order) -> Self {
-        Self { order, arena: streams.arenas().lock(order.owner.slot()), free_list, backing, retired, demand }
+        Self { order, streams: streams.slots().len(), arena: streams.arenas().lock(order.owner.slot()), free_list, backing, retired, demand }
     }
 
     /// Serves the request from the arena, or from one range of the central free list.
@@ -72,7 +75,7 @@ impl<'a> Placer<'a> {
         if let Some(placed) = self.arena.heap().take(request) {
             return Ok(Some(self.arena.issue(placed, request)));
         }
-        self.place_in(self.free_list.find(filter, request).as_slice())
+        self.place_in(self.find(filter).as_slice())
     }
 
     /// As `refill`, or from neighbouring ranges that are listed apart.
@@ -163,7 +166,7 @@ impl<'a> Placer<'a> {
     /// Whether `coalesce`, or else `remap`, would find a block.
     fn would_fit(&mut self, filter: RangeFilter, remapping: bool) -> bool {
         let request = self.order.request;
-        let single = self.free_list.find(filter, request).and_then(|run| self.usable(run));
+        let single = self.find(filter).and_then(|run| self.usable(run));
         single.is_some_and(|run| run.len() >= request.padded()) && !remapping || {
             let free = self.free_runs(filter);
             free.iter().any(|run| run.place(request.len, request.align).is_some())
@@ -207,12 +210,18 @@ impl<'a> Placer<'a> {
         Ok(self.backing.commit_growth(growth)?.inspect(|&range| self.free_list.add(Batch::of(None, class, range))))
     }
 
+    fn find(&self, filter: RangeFilter) -> Option<Range> {
+        let found = self.free_list.find(filter, self.order.request);
+        found.filter(|&range| filter.may_pin || self.backing.class_of(range) == Class::Small)
+    }
+
     /// The arena's free ranges and the central ones that `filter` admits, merged and by address.
     fn free_runs(&mut self, filter: RangeFilter) -> Vec<Range> {
+        let admitted = |&range: &Range| filter.may_pin || self.backing.class_of(range) == Class::Small;
         let tlsf = self.arena.heap().tlsf(self.order.request.class);
         let short_top = tlsf.top().filter(|top| top.len() < filter.min);
         let own = tlsf.free_ranges(filter.min).map(Range::from).chain(short_top);
-        range::merged(own.chain(self.free_list.ranges(filter))).into_iter().filter_map(|run| self.usable(run)).collect()
+        range::merged(own.chain(self.free_list.ranges(filter).filter(admitted))).into_iter().filter_map(|run| self.usable(run)).collect()
     }
 
     /// The part of `run` that the arena may have. A client's has only aligned ranges, so the fast path aligns by itself.
@@ -228,7 +237,7 @@ impl<'a> Placer<'a> {
         let usable = runs.iter().filter_map(|&run| self.usable(run));
         let fits = usable.filter_map(|run| Some((run, run.place(request.len, request.align)?)));
         let Some((run, block)) = fits.min() else { return Ok(None) };
-        let wanted = Range { end: run.end.min(block.end + config.refill_extra(request)), ..run };
+        let wanted = Range { end: run.end.min(block.end + config.refill_extra(request, self.arena.counters().allocations, self.streams)), ..run };
         let [needed, extra] = [block, wanted].map(|range| self.free_list.fences_over(&[range], owner));
         // The extra memory is never worth a wait of its own.
         let is_free_of_charge = extra.iter().all(|fence| needed.iter().any(|have| have.covers(fence)));

@@ -3,15 +3,17 @@
 //! A segment first goes to the central free list, behind fences on the streams that freed it. There any request may still
 //! have it. Only once those have passed does it leave, and it goes to the driver with no lock held.
 
+use std::time::Duration;
+
 use super::state::{PoolInner, State, StateGuard};
 use super::{inspect, pending};
 use crate::backing::{Backing, Vmm};
 use crate::base::{Range, Result, range};
-use crate::central::{Batch, transfer};
+use crate::central::{Batch, RangeFilter, transfer};
 use crate::policy::Class;
 use crate::resource::{Trimmed, Wait};
-use crate::stream::{OwnerId, Stream};
-use crate::tuning::RELEASE_BATCH;
+use crate::stream::{Fence, OwnerId, Stream};
+use crate::tuning::{FRAGMENT_BYTES, MAX_HANDLE_BYTES, RELEASE_BATCH};
 
 /// How much to release.
 #[derive(Debug, Clone, Copy)]
@@ -22,6 +24,8 @@ pub(super) struct Goal {
     pub most: u64,
     /// Shorter free ranges are not looked at. They are many, and streams are held up meanwhile.
     pub min: u64,
+    /// If set, segments of the other class stay, and so does demand.
+    pub class: Option<Class>,
     pub released: u64,
 }
 
@@ -32,7 +36,7 @@ pub(super) fn trim(pool: &PoolInner, keep: u64, wait: Wait) -> Result<Trimmed> {
     if wait == Wait::Yes {
         pending::reap_graphs(guard.parts());
     }
-    let mut goal = Goal { least: guard.parts().backing.excess_over(keep), most: u64::MAX, min: 0, released: 0 };
+    let mut goal = Goal { least: guard.parts().backing.excess_over(keep), most: u64::MAX, min: 0, class: None, released: 0 };
     let outcome = release(&mut guard, &mut goal, wait);
     if wait == Wait::Yes {
         guard.await_in_flight();
@@ -60,7 +64,7 @@ pub(super) fn follow_soft_limit(State { config, backing, streams, .. }: &mut Sta
 pub(super) fn enforce_soft_limit(guard: &mut StateGuard<'_>, min: u64) -> bool {
     let Some(least) = follow_soft_limit(guard.parts()) else { return false };
     let backing = &guard.parts().backing;
-    let mut goal = Goal { least, most: backing.excess_over(backing.floor()), min, released: 0 };
+    let mut goal = Goal { least, most: backing.excess_over(backing.floor()), min, class: None, released: 0 };
     // The operation that brought us here has succeeded. A trim will report the failure.
     let _ = release(guard, &mut goal, Wait::No);
     follow_soft_limit(guard.parts()).is_some() && guard.parts().free_list.pending_batches() > 0
@@ -78,7 +82,7 @@ pub(super) fn release(guard: &mut StateGuard<'_>, goal: &mut Goal, wait: Wait) -
     }
     let State { streams, free_list, backing, .. } = guard.parts();
     let (free, mut room) = (transfer::free_segments(streams, free_list, backing, goal.min), goal.most - goal.released);
-    let mut segments = in_order(backing, free);
+    let mut segments = in_order(backing, free, goal);
     segments.retain(|segment| room.checked_sub(segment.len()).map(|left| room = left).is_some());
     transfer::flush_segments(streams, free_list, &segments, goal.min);
     free_list.poll();
@@ -105,7 +109,8 @@ fn could_end_capture(State { backing, graphs, .. }: &State, cautious: bool) -> b
 }
 
 /// The class with more to spare goes first, so that a little of the other is not lost for much of this one.
-fn in_order(backing: &Backing, segments: Vec<Range>) -> Vec<Range> {
+fn in_order(backing: &Backing, mut segments: Vec<Range>, goal: &Goal) -> Vec<Range> {
+    segments.retain(|&segment| goal.class.is_none_or(|class| backing.class_of(segment) == class));
     let (small, large): (Vec<_>, Vec<_>) = segments.into_iter().partition(|&at| backing.class_of(at) == Class::Small);
     if range::total(&small) > range::total(&large) { [small, large] } else { [large, small] }.concat()
 }
@@ -113,7 +118,7 @@ fn in_order(backing: &Backing, segments: Vec<Range>) -> Vec<Range> {
 fn release_ready(guard: &mut StateGuard<'_>, goal: &mut Goal) -> Result<()> {
     let State { free_list, backing, .. } = guard.parts();
     let ready = backing.segments_in(free_list.ready().ranges(goal.min).take_while(|_| goal.released < goal.least));
-    for segments in in_order(backing, ready).chunks(RELEASE_BATCH) {
+    for segments in in_order(backing, ready, goal).chunks(RELEASE_BATCH) {
         let (mut batch, mut total, State { free_list, backing, .. }) =
             (segments.to_vec(), goal.released, guard.parts());
         // The lock may have been let go since the list was made.
@@ -126,10 +131,30 @@ fn release_ready(guard: &mut StateGuard<'_>, goal: &mut Goal) -> Result<()> {
         });
         if !batch.is_empty() && !could_end_capture(guard.parts(), false) {
             // SAFETY: they are ready, so their fences have passed.
-            goal.released += unsafe { release_segments(guard, &batch, None) }?;
+            let outcome = unsafe { release_segments(guard, &batch, None) };
+            let State { demand, backing, .. } = guard.parts();
+            if goal.class.is_none() {
+                demand.lower_to(backing.held());
+            }
+            goal.released += outcome?;
         }
     }
     Ok(())
+}
+
+/// Releases about `bytes` of large handles, so that pages for small blocks can take their place. It gives their fences
+/// `timeout` to pass. If it fails, the small blocks use those handles as they are.
+pub(super) fn exchange(guard: &mut StateGuard<'_>, bytes: u64, timeout: Option<Duration>) {
+    let class = Some(Class::Large);
+    let mut goal = Goal { least: bytes, most: bytes + MAX_HANDLE_BYTES, min: FRAGMENT_BYTES, class, released: 0 };
+    if release(guard, &mut goal, Wait::No).is_ok() && goal.released == 0
+        && let Some(timeout) = timeout
+    {
+        let filter = RangeFilter { accepts: Fence::has_event, ..RangeFilter::new(OwnerId::NONE, Class::Large, 0).with_waits() };
+        let fences = guard.parts().free_list.fences_within(filter);
+        guard.wait_briefly(&fences, guard.pool().device().clock().now(), timeout);
+        let _ = release_ready(guard, &mut goal);
+    }
 }
 
 /// Releases at least `bytes` of free chunks, if there are that many, behind waits on `stream`. Where those cannot be
@@ -170,8 +195,7 @@ pub(super) unsafe fn release_segments(
     retired.invalidate(broken, streams, backing);
     // SAFETY: the caller's contract, and no request can reach them any more.
     let outcome = guard.in_flight(|| unsafe { releasing.run(stream) });
-    let State { free_list, backing, demand, .. } = guard.parts();
+    let State { free_list, backing, .. } = guard.parts();
     let bytes = backing.commit_release(releasing, |class, kept| free_list.add(Batch::of(fences.clone(), class, kept)));
-    demand.lower_to(backing.held());
     outcome.map(|()| bytes)
 }

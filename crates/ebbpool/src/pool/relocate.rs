@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use super::reports::Relocated;
 use super::state::{PoolInner, State, StateGuard};
 use super::{background, binding, grow, pending, release};
+use crate::arena::class_of;
 use crate::backing::GrowthPlan;
 use crate::base::{Range, RangeSet, Result, range};
 use crate::central::{Batch, transfer};
@@ -52,7 +53,7 @@ impl Pass<'_> {
     fn place(&mut self, budget: u64) -> Result<u64> {
         let State { streams, backing, demand, config, .. } = self.guard.parts();
         let ranges = |block: &Block| {
-            streams.arenas().lock(block.owner.slot()).heap().primary_ranges(block.index, Class::of(block.size))
+            streams.arenas().lock(block.owner.slot()).heap().primary_ranges(block)
         };
         let items: Vec<_> = self.blocks.iter().map(|block| Item::new(ranges(block), block.align())).collect();
         // Each class's spill is rounded up to a page.
@@ -64,7 +65,7 @@ impl Pass<'_> {
                 defrag::plan(&self.layout()?, &items, budget, room, self.guard.parts().defrag.may_promote(now));
             self.claim(&placed)?;
             for class in Class::ALL {
-                let group = spilled.iter().copied().filter(|&index| Class::of(self.blocks[index].size) == class);
+                let group = spilled.iter().copied().filter(|&index| class_of(self.blocks[index]) == class);
                 skipped += self.spill(class, group.map(|index| (index, &items[index])).collect(), &holes)?;
             }
             if !self.moves.is_empty() {
@@ -148,7 +149,7 @@ impl Pass<'_> {
         free_list.remove(&ranges, drop);
         for &(index, range) in targets {
             let (size, align) = (self.blocks[index].size, self.blocks[index].align());
-            let request = Request { size, len: range.len(), align, class: Class::of(size) };
+            let request = Request { size, len: range.len(), align, class: class_of(self.blocks[index]) };
             let node = arena.heap().tlsf(request.class).insert_live(range);
             self.moves.push((index, arena.block((node, range.at), request)));
         }

@@ -38,14 +38,17 @@ fn search(guard: &mut StateGuard<'_>, request: Request, on: Running<'_>, oversho
     guard.parts().backing.repair()?;
     let (clock, mut changes) = (guard.pool().device().clock(), guard.parts().backing.totals().changes);
     let (mut new_chunk, mut first_wait, mut refused, mut retries) = (None, None, false, 0);
+    let (mut classified, mut exchanged) = (None, false);
     loop {
-        let (owner, state) = (binding::bind(guard, on)?.owner(), guard.parts());
+        let mut arena = binding::bind(guard, on)?;
+        let (owner, request, state) = (arena.owner(), *classified.get_or_insert(arena.heap().classify(request)), guard.parts());
+        drop(arena);
         let (config, demand) = (quota::config_for(state, owner.client(), overshoot), state.demand.bytes());
         let order = Order { request, owner, stream: on.stream.driver_stream(), config, demand };
         let found = match new_chunk.take() {
             Some(chunk) => Placer::new(state, order).place_in(&[chunk]),
             None => {
-                Search::run(state, order, Progress { refused, waited: first_wait.map(|start| clock.now() - start) })
+                Search::run(state, order, Progress { refused, exchanged, waited: first_wait.map(|start| clock.now() - start) })
             }
         };
         match found {
@@ -58,6 +61,10 @@ fn search(guard: &mut StateGuard<'_>, request: Request, on: Running<'_>, oversho
             Err(Stop::ReleaseChunks) => {
                 release::make_room(guard, request.len, on.stream, owner)?;
                 (changes, refused) = (guard.parts().backing.totals().changes, false);
+            }
+            Err(Stop::ReleaseLarge(bytes, timeout)) => {
+                release::exchange(guard, bytes, timeout);
+                (changes, exchanged) = (guard.parts().backing.totals().changes, true);
             }
             Err(Stop::Wait(_)) if retries == RETRIES => return Ok(None),
             Err(Stop::Wait(fences)) => retries += usize::from(!guard.wait_for(&fences)?),

@@ -8,13 +8,13 @@ use std::time::Duration;
 use super::placer::{Found, Order, Placer, Stop};
 use super::state::State;
 use super::{pending, quota};
-use crate::backing::GrowthPlan;
+use crate::backing::{Backing, GrowthPlan};
 use crate::base::Range;
 use crate::central::{RangeFilter, steal, transfer};
-use crate::policy::{CLIENT_ALIGN, Class};
+use crate::policy::{CLIENT_ALIGN, Class, ClassLimits};
 use crate::stream::Fence;
 use crate::tlsf::MIN_ALIGN;
-use crate::tuning::{BRIEF_WAIT, BUSY_REMAP_FACTOR, MAX_STEAL_COST, SMALL_BYTES, STEAL_COST};
+use crate::tuning::{BRIEF_WAIT, BUSY_REMAP_FACTOR, EXCHANGE_DIVISOR, FEW_STREAMS, MANY_STREAMS_DIVISOR, MAX_STEAL_COST, FRAGMENT_BYTES, STEAL_COST};
 
 /// Returns from the caller if this found a block.
 macro_rules! attempt {
@@ -30,6 +30,8 @@ macro_rules! attempt {
 pub(super) struct Progress {
     /// Whether the upstream has just refused a chunk.
     pub refused: bool,
+    /// Whether large handles have been released for it, as far as that was possible.
+    pub exchanged: bool,
     /// How long ago its first brief wait began.
     pub waited: Option<Duration>,
 }
@@ -45,19 +47,23 @@ pub(super) struct Search<'a> {
     mixed: Option<RangeFilter>,
     /// Not while the pool holds just its initial size, which is used up first.
     grows_freely: bool,
+    /// Whether the request must keep off the large class's handles for as long as there is another way.
+    would_pin: bool,
 }
 
 impl<'a> Search<'a> {
-    const FOR_PAGES: [fn(&mut Self) -> Found; 12] = [
+    const FOR_PAGES: [fn(&mut Self) -> Found; 14] = [
         Self::refill,
         Self::update_demand,
         Self::steal,
+        Self::use_idle_pages,
         Self::grow_to_target_or_remap,
         Self::grow_to_no_wait_limit,
         Self::wait_briefly,
         Self::steal_other_class,
         Self::remap_while_busy,
         Self::grow_to_growth_limit,
+        Self::exchange_handles,
         Self::remap_fragments,
         Self::wait_for_oldest,
         Self::wait_and_remap_fragments,
@@ -81,7 +87,7 @@ impl<'a> Search<'a> {
     pub fn run(state: &'a mut State, order: Order, progress: Progress) -> Found {
         let steps: &[_] = if state.backing.upstream().is_some() { &Self::FOR_CHUNKS } else { &Self::FOR_PAGES };
         let near = RangeFilter::new(order.owner, order.request.class, order.request.class.min_useful_len());
-        let mut search = Self { state, order, progress, near, mixed: None, grows_freely: false };
+        let mut search = Self { state, order, progress, near, mixed: None, grows_freely: false, would_pin: false };
         steps.iter().find_map(|step| step(&mut search).transpose()).transpose()
     }
 
@@ -101,12 +107,21 @@ impl<'a> Search<'a> {
         let wanted = demand.census(streams, backing) + self.order.request.size;
         self.order.demand = demand.bytes().max(wanted);
         self.grows_freely = backing.held() == 0 || backing.held() > backing.floor();
+        // The pool has one budget of short blocks. An arena gets what the others have left, and never nothing.
+        let limits = backing.class_limits(&self.order.config, self.order.demand);
+        let others: u64 = streams.each().filter(|arena| arena.owner() != self.order.owner).map(|mut arena| arena.heap().short_blocks()).sum();
+        let short_blocks = limits.short_blocks.saturating_sub(others).max(limits.short_blocks / 8);
+        streams.arenas().lock(self.order.owner.slot()).heap().set_limits(ClassLimits { short_blocks, ..limits });
+        self.would_pin = self.order.request.class == Class::Small && limits.short > limits.small && self.grows_freely;
         if wanted > config.hard_limit { Err(Stop::OverLimit) } else { Ok(None) }
     }
 
     /// Other streams' memory whose fence has passed. A stream that has spent its steal budget grows first.
     fn steal(&mut self) -> Found {
         let (near, Order { request, owner, demand, .. }) = (self.near, self.order);
+        if self.state.streams.slots().len() > FEW_STREAMS && self.grows_freely {
+            attempt!(self.grow(self.no_wait_limit().min(demand + demand / MANY_STREAMS_DIVISOR)));
+        }
         let State { streams, free_list, backing, .. } = &*self.state;
         let (victims, span) = steal::victims(streams, free_list, backing, near, request);
         if victims.is_empty() {
@@ -116,8 +131,35 @@ impl<'a> Search<'a> {
         if !streams.arenas().lock(owner.slot()).try_spend_steal_budget(cost) {
             attempt!(self.grow_to_no_wait_limit());
         }
-        self.flush(victims, &[request.class], near.min, span);
+        self.flush(victims, &[request.class], near.min, |_, range| range.overlap(span).is_some());
         self.placer().coalesce(near)
+    }
+
+    /// Past the lean footprint, the other class's memory if much of that is idle. A small block takes back only pages that
+    /// the large class has borrowed. If there are none, large handles go and new pages come.
+    fn use_idle_pages(&mut self) -> Found {
+        let (Order { request, owner, config, demand, .. }, streams) = (self.order, self.state.streams.slots().len());
+        let (held, small_bytes) = (self.state.backing.held(), self.state.backing.totals().small_bytes);
+        if !self.grows_freely || held + request.len <= config.lean_footprint(demand, streams) {
+            return Ok(None);
+        }
+        let (slots, is_much) = self.idle_in_other_class();
+        let mixed = RangeFilter { class: None, may_pin: !self.would_pin, min: FRAGMENT_BYTES, ..self.near };
+        if self.would_pin {
+            self.flush(slots, &[Class::Large], FRAGMENT_BYTES, |backing, range| backing.class_of(range) == Class::Small);
+            attempt!(self.placer().coalesce(mixed));
+            let bytes = request.len.max(small_bytes / EXCHANGE_DIVISOR);
+            return if is_much && !self.progress.exchanged { Err(Stop::ReleaseLarge(bytes, None)) } else { Ok(None) };
+        }
+        if !is_much {
+            return Ok(None);
+        }
+        let _ = owner;
+        self.flush(slots, &[request.class.other()], FRAGMENT_BYTES, |_, _| true);
+        match self.target_footprint(1) {
+            Some(_) => Ok(self.placer().remap(mixed).unwrap_or(None)),
+            None => self.placer().coalesce(mixed),
+        }
     }
 
     /// Growth up to the target footprint, and past that an alias of memory that needs no wait. The alias only saves memory,
@@ -129,13 +171,13 @@ impl<'a> Search<'a> {
     }
 
     fn remap_without_waiting(&mut self, target: u64) -> Found {
-        let (near, scattered, limit) = (self.near, RangeFilter { min: SMALL_BYTES, ..self.near }, self.no_wait_limit());
+        let (near, scattered, limit) = (self.near, RangeFilter { min: FRAGMENT_BYTES, ..self.near }, self.no_wait_limit());
         let Order { request, owner, config, .. } = self.order;
         // What a later pass would add bit by bit, and need other aliases for, comes now.
         self.placer().grow_up_to(target)?;
         attempt!(self.placer().coalesce(near));
         attempt!(self.placer().remap(scattered));
-        self.flush(steal::candidates(&self.state.streams, owner, request), &[request.class], SMALL_BYTES, Range::ALL);
+        self.flush(steal::candidates(&self.state.streams, owner, request), &[request.class], FRAGMENT_BYTES, |_, _| true);
         self.placer().grow_and_remap(scattered, limit, config.headroom)
     }
 
@@ -149,17 +191,14 @@ impl<'a> Search<'a> {
 
     /// The other size class's memory, if much of that is idle.
     fn steal_other_class(&mut self) -> Found {
-        let (Order { request, owner, config, .. }, State { streams, free_list, backing, .. }) =
-            (self.order, &*self.state);
-        let (other, mut slots) = (request.class.other(), steal::candidates(streams, owner, request));
-        slots.push(owner.slot());
-        let central = free_list.ranges(RangeFilter::new(owner, other, SMALL_BYTES).with_waits()).map(Range::len);
-        let idle = slots.iter().map(|&slot| steal::idle_bytes(streams, slot, other)).chain(central).sum();
-        let (held, small_bytes) = (backing.held(), backing.totals().small_bytes);
-        if held > backing.floor() && !config.should_steal_other_class(request, idle, held, small_bytes) {
+        if self.would_pin {
             return Ok(None);
         }
-        self.flush(slots, &[other], SMALL_BYTES, Range::ALL);
+        let ((slots, is_much), backing) = (self.idle_in_other_class(), &self.state.backing);
+        if !is_much && backing.held() > backing.floor() {
+            return Ok(None);
+        }
+        self.flush(slots, &[self.order.request.class.other()], FRAGMENT_BYTES, |_, _| true);
         let mixed = *self.mixed.insert(RangeFilter { class: None, ..self.near });
         attempt!(self.placer().coalesce(mixed));
         self.stop_for_brief_wait(mixed, false)
@@ -171,7 +210,7 @@ impl<'a> Search<'a> {
         if !is_busy || self.target_footprint(BUSY_REMAP_FACTOR).is_none() {
             return Ok(None);
         }
-        let (scattered, Order { config, demand, .. }) = (RangeFilter { min: SMALL_BYTES, ..self.near }, self.order);
+        let (scattered, Order { config, demand, .. }) = (RangeFilter { min: FRAGMENT_BYTES, ..self.near }, self.order);
         if let Ok(Some(block)) = self.remap_own_class(self.near) {
             return Ok(Some(block));
         }
@@ -181,6 +220,23 @@ impl<'a> Search<'a> {
 
     fn grow_to_growth_limit(&mut self) -> Found {
         self.grow(self.order.config.growth_limit(self.order.demand))
+    }
+
+    /// Where the pool cannot grow, a small block first has wholly free large handles make room for its pages.
+    fn exchange_handles(&mut self) -> Found {
+        if !self.would_pin {
+            return Ok(None);
+        }
+        let pages = RangeFilter { class: None, may_pin: false, ..self.near };
+        self.flush(self.all_slots(), &Class::ALL, FRAGMENT_BYTES, |backing, range| backing.class_of(range) == Class::Small);
+        attempt!(self.placer().coalesce(pages));
+        let State { streams, free_list, backing, .. } = self.state;
+        let is_large = |&segment: &Range| backing.class_of(segment) == Class::Large;
+        if self.progress.exchanged || !transfer::free_segments(streams, free_list, backing, FRAGMENT_BYTES).iter().any(is_large) {
+            return Ok(None);
+        }
+        let bytes = self.order.request.len.max(backing.totals().small_bytes / EXCHANGE_DIVISOR);
+        Err(Stop::ReleaseLarge(bytes, free_list.remaining(BRIEF_WAIT)))
     }
 
     /// Every last fragment that needs no wait, with whatever growth is still allowed. A wait for memory that is still in use
@@ -230,7 +286,7 @@ impl<'a> Search<'a> {
     /// Remaps free pages: of the request's class, then of both, then with every fragment.
     fn remap_all(&mut self, filter: RangeFilter) -> Found {
         attempt!(self.remap_own_class(filter));
-        for min in [SMALL_BYTES, MIN_ALIGN] {
+        for min in [FRAGMENT_BYTES, MIN_ALIGN] {
             let (all, config) = (RangeFilter { class: None, min, ..filter }, self.order.config);
             self.flush_all(&Class::ALL, min);
             attempt!(self.oldest_first(all, true));
@@ -241,8 +297,8 @@ impl<'a> Search<'a> {
     }
 
     fn remap_own_class(&mut self, filter: RangeFilter) -> Found {
-        self.flush_all(&[self.order.request.class], SMALL_BYTES);
-        self.oldest_first(RangeFilter { min: SMALL_BYTES, ..filter }, true)
+        self.flush_all(&[self.order.request.class], FRAGMENT_BYTES);
+        self.oldest_first(RangeFilter { min: FRAGMENT_BYTES, ..filter }, true)
     }
 
     fn take_headroom(&mut self, filter: RangeFilter) -> Found {
@@ -293,17 +349,31 @@ impl<'a> Search<'a> {
         if self.progress.refused || len == 0 { Ok(None) } else { Err(Stop::AddChunk(plan)) }
     }
 
+    /// The slots that the request may take the other class's memory from, and whether enough is idle to be worth it.
+    fn idle_in_other_class(&self) -> (Vec<usize>, bool) {
+        let (Order { request, owner, config, .. }, State { streams, free_list, backing, .. }) = (self.order, &*self.state);
+        let (other, mut slots) = (request.class.other(), steal::candidates(streams, owner, request));
+        slots.push(owner.slot());
+        let central = free_list.ranges(RangeFilter::new(owner, other, FRAGMENT_BYTES).with_waits()).map(Range::len);
+        let idle = slots.iter().map(|&slot| steal::idle_bytes(streams, slot, other)).chain(central).sum();
+        (slots, config.should_steal_other_class(request, idle, backing.held(), backing.totals().small_bytes))
+    }
+
     fn flush_all(&mut self, classes: &[Class], min: u64) {
-        self.flush(self.state.streams.slots().iter().copied().collect(), classes, min, Range::ALL);
+        self.flush(self.all_slots(), classes, min, |_, _| true);
+    }
+
+    fn all_slots(&self) -> Vec<usize> {
+        self.state.streams.slots().iter().copied().collect()
     }
 
     /// Moves the free ranges of `classes` in `slots` to the central free list, but for the heap that the request is for.
-    fn flush(&mut self, slots: Vec<usize>, classes: &[Class], min: u64, span: Range) {
+    fn flush(&mut self, slots: Vec<usize>, classes: &[Class], min: u64, wanted: impl Fn(&Backing, Range) -> bool) {
         let (own, State { streams, free_list, backing, .. }) = (self.order.owner.slot(), &mut *self.state);
         let others: Vec<_> = classes.iter().copied().filter(|&class| class != self.order.request.class).collect();
         for &slot in &slots {
             let mut arena = streams.arenas().lock(slot);
-            let took = transfer::flush(&mut arena, free_list, if slot == own { &others } else { classes }, min, span);
+            let took = transfer::flush(&mut arena, free_list, if slot == own { &others } else { classes }, min, |range| wanted(backing, range));
             // Only a pool that has needed an alias gains from a rebalance.
             if took && slot != own && backing.totals().pages_moved > 0 {
                 arena.note_steal();

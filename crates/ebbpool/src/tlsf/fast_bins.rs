@@ -4,10 +4,10 @@
 
 use super::bins::Occupied;
 use super::{MIN_ALIGN, NONE, NodeId, Tlsf};
-use crate::tuning::{FAST_BIN_BLOCKS, SMALL_BYTES};
+use crate::tuning::{FAST_BIN_BLOCKS, FAST_BIN_BYTES};
 
 /// One for each length, so that no block is given more than it asked for.
-const BINS: usize = (SMALL_BYTES / MIN_ALIGN) as usize;
+const BINS: usize = (FAST_BIN_BYTES / MIN_ALIGN) as usize;
 
 pub(crate) struct FastBins {
     count: u32,
@@ -42,7 +42,7 @@ impl FastBins {
     /// Takes a live node, whose block has `size` bytes, or frees it if the bins are full.
     #[inline(always)]
     pub fn put(&mut self, tlsf: &mut Tlsf, id: NodeId, size: u64) {
-        debug_assert!(size <= SMALL_BYTES && tlsf.node(id).len == size.next_multiple_of(MIN_ALIGN));
+        debug_assert!(size <= FAST_BIN_BYTES && tlsf.node(id).len == size.next_multiple_of(MIN_ALIGN));
         if self.count == FAST_BIN_BLOCKS {
             return tlsf.free(id);
         }
@@ -88,10 +88,10 @@ mod tests {
     #[test]
     fn a_bin_gives_back_only_its_own_length_and_the_latest_first() {
         let (mut tlsf, mut bins) = empty();
-        let sizes = [1, MIN_ALIGN, MIN_ALIGN + 1, SMALL_BYTES];
+        let sizes = [1, MIN_ALIGN, MIN_ALIGN + 1, FAST_BIN_BYTES];
         let placed = sizes.map(|size| tlsf.take(size.next_multiple_of(MIN_ALIGN)).unwrap());
         sizes.iter().zip(placed).for_each(|(&size, (id, _))| bins.put(&mut tlsf, id, size));
-        let taken = [7, 7, 7, 3 * MIN_ALIGN, 2 * MIN_ALIGN, SMALL_BYTES - 1].map(|size| bins.take(&tlsf, size));
+        let taken = [7, 7, 7, 3 * MIN_ALIGN, 2 * MIN_ALIGN, FAST_BIN_BYTES - 1].map(|size| bins.take(&tlsf, size));
         assert_eq!(taken, [Some(placed[1]), Some(placed[0]), None, None, Some(placed[2]), Some(placed[3])]);
         assert_eq!(bins.count, 0);
     }

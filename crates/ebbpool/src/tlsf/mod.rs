@@ -19,7 +19,7 @@ pub(crate) use fast_bins::FastBins;
 
 use crate::base::{Range, range};
 
-/// Names a live range. It is below 2^31.
+/// Names a live range. It is below 2^29.
 pub(crate) type NodeId = u32;
 
 /// A dummy node of length 0. Links to nothing point here, so that writing through one needs no branch.
@@ -197,7 +197,7 @@ impl Tlsf {
     #[inline(never)]
     fn make_spares(&mut self) {
         let (old, more) = (self.nodes.len(), self.nodes.len() / 8 + 32);
-        assert!(old + more < FIRST_IN_BIN as usize, "a stream holds more than 2^31 ranges");
+        assert!(old + more < 1 << 29, "a stream holds more than 2^29 ranges");
         self.nodes.reserve_exact(more);
         self.nodes.resize(old + more, self.nodes[NONE as usize]);
         (old..old + more).rev().for_each(|id| self.recycle(id as NodeId));
