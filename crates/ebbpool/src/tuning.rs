@@ -38,7 +38,7 @@ pub const HANDLES_IN_SLACK: f64 = 8.0;
 pub const HANDLES_IN_LIMIT: u64 = 4096;
 pub const HANDLES_IN_DEVICE: u64 = 1024;
 /// Pages are added for this many blocks like the request, but for no more than this part of held memory.
-pub const GROWTH_BLOCKS: u64 = 4;
+pub const GROWTH_BLOCKS: u64 = 1;
 pub const GROWTH_DIVISOR: u64 = 32;
 /// The same for chunks. They never merge, so one that holds a single block is of little use to the next size.
 pub const CHUNK_BLOCKS: u64 = 16;
