@@ -16,7 +16,7 @@ pub const FAST_BIN_BLOCKS: u32 = 64;
 pub const FRAGMENT_BYTES: u64 = MIB / 2;
 /// Smaller blocks are kept together, on handles of one page, so that they pin no large handle. A model has little memory
 /// in them, and at twice this size the two classes would hold up to 3% more than one.
-pub const SMALL_BYTES: u64 = 2*MIB;
+pub const SMALL_BYTES: u64 = 2 * MIB;
 /// A block under two handles long can pin much more than itself. Once the handles that those could pin make up this part
 /// of the capacity, further ones join the small class.
 pub const PINNABLE_DIVISOR: u64 = 2;

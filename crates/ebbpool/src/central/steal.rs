@@ -6,7 +6,7 @@ use crate::backing::Backing;
 use crate::base::{Range, range, thread_number};
 use crate::policy::{Class, Request};
 use crate::stream::OwnerId;
-use crate::tuning::{FEW_STREAMS, IDLE_CENSUSES_PER_STREAM, MIN_STEAL_BYTES, FRAGMENT_BYTES};
+use crate::tuning::{FEW_STREAMS, FRAGMENT_BYTES, IDLE_CENSUSES_PER_STREAM, MIN_STEAL_BYTES};
 
 /// The slots of the other streams, without those that another thread is busy with if the request is modest. Threads that
 /// stole from each other would never get back on the fast path.

@@ -127,7 +127,7 @@ impl Config {
     }
 
     /// Whether `request` should take the other class's `idle` bytes before the pool grows.
-    pub fn should_steal_other_class(&self, request: Request, idle: u64, held: u64, small_bytes: u64) -> bool {
+    pub fn should_use_other_class(&self, request: Request, idle: u64, held: u64, small_bytes: u64) -> bool {
         let may_grow =
             request.class == Class::Small && small_bytes < BASE_OVERHEAD_BYTES.max(held / SMALL_CLASS_DIVISOR);
         !may_grow && idle >= request.len.max(held / OTHER_CLASS_DIVISOR)

@@ -11,7 +11,7 @@ use crate::base::{Result, Task, Worker, range};
 use crate::central::transfer;
 use crate::policy::Release;
 use crate::resource::Wait;
-use crate::tuning::{LOW_MEMORY_DIVISOR, FRAGMENT_BYTES};
+use crate::tuning::{FRAGMENT_BYTES, LOW_MEMORY_DIVISOR};
 
 impl Task for PoolInner {
     fn run(&self, now: Duration) -> Option<Duration> {

@@ -18,7 +18,8 @@ pub(super) fn bind<'a>(guard: &mut StateGuard<'a>, on: Running<'_>) -> Result<Ar
         Identity::Raw(id) => pool.arenas().slot_for_raw(id, |idle| unbind(pool, state, idle))?,
     };
     on.stream.registration().inspect(|registration| registration.add_listener(pool.weak()));
-    let (mut arena, State { streams, accounts, gc, backing, config, demand, .. }) = (pool.arenas().lock_or_make(slot), state);
+    let (mut arena, State { streams, accounts, gc, backing, config, demand, .. }) =
+        (pool.arenas().lock_or_make(slot), state);
     streams.bind(&mut arena, slot, on);
     arena.heap().set_limits(backing.class_limits(config, demand.bytes()));
     arena.gate().set_quota(accounts.first_quota(on.stream.caller().client));

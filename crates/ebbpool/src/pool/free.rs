@@ -27,7 +27,9 @@ pub(super) fn on_stream(pool: &PoolInner, block: Block, stream: &Stream) -> Resu
         Err(error) => return Err(FreeError::new(error, block)),
     };
     let may_release = arena.gate().is_over_soft_limit()
-        && (arena.fences_every_free() || !arena.issued(&block) || arena.heap().may_empty(&block, pool.device().page_size()));
+        && (arena.fences_every_free()
+            || !arena.issued(&block)
+            || arena.heap().may_empty(&block, pool.device().page_size()));
     arena.free(block);
     drop(arena);
     if may_release {

@@ -66,7 +66,15 @@ pub(super) struct Placer<'a> {
 
 impl<'a> Placer<'a> {
     pub fn new(State { streams, free_list, backing, retired, demand, .. }: &'a mut State, order: Order) -> Self {
-        Self { order, streams: streams.slots().len(), arena: streams.arenas().lock(order.owner.slot()), free_list, backing, retired, demand }
+        Self {
+            order,
+            streams: streams.slots().len(),
+            arena: streams.arenas().lock(order.owner.slot()),
+            free_list,
+            backing,
+            retired,
+            demand,
+        }
     }
 
     /// Serves the request from the arena, or from one range of the central free list.
@@ -102,18 +110,6 @@ impl<'a> Placer<'a> {
         let room = self.backing.room_for(need, ceiling, config.headroom)?;
         let Some(grown) = self.add_pages(run.map(|run| run.end), need, step, room)? else { return Ok(None) };
         self.place_in(&[Range { end: grown.end, ..run.unwrap_or(grown) }])
-    }
-
-    /// Adds as many whole handles as there is room for under `ceiling`. It takes none from a device that is too full for
-    /// all of them, where the request may be about to fail.
-    pub fn grow_up_to(&mut self, ceiling: u64) -> Result<()> {
-        let Order { request, config, demand, .. } = self.order;
-        let handle = config.handle_len(request.class, demand);
-        let room = self.backing.room_for(handle, ceiling, config.headroom)?;
-        if room == self.backing.room_under(ceiling) {
-            self.add_pages(None, handle, room / handle * handle, room)?;
-        }
-        Ok(())
     }
 
     /// As `coalesce`, or from scattered ranges, mapped side by side in an alias.
@@ -221,7 +217,10 @@ impl<'a> Placer<'a> {
         let tlsf = self.arena.heap().tlsf(self.order.request.class);
         let short_top = tlsf.top().filter(|top| top.len() < filter.min);
         let own = tlsf.free_ranges(filter.min).map(Range::from).chain(short_top);
-        range::merged(own.chain(self.free_list.ranges(filter).filter(admitted))).into_iter().filter_map(|run| self.usable(run)).collect()
+        range::merged(own.chain(self.free_list.ranges(filter).filter(admitted)))
+            .into_iter()
+            .filter_map(|run| self.usable(run))
+            .collect()
     }
 
     /// The part of `run` that the arena may have. A client's has only aligned ranges, so the fast path aligns by itself.
@@ -237,7 +236,10 @@ impl<'a> Placer<'a> {
         let usable = runs.iter().filter_map(|&run| self.usable(run));
         let fits = usable.filter_map(|run| Some((run, run.place(request.len, request.align)?)));
         let Some((run, block)) = fits.min() else { return Ok(None) };
-        let wanted = Range { end: run.end.min(block.end + config.refill_extra(request, self.arena.counters().allocations, self.streams)), ..run };
+        let wanted = Range {
+            end: run.end.min(block.end + config.refill_extra(request, self.arena.counters().allocations, self.streams)),
+            ..run
+        };
         let [needed, extra] = [block, wanted].map(|range| self.free_list.fences_over(&[range], owner));
         // The extra memory is never worth a wait of its own.
         let is_free_of_charge = extra.iter().all(|fence| needed.iter().any(|have| have.covers(fence)));

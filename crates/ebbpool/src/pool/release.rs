@@ -36,7 +36,8 @@ pub(super) fn trim(pool: &PoolInner, keep: u64, wait: Wait) -> Result<Trimmed> {
     if wait == Wait::Yes {
         pending::reap_graphs(guard.parts());
     }
-    let mut goal = Goal { least: guard.parts().backing.excess_over(keep), most: u64::MAX, min: 0, class: None, released: 0 };
+    let mut goal =
+        Goal { least: guard.parts().backing.excess_over(keep), most: u64::MAX, min: 0, class: None, released: 0 };
     let outcome = release(&mut guard, &mut goal, wait);
     if wait == Wait::Yes {
         guard.await_in_flight();
@@ -147,10 +148,12 @@ fn release_ready(guard: &mut StateGuard<'_>, goal: &mut Goal) -> Result<()> {
 pub(super) fn exchange(guard: &mut StateGuard<'_>, bytes: u64, timeout: Option<Duration>) {
     let class = Some(Class::Large);
     let mut goal = Goal { least: bytes, most: bytes + MAX_HANDLE_BYTES, min: FRAGMENT_BYTES, class, released: 0 };
-    if release(guard, &mut goal, Wait::No).is_ok() && goal.released == 0
+    if release(guard, &mut goal, Wait::No).is_ok()
+        && goal.released == 0
         && let Some(timeout) = timeout
     {
-        let filter = RangeFilter { accepts: Fence::has_event, ..RangeFilter::new(OwnerId::NONE, Class::Large, 0).with_waits() };
+        let filter =
+            RangeFilter { accepts: Fence::has_event, ..RangeFilter::new(OwnerId::NONE, Class::Large, 0).with_waits() };
         let fences = guard.parts().free_list.fences_within(filter);
         guard.wait_briefly(&fences, guard.pool().device().clock().now(), timeout);
         let _ = release_ready(guard, &mut goal);

@@ -52,9 +52,7 @@ impl Pass<'_> {
     /// Claims the new places, and returns the bytes skipped.
     fn place(&mut self, budget: u64) -> Result<u64> {
         let State { streams, backing, demand, config, .. } = self.guard.parts();
-        let ranges = |block: &Block| {
-            streams.arenas().lock(block.owner.slot()).heap().primary_ranges(block)
-        };
+        let ranges = |block: &Block| streams.arenas().lock(block.owner.slot()).heap().primary_ranges(block);
         let items: Vec<_> = self.blocks.iter().map(|block| Item::new(ranges(block), block.align())).collect();
         // Each class's spill is rounded up to a page.
         let all_room = config.whole_pages(backing.room_for(1, config.hard_limit, 0)?).saturating_sub(config.page);

@@ -41,15 +41,18 @@ fn search(guard: &mut StateGuard<'_>, request: Request, on: Running<'_>, oversho
     let (mut classified, mut exchanged) = (None, false);
     loop {
         let mut arena = binding::bind(guard, on)?;
-        let (owner, request, state) = (arena.owner(), *classified.get_or_insert(arena.heap().classify(request)), guard.parts());
+        let (owner, request, state) =
+            (arena.owner(), *classified.get_or_insert(arena.heap().classify(request)), guard.parts());
         drop(arena);
         let (config, demand) = (quota::config_for(state, owner.client(), overshoot), state.demand.bytes());
         let order = Order { request, owner, stream: on.stream.driver_stream(), config, demand };
         let found = match new_chunk.take() {
             Some(chunk) => Placer::new(state, order).place_in(&[chunk]),
-            None => {
-                Search::run(state, order, Progress { refused, exchanged, waited: first_wait.map(|start| clock.now() - start) })
-            }
+            None => Search::run(
+                state,
+                order,
+                Progress { refused, exchanged, waited: first_wait.map(|start| clock.now() - start) },
+            ),
         };
         match found {
             Ok(Some(block)) => return Ok(Some(block)),

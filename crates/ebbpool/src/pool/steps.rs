@@ -14,7 +14,10 @@ use crate::central::{RangeFilter, steal, transfer};
 use crate::policy::{CLIENT_ALIGN, Class, ClassLimits};
 use crate::stream::Fence;
 use crate::tlsf::MIN_ALIGN;
-use crate::tuning::{BRIEF_WAIT, BUSY_REMAP_FACTOR, EXCHANGE_DIVISOR, FEW_STREAMS, MANY_STREAMS_DIVISOR, MAX_STEAL_COST, FRAGMENT_BYTES, STEAL_COST};
+use crate::tuning::{
+    BRIEF_WAIT, BUSY_REMAP_FACTOR, EXCHANGE_DIVISOR, FEW_STREAMS, FRAGMENT_BYTES, MANY_STREAMS_DIVISOR, MAX_STEAL_COST,
+    STEAL_COST,
+};
 
 /// Returns from the caller if this found a block.
 macro_rules! attempt {
@@ -43,8 +46,6 @@ pub(super) struct Search<'a> {
     progress: Progress,
     /// The request's own class, with no wait.
     near: RangeFilter,
-    /// Both classes, once the other's memory has been stolen.
-    mixed: Option<RangeFilter>,
     /// Not while the pool holds just its initial size, which is used up first.
     grows_freely: bool,
     /// Whether the request must keep off the large class's handles for as long as there is another way.
@@ -52,15 +53,14 @@ pub(super) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    const FOR_PAGES: [fn(&mut Self) -> Found; 14] = [
+    const FOR_PAGES: [fn(&mut Self) -> Found; 13] = [
         Self::refill,
         Self::update_demand,
         Self::steal,
-        Self::use_idle_pages,
+        Self::use_other_class,
         Self::grow_to_target_or_remap,
         Self::grow_to_no_wait_limit,
         Self::wait_briefly,
-        Self::steal_other_class,
         Self::remap_while_busy,
         Self::grow_to_growth_limit,
         Self::exchange_handles,
@@ -76,7 +76,7 @@ impl<'a> Search<'a> {
         Self::steal,
         Self::grow_to_no_wait_limit,
         Self::wait_briefly,
-        Self::steal_other_class,
+        Self::use_other_class,
         Self::grow_to_growth_limit,
         Self::exchange_chunks,
         Self::wait_for_oldest,
@@ -87,7 +87,7 @@ impl<'a> Search<'a> {
     pub fn run(state: &'a mut State, order: Order, progress: Progress) -> Found {
         let steps: &[_] = if state.backing.upstream().is_some() { &Self::FOR_CHUNKS } else { &Self::FOR_PAGES };
         let near = RangeFilter::new(order.owner, order.request.class, order.request.class.min_useful_len());
-        let mut search = Self { state, order, progress, near, mixed: None, grows_freely: false, would_pin: false };
+        let mut search = Self { state, order, progress, near, grows_freely: false, would_pin: false };
         steps.iter().find_map(|step| step(&mut search).transpose()).transpose()
     }
 
@@ -109,7 +109,11 @@ impl<'a> Search<'a> {
         self.grows_freely = backing.held() == 0 || backing.held() > backing.floor();
         // The pool has one budget of short blocks. An arena gets what the others have left, and never nothing.
         let limits = backing.class_limits(&self.order.config, self.order.demand);
-        let others: u64 = streams.each().filter(|arena| arena.owner() != self.order.owner).map(|mut arena| arena.heap().short_blocks()).sum();
+        let others: u64 = streams
+            .each()
+            .filter(|arena| arena.owner() != self.order.owner)
+            .map(|mut arena| arena.heap().short_blocks())
+            .sum();
         let short_blocks = limits.short_blocks.saturating_sub(others).max(limits.short_blocks / 8);
         streams.arenas().lock(self.order.owner.slot()).heap().set_limits(ClassLimits { short_blocks, ..limits });
         self.would_pin = self.order.request.class == Class::Small && limits.short > limits.small && self.grows_freely;
@@ -135,31 +139,31 @@ impl<'a> Search<'a> {
         self.placer().coalesce(near)
     }
 
-    /// Past the lean footprint, the other class's memory if much of that is idle. A small block takes back only pages that
-    /// the large class has borrowed. If there are none, large handles go and new pages come.
-    fn use_idle_pages(&mut self) -> Found {
-        let (Order { request, owner, config, demand, .. }, streams) = (self.order, self.state.streams.slots().len());
-        let (held, small_bytes) = (self.state.backing.held(), self.state.backing.totals().small_bytes);
-        if !self.grows_freely || held + request.len <= config.lean_footprint(demand, streams) {
+    /// Past the lean footprint, the other size class's memory if much of that is idle. A small block takes back only the
+    /// pages that the large class has borrowed. If there are none, large handles go, and new pages take their place.
+    fn use_other_class(&mut self) -> Found {
+        let Order { request, owner, config, demand, .. } = self.order;
+        let State { streams, free_list, backing, .. } = &*self.state;
+        let (held, small_bytes) = (backing.held(), backing.totals().small_bytes);
+        if self.grows_freely && held + request.len <= config.lean_footprint(demand, streams.slots().len()) {
             return Ok(None);
         }
-        let (slots, is_much) = self.idle_in_other_class();
-        let mixed = RangeFilter { class: None, may_pin: !self.would_pin, min: FRAGMENT_BYTES, ..self.near };
+        let (other, mut slots) = (request.class.other(), steal::candidates(streams, owner, request));
+        slots.push(owner.slot());
+        let central = free_list.ranges(RangeFilter::new(owner, other, FRAGMENT_BYTES).with_waits()).map(Range::len);
+        let idle = slots.iter().map(|&slot| steal::idle_bytes(streams, slot, other)).chain(central).sum();
+        let is_much = !self.grows_freely || config.should_use_other_class(request, idle, held, small_bytes);
         if self.would_pin {
-            self.flush(slots, &[Class::Large], FRAGMENT_BYTES, |backing, range| backing.class_of(range) == Class::Small);
-            attempt!(self.placer().coalesce(mixed));
-            let bytes = request.len.max(small_bytes / EXCHANGE_DIVISOR);
-            return if is_much && !self.progress.exchanged { Err(Stop::ReleaseLarge(bytes, None)) } else { Ok(None) };
-        }
-        if !is_much {
+            attempt!(self.take_back_pages(slots, &[Class::Large]));
+            return if is_much { self.stop_to_release_large(None) } else { Ok(None) };
+        } else if !is_much {
             return Ok(None);
         }
-        let _ = owner;
-        self.flush(slots, &[request.class.other()], FRAGMENT_BYTES, |_, _| true);
-        match self.target_footprint(1) {
-            Some(_) => Ok(self.placer().remap(mixed).unwrap_or(None)),
-            None => self.placer().coalesce(mixed),
-        }
+        self.flush(slots, &[other], FRAGMENT_BYTES, |_, _| true);
+        let mixed = RangeFilter { class: None, ..self.near };
+        attempt!(self.placer().coalesce(mixed));
+        let may_remap = self.state.backing.upstream().is_none() && self.target_footprint(1).is_some();
+        Ok(may_remap.then(|| self.placer().remap(RangeFilter { min: FRAGMENT_BYTES, ..mixed }).ok()?).flatten())
     }
 
     /// Growth up to the target footprint, and past that an alias of memory that needs no wait. The alias only saves memory,
@@ -167,17 +171,16 @@ impl<'a> Search<'a> {
     fn grow_to_target_or_remap(&mut self) -> Found {
         let Some(target) = self.grows_freely.then(|| self.target_footprint(1)).flatten() else { return Ok(None) };
         attempt!(self.grow(target));
-        Ok(self.remap_without_waiting(target).unwrap_or(None))
+        Ok(self.remap_without_waiting().unwrap_or(None))
     }
 
-    fn remap_without_waiting(&mut self, target: u64) -> Found {
-        let (near, scattered, limit) = (self.near, RangeFilter { min: FRAGMENT_BYTES, ..self.near }, self.no_wait_limit());
+    fn remap_without_waiting(&mut self) -> Found {
+        let (scattered, limit) = (RangeFilter { min: FRAGMENT_BYTES, ..self.near }, self.no_wait_limit());
         let Order { request, owner, config, .. } = self.order;
-        // What a later pass would add bit by bit, and need other aliases for, comes now.
-        self.placer().grow_up_to(target)?;
-        attempt!(self.placer().coalesce(near));
         attempt!(self.placer().remap(scattered));
-        self.flush(steal::candidates(&self.state.streams, owner, request), &[request.class], FRAGMENT_BYTES, |_, _| true);
+        self.flush(steal::candidates(&self.state.streams, owner, request), &[request.class], FRAGMENT_BYTES, |_, _| {
+            true
+        });
         self.placer().grow_and_remap(scattered, limit, config.headroom)
     }
 
@@ -187,21 +190,6 @@ impl<'a> Search<'a> {
 
     fn wait_briefly(&mut self) -> Found {
         self.stop_for_brief_wait(self.near, false)
-    }
-
-    /// The other size class's memory, if much of that is idle.
-    fn steal_other_class(&mut self) -> Found {
-        if self.would_pin {
-            return Ok(None);
-        }
-        let ((slots, is_much), backing) = (self.idle_in_other_class(), &self.state.backing);
-        if !is_much && backing.held() > backing.floor() {
-            return Ok(None);
-        }
-        self.flush(slots, &[self.order.request.class.other()], FRAGMENT_BYTES, |_, _| true);
-        let mixed = *self.mixed.insert(RangeFilter { class: None, ..self.near });
-        attempt!(self.placer().coalesce(mixed));
-        self.stop_for_brief_wait(mixed, false)
     }
 
     /// While the device has work queued it does not wait for a mapping, so aliases have a larger budget.
@@ -227,16 +215,9 @@ impl<'a> Search<'a> {
         if !self.would_pin {
             return Ok(None);
         }
-        let pages = RangeFilter { class: None, may_pin: false, ..self.near };
-        self.flush(self.all_slots(), &Class::ALL, FRAGMENT_BYTES, |backing, range| backing.class_of(range) == Class::Small);
-        attempt!(self.placer().coalesce(pages));
-        let State { streams, free_list, backing, .. } = self.state;
-        let is_large = |&segment: &Range| backing.class_of(segment) == Class::Large;
-        if self.progress.exchanged || !transfer::free_segments(streams, free_list, backing, FRAGMENT_BYTES).iter().any(is_large) {
-            return Ok(None);
-        }
-        let bytes = self.order.request.len.max(backing.totals().small_bytes / EXCHANGE_DIVISOR);
-        Err(Stop::ReleaseLarge(bytes, free_list.remaining(BRIEF_WAIT)))
+        attempt!(self.take_back_pages(self.all_slots(), &Class::ALL));
+        let timeout = self.state.free_list.remaining(BRIEF_WAIT);
+        self.stop_to_release_large(timeout)
     }
 
     /// Every last fragment that needs no wait, with whatever growth is still allowed. A wait for memory that is still in use
@@ -251,8 +232,7 @@ impl<'a> Search<'a> {
 
     /// The pool cannot grow, so the request waits for as long as it takes.
     fn wait_for_oldest(&mut self) -> Found {
-        attempt!(self.oldest_first(self.near.with_waits(), false));
-        self.mixed.map_or(Ok(None), |mixed| self.oldest_first(mixed.with_waits(), false))
+        self.oldest_first(self.near.with_waits(), false)
     }
 
     fn wait_and_remap_fragments(&mut self) -> Found {
@@ -349,14 +329,16 @@ impl<'a> Search<'a> {
         if self.progress.refused || len == 0 { Ok(None) } else { Err(Stop::AddChunk(plan)) }
     }
 
-    /// The slots that the request may take the other class's memory from, and whether enough is idle to be worth it.
-    fn idle_in_other_class(&self) -> (Vec<usize>, bool) {
-        let (Order { request, owner, config, .. }, State { streams, free_list, backing, .. }) = (self.order, &*self.state);
-        let (other, mut slots) = (request.class.other(), steal::candidates(streams, owner, request));
-        slots.push(owner.slot());
-        let central = free_list.ranges(RangeFilter::new(owner, other, FRAGMENT_BYTES).with_waits()).map(Range::len);
-        let idle = slots.iter().map(|&slot| steal::idle_bytes(streams, slot, other)).chain(central).sum();
-        (slots, config.should_steal_other_class(request, idle, backing.held(), backing.totals().small_bytes))
+    /// Serves a small block from pages of its own class, wherever `slots` have them among `classes`.
+    fn take_back_pages(&mut self, slots: Vec<usize>, classes: &[Class]) -> Found {
+        self.flush(slots, classes, FRAGMENT_BYTES, |backing, range| backing.class_of(range) == Class::Small);
+        let pages = RangeFilter { class: None, may_pin: false, ..self.near };
+        self.placer().coalesce(pages)
+    }
+
+    fn stop_to_release_large(&self, timeout: Option<Duration>) -> Found {
+        let bytes = self.order.request.len.max(self.state.backing.totals().small_bytes / EXCHANGE_DIVISOR);
+        if self.progress.exchanged { Ok(None) } else { Err(Stop::ReleaseLarge(bytes, timeout)) }
     }
 
     fn flush_all(&mut self, classes: &[Class], min: u64) {
@@ -373,7 +355,10 @@ impl<'a> Search<'a> {
         let others: Vec<_> = classes.iter().copied().filter(|&class| class != self.order.request.class).collect();
         for &slot in &slots {
             let mut arena = streams.arenas().lock(slot);
-            let took = transfer::flush(&mut arena, free_list, if slot == own { &others } else { classes }, min, |range| wanted(backing, range));
+            let took =
+                transfer::flush(&mut arena, free_list, if slot == own { &others } else { classes }, min, |range| {
+                    wanted(backing, range)
+                });
             // Only a pool that has needed an alias gains from a rebalance.
             if took && slot != own && backing.totals().pages_moved > 0 {
                 arena.note_steal();
