@@ -15,10 +15,10 @@ pub const FAST_BIN_BLOCKS: u32 = 64;
 /// Shorter free ranges are many and of little use, so only a pool that is short looks at them.
 pub const FRAGMENT_BYTES: u64 = MIB / 2;
 /// Smaller blocks are kept together, on handles of one page, so that they pin no large handle. A model has little memory
-/// in them, and at twice this size the two classes would hold up to 3% more than one.
+/// in them. At twice this size, the two classes hold 1% more than one would.
 pub const SMALL_BYTES: u64 = 2 * MIB;
-/// A block under two handles long can pin much more than itself. Once the handles that those could pin make up this part
-/// of the capacity, further ones join the small class.
+/// A block under two handles long is *short*. If only some of many survive, each pins up to a quarter of a handle. So the
+/// large class has no more of them than this part of the capacity has handles, and further ones join the small class.
 pub const PINNABLE_DIVISOR: u64 = 2;
 /// The small class grows freely up to this part of held memory. Past that, it takes the place of idle large handles.
 pub const SMALL_CLASS_DIVISOR: u64 = 128;
@@ -37,13 +37,15 @@ pub const MAX_HANDLE_BYTES: u64 = 32 * MIB;
 pub const HANDLES_IN_SLACK: f64 = 8.0;
 pub const HANDLES_IN_LIMIT: u64 = 4096;
 pub const HANDLES_IN_DEVICE: u64 = 1024;
-/// Pages are added for this many blocks like the request, but for no more than this part of held memory.
-pub const GROWTH_BLOCKS: u64 = 1;
+/// A growth is rounded up to at most this part of held memory, and to no more than the request's own length. So a handle
+/// is about as long as the block that it was made for, and one that survives pins little.
 pub const GROWTH_DIVISOR: u64 = 32;
-/// The same for chunks. They never merge, so one that holds a single block is of little use to the next size.
+/// A chunk has room for this many blocks like the request, up to this part of held memory. Chunks never merge, so one
+/// that holds a single block is of little use to the next size.
 pub const CHUNK_BLOCKS: u64 = 16;
 pub const CHUNK_DIVISOR: u64 = 8;
-/// What an arena takes beyond the block that it needs, so that the next requests stay on the fast path.
+/// What an arena takes beyond the block that it needs, so that the next requests stay on the fast path. It takes
+/// room for no more small blocks than it has allocated so far, as a program may have a stream for each request.
 pub const SMALL_REFILL_BYTES: u64 = 2 * MIB;
 pub const LARGE_REFILL_BLOCKS: u64 = 4;
 /// Left free on the device by default, for libraries that allocate for themselves.

@@ -76,6 +76,8 @@ pub struct OutOfMemory {
     pub pinned_bytes: u64,
     /// What the driver has left, unless it would not say.
     pub device_free_bytes: Option<u64>,
+    /// The device's number, name and size, and what is used of it outside the pool, as a sentence.
+    pub(crate) device: Option<String>,
 }
 
 impl OutOfMemory {
@@ -88,6 +90,7 @@ impl OutOfMemory {
             limit_bytes: None,
             pinned_bytes: 0,
             device_free_bytes: None,
+            device: None,
         }
     }
 
@@ -96,6 +99,10 @@ impl OutOfMemory {
         let on_device = self.device_free_bytes.map_or(u64::MAX, |free| free.saturating_add(self.held_bytes));
         let limit = self.limit_bytes.unwrap_or(u64::MAX);
         match (wanted <= limit.min(on_device), limit < on_device) {
+            (true, _) if self.pinned_bytes > self.held_bytes / 8 => {
+                "It would fit, but live blocks are scattered over the free memory: free some of the long-lived ones, \
+                 allocate those first, or compact the pool"
+            }
             (true, true) => "Free some long-lived blocks, or raise the limit a little",
             (true, false) => "Free some long-lived blocks, or ask for smaller ones",
             (false, true) => "Free some blocks, ask for less, or raise the limit",
@@ -110,13 +117,14 @@ impl fmt::Display for OutOfMemory {
         write!(
             f,
             "out of memory: requested {}; live {}, held {}, limit {}, free but pinned by live blocks {}, \
-             free on the device {}. {}",
+             free on the device {}. {}{}",
             Bytes(self.requested_bytes),
             Bytes(self.live_bytes),
             Bytes(self.held_bytes),
             or(self.limit_bytes, "none"),
             Bytes(self.pinned_bytes),
             or(self.device_free_bytes, "unknown"),
+            self.device.as_deref().unwrap_or_default(),
             self.advice(),
         )
     }

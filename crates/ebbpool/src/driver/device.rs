@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::base::{Clock, Error, PerProcess, Process, Result, clock};
+use crate::base::{Bytes, Clock, Error, PerProcess, Process, Result, clock};
 use crate::driver::cuda::{self, Cuda};
 use crate::driver::host::{self, Host};
 use crate::driver::{Await, Captures, Driver, Memory, Peer};
@@ -148,6 +148,18 @@ impl Device {
     #[inline]
     pub(crate) fn process(&self) -> Process {
         self.0.process
+    }
+
+    /// Who has its memory, for an error of a pool that holds `held` bytes. The host backend's numbers would mislead.
+    pub(crate) fn describe_use(&self, memory: Memory, held: u64) -> Option<String> {
+        let which = match self.backend() {
+            Backend::Cuda => format!("GPU {} ({})", self.driver().as_peer().0, self.name()),
+            Backend::Sim => format!("The {}", self.name()),
+            Backend::Host => return None,
+        };
+        let (total, outside) =
+            (Bytes(memory.total_bytes), Bytes(memory.total_bytes.saturating_sub(memory.free_bytes + held)));
+        Some(format!("{which} has {total}, of which other processes, and this one outside the pool, use {outside}. "))
     }
 
     pub(crate) fn total_bytes(&self) -> u64 {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::hooks::Collection;
 use crate::arena::StreamRegistry;
 use crate::policy::Pacer;
-use crate::tuning::GC_CHECK_DIVISOR;
+use crate::tuning::{FEW_STREAMS, GC_CHECK_DIVISOR, GC_REST};
 
 #[derive(Default)]
 pub(crate) struct GcTrigger {
@@ -17,6 +17,10 @@ pub(crate) struct GcTrigger {
     pacer: Pacer,
     /// The most that has been seen live since the thresholds were reset.
     peak_live: u64,
+    /// What arenas may still add to their thresholds with no census, which with many streams is slow.
+    reserve: u64,
+    /// Until when a full collection would only repeat one that freed nothing.
+    futile_until: Duration,
     /// The number of collections and their time: of all, and of the early ones.
     totals: [(u64, Duration); 2],
 }
@@ -40,7 +44,7 @@ impl GcTrigger {
 
     /// Sends every stream's next allocation down the slow path.
     pub fn reset_thresholds(&mut self, streams: &StreamRegistry) {
-        self.peak_live = 0;
+        (self.peak_live, self.reserve) = (0, 0);
         streams.each().for_each(|mut arena| arena.gate().set_threshold(i64::MIN));
     }
 
@@ -48,9 +52,19 @@ impl GcTrigger {
         self.pacer.allows(now)
     }
 
+    pub fn is_full_collection_futile(&self, now: Duration) -> bool {
+        now < self.futile_until
+    }
+
+    /// Takes `bytes` from the reserve, if it has so many.
+    pub fn try_draw(&mut self, bytes: u64) -> bool {
+        self.reserve.checked_sub(bytes).map(|left| self.reserve = left).is_some()
+    }
+
     /// How many bytes each stream may add to `live` before the next check, when `room` is left to high pressure.
     pub fn share_out(&mut self, streams: &StreamRegistry, live: u64, room: u64, capacity: u64) -> u64 {
         let share = room.max(capacity / GC_CHECK_DIVISOR) / streams.slots().len().max(1) as u64;
+        self.reserve = if streams.slots().len() > FEW_STREAMS { capacity / GC_CHECK_DIVISOR } else { 0 };
         // Other arenas' thresholds were computed from more room. Lower them only at a new peak, or streams that alternate
         // would never be on the fast path.
         if live > self.peak_live {
@@ -71,6 +85,9 @@ impl GcTrigger {
         }
         if is_early {
             self.pacer.collected(now, took, freed, capacity);
+        } else if collection == Collection::Full {
+            self.futile_until =
+                if freed == 0 { now.saturating_add(took.saturating_mul(GC_REST)) } else { Duration::ZERO };
         }
     }
 

@@ -94,8 +94,7 @@ impl Config {
 
     /// The least that a pool of pages grows by, if there is room: at most one handle.
     pub fn growth_step(&self, request: Request, held: u64, demand: u64) -> u64 {
-        self.handle_len(request.class, demand)
-            .min(self.pages_in((held / GROWTH_DIVISOR).min(GROWTH_BLOCKS * request.len)))
+        self.handle_len(request.class, demand).min(self.pages_in((held / GROWTH_DIVISOR).min(request.len)))
     }
 
     /// The shortest chunk that serves `request`, and the best. A live block pins its chunk, so they grow only with the pool.

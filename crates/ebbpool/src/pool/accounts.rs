@@ -8,6 +8,8 @@ pub(super) struct Account {
     /// For the blocks of its graph pools. It stands for no stream, so its memory is never reused without a fence.
     pub graph_stream: Stream,
     pub limit: Option<u64>,
+    /// Whether its own allocator would run a collector before it failed, so that its programs may count on that.
+    pub needs_collections: bool,
     pub peak_held: u64,
     pub frees_at_trim: u64,
 }
@@ -21,7 +23,7 @@ impl Accounts {
         let client = ClientId::after(self.0.len()).ok_or_else(too_many)?;
         // SAFETY: the legacy stream always exists.
         let graph_stream = unsafe { Stream::of_client(device, 0, Caller { client, reuse: Reuse::AfterDevice }, true) }?;
-        self.0.push(Account { graph_stream, limit: None, peak_held: 0, frees_at_trim: 0 });
+        self.0.push(Account { graph_stream, limit: None, needs_collections: true, peak_held: 0, frees_at_trim: 0 });
         Ok(client)
     }
 

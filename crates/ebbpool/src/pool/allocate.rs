@@ -1,6 +1,6 @@
 //! The slow path of an allocation, from its checks to the out-of-memory error.
 
-use super::state::PoolInner;
+use super::state::{PoolInner, State};
 use super::{graphs, inspect, pending, pressure, search};
 use crate::base::{Error, OutOfMemory, Result};
 use crate::gc::{Collection, hooks};
@@ -48,7 +48,8 @@ fn find_or_collect(pool: &PoolInner, request: Request, on: Running<'_>) -> Resul
     }
     for _ in 0..ROUNDS {
         let Some(before) = oom(&outcome).and_then(|_| allocations_if_collectable(pool, request)) else { break };
-        for collection in [Collection::Quick, Collection::Full] {
+        let collections = [Collection::Quick, Collection::Full];
+        for &collection in &collections[..if spares_full_collection(pool, on.stream) { 1 } else { 2 }] {
             let Some(collecting) = oom(&outcome).and_then(|_| pool.hooks().begin(collection)) else { break };
             if collecting.waited() {
                 outcome = find();
@@ -75,6 +76,14 @@ fn allocations_if_collectable(pool: &PoolInner, request: Request) -> Option<u64>
     let mut guard = pool.lock();
     let could_help = request.size <= guard.parts().config.hard_limit && pool.hooks().has_collector();
     could_help.then(|| inspect::stats(guard.parts()).allocations.wrapping_sub(pool.hooks().own_allocations()))
+}
+
+/// A search for the largest batch that fits would otherwise pay for one at each failure.
+fn spares_full_collection(pool: &PoolInner, stream: &Stream) -> bool {
+    let mut guard = pool.lock();
+    let State { accounts, gc, .. } = guard.parts();
+    let can_do_without = accounts.find(stream.caller().client).is_some_and(|account| !account.needs_collections);
+    can_do_without && gc.is_full_collection_futile(pool.device().clock().now())
 }
 
 fn oom(outcome: &Result<Block>) -> Option<&OutOfMemory> {

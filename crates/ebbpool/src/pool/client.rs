@@ -114,6 +114,12 @@ impl Client {
         self.pool.read(|state| quota::stats(state, self.caller.client))
     }
 
+    /// Says that its own allocator runs no collector. Its requests then fail with no full collection, for a while after
+    /// one that has freed nothing.
+    pub fn spare_collections(&self) {
+        self.pool.read(|state| state.accounts.get(self.caller.client).needs_collections = false);
+    }
+
     /// Lowers its peak to what is held now.
     pub fn reset_peak(&self) {
         self.pool.read(|state| state.accounts.get(self.caller.client).peak_held = 0);

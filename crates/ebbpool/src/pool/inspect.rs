@@ -105,13 +105,16 @@ pub(super) fn out_of_memory(state: &mut State, requested_bytes: u64) -> OutOfMem
     pending::process(state);
     let (Trimmed { held_bytes, pinned_bytes, .. }, State { demand, streams, backing, config, .. }) =
         (trimmed(state, 0), state);
+    let driver = streams.events().driver();
+    let memory = driver.memory_call().memory().ok();
     OutOfMemory {
+        device: memory.and_then(|memory| driver.device().describe_use(memory, held_bytes)),
         requested_bytes,
         live_bytes: demand.census(streams, backing),
         held_bytes,
         limit_bytes: config.limit,
         pinned_bytes,
-        device_free_bytes: streams.events().driver().memory_call().memory().ok().map(|memory| memory.free_bytes),
+        device_free_bytes: memory.map(|memory| memory.free_bytes),
     }
 }
 

@@ -19,7 +19,14 @@ pub(super) fn check(pool: &PoolInner, size: u64, on: Running<'_>) {
     if arena().is_some_and(|mut arena| arena.take_rebalance_check()) {
         rebalance_if_empty(guard.parts());
     }
-    let room = guard.parts().gc.is_enabled().then(|| size + collect_if_due(&mut guard, size));
+    // Twice what the arena would have live, so that a stream that keeps growing comes here less and less.
+    let doubled = 2 * size + arena().map_or(0, |mut arena| arena.counters().live.max(0) as u64);
+    let gc = &mut guard.parts().gc;
+    let room = match gc.is_enabled() {
+        true if gc.try_draw(doubled) => Some(doubled),
+        true => Some(size + collect_if_due(&mut guard, size)),
+        false => None,
+    };
     if let Some(mut arena) = arena() {
         let threshold = room.map_or(i64::MAX, |room| arena.live_plus(room));
         arena.gate().set_threshold(threshold);
