@@ -20,6 +20,8 @@ pub const SMALL_BYTES: u64 = 2 * MIB;
 /// A block under two handles long is *short*. If only some of many survive, each pins up to a quarter of a handle. So the
 /// large class has no more of them than this part of the capacity has handles, and further ones join the small class.
 pub const PINNABLE_DIVISOR: u64 = 2;
+/// Up to this part above demand, the classes stay apart, as memory that changes class keeps changing back.
+pub const SEPARATE_CLASSES_DIVISOR: u64 = 16;
 /// The small class grows freely up to this part of held memory. Past that, it takes the place of idle large handles.
 pub const SMALL_CLASS_DIVISOR: u64 = 128;
 /// A class uses the other's memory before the pool grows only if this part of held memory is idle there.
@@ -44,8 +46,7 @@ pub const GROWTH_DIVISOR: u64 = 32;
 /// that holds a single block is of little use to the next size.
 pub const CHUNK_BLOCKS: u64 = 16;
 pub const CHUNK_DIVISOR: u64 = 8;
-/// What an arena takes beyond the block that it needs, so that the next requests stay on the fast path. It takes
-/// room for no more small blocks than it has allocated so far, as a program may have a stream for each request.
+/// What an arena takes beyond the block that it needs, so that the next requests stay on the fast path.
 pub const SMALL_REFILL_BYTES: u64 = 2 * MIB;
 pub const LARGE_REFILL_BLOCKS: u64 = 4;
 /// Left free on the device by default, for libraries that allocate for themselves.

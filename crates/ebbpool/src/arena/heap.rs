@@ -103,11 +103,12 @@ impl Heap {
     #[inline(always)]
     pub fn take_quickly(&mut self, request: Request) -> Option<Placed> {
         debug_assert_eq!(request.align, MIN_ALIGN);
+        let [small, large] = &mut self.tlsfs;
         if request.size >= FAST_BIN_BYTES {
-            return self.tlsfs[request.class as usize].take(request.len);
-        }
-        let small = &mut self.tlsfs[Class::Small as usize];
-        if let Some(placed) = self.fast_bins.take(small, request.size) {
+            if request.class == Class::Large {
+                return large.take(request.len);
+            }
+        } else if let Some(placed) = self.fast_bins.take(small, request.size) {
             return Some(placed);
         }
         // Where a smaller pool would have run out and so consolidated, this one does too. Then blocks land alike in both.

@@ -38,14 +38,14 @@ impl Config {
     pub fn target_footprint(&self, request: Request, demand: u64, streams: usize) -> Option<u64> {
         let is_cheap = self.limit.is_none() || self.handle_len(Class::Large, demand) >= MIN_REMAP_HANDLE_BYTES;
         let applies = request.len >= MIN_REMAP_BYTES && self.slack.is_none() && self.soft_limit == u64::MAX && is_cheap;
-        applies.then(|| self.lean_footprint(demand, streams))
-    }
-
-    /// What a pool holds that wastes little.
-    pub fn lean_footprint(&self, demand: u64, streams: usize) -> u64 {
         let for_streams = (PER_STREAM_BYTES * streams.saturating_sub(1) as u64).min(demand / PER_STREAM_DIVISOR);
         let target = demand + demand / TARGET_OVERHEAD_DIVISOR + BASE_OVERHEAD_BYTES + for_streams;
-        self.no_wait_limit(demand, streams).min(target)
+        applies.then(|| self.no_wait_limit(demand, streams).min(target))
+    }
+
+    /// Up to here, the pool grows rather than let one size class use the other's memory.
+    pub fn separate_classes_limit(&self, demand: u64) -> u64 {
+        self.growth_limit(demand).min(demand + demand / SEPARATE_CLASSES_DIVISOR + BASE_OVERHEAD_BYTES)
     }
 
     /// Up to here, the pool grows rather than wait, or let streams steal often.
@@ -87,7 +87,7 @@ impl Config {
     /// The classes for a pool of pages that can hold `capacity` bytes.
     pub fn class_limits(&self, capacity: u64, demand: u64) -> ClassLimits {
         let handle = self.handle_len(Class::Large, demand);
-        let (small, short) = (SMALL_BYTES.min(handle / 2), 2 * handle);
+        let (small, short) = (SMALL_BYTES, SMALL_BYTES.max(2 * handle));
         let limits = ClassLimits { small, short, short_blocks: capacity / PINNABLE_DIVISOR / handle };
         if handle > self.page { limits } else { ClassLimits::PLAIN }
     }
@@ -108,12 +108,14 @@ impl Config {
         }
     }
 
-    /// How much an arena takes beyond the block that it needs. Where all blocks have one size, a remainder is of no use.
+    /// How much an arena takes beyond the block that it needs, after so many `allocations`. Where all blocks have one size,
+    /// a remainder is of no use. Each of many streams takes little, as a program may have a stream for each request.
     pub fn refill_extra(&self, request: Request, allocations: u64, streams: usize) -> u64 {
         match request.class {
-            _ if streams > FEW_STREAMS && request.len >= FAST_BIN_BYTES => 0,
             Class::Small if self.fixed_chunk.is_some() => SMALL_REFILL_BYTES / request.len * request.len,
-            Class::Small => SMALL_REFILL_BYTES.min(request.len.saturating_mul(allocations)),
+            _ if streams > FEW_STREAMS && request.len >= FAST_BIN_BYTES => 0,
+            _ if streams > FEW_STREAMS => SMALL_REFILL_BYTES.min(request.len.saturating_mul(allocations)),
+            Class::Small => SMALL_REFILL_BYTES,
             Class::Large => LARGE_REFILL_BLOCKS * request.len,
         }
     }

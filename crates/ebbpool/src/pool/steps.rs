@@ -139,13 +139,13 @@ impl<'a> Search<'a> {
         self.placer().coalesce(near)
     }
 
-    /// Past the lean footprint, the other size class's memory if much of that is idle. A small block takes back only the
+    /// The other size class's memory, if the pool holds much and much of that is idle. A small block takes back only the
     /// pages that the large class has borrowed. If there are none, large handles go, and new pages take their place.
     fn use_other_class(&mut self) -> Found {
         let Order { request, owner, config, demand, .. } = self.order;
         let State { streams, free_list, backing, .. } = &*self.state;
         let (held, small_bytes) = (backing.held(), backing.totals().small_bytes);
-        if self.grows_freely && held + request.len <= config.lean_footprint(demand, streams.slots().len()) {
+        if self.grows_freely && held + request.len <= config.separate_classes_limit(demand) {
             return Ok(None);
         }
         let (other, mut slots) = (request.class.other(), steal::candidates(streams, owner, request));

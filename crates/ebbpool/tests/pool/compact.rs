@@ -17,7 +17,7 @@ fn figures(report: Compacted) -> [u64; 4] {
 }
 
 fn exactly_the_touched_pages_stay(rig: &Rig) {
-    for (kind, largest) in Kind::ALL.into_iter().zip([MIB, 4 * MIB, 16 * MIB, 64 * MIB]) {
+    for (kind, largest) in Kind::ALL.into_iter().zip([4 * MIB, 8 * MIB, 16 * MIB, 64 * MIB]) {
         let (pool, a, b) = (rig.quiet_pool(), rig.stream_of(kind), rig.stream());
         let total = GIB.min(128 * largest);
         pool.free(pool.allocate(total, &a).unwrap(), &a).unwrap();

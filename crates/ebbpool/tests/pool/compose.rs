@@ -71,7 +71,7 @@ fn each_size_goes_to_the_smallest_bin_that_takes_it(rig: &Rig) {
     assert_eq!(pools.map(|pool| pool.stats().live_bytes), [KIB + 1, MIB + KIB + 1, MIB + 1]);
     rig.free_all(&binning, blocks, &stream);
     let trimmed = binning.trim(4 * MIB).unwrap();
-    assert_eq!((trimmed.released_bytes, trimmed.held_bytes), (4 * MIB, 4 * MIB));
+    assert_eq!((trimmed.released_bytes, trimmed.held_bytes), (2 * MIB, 4 * MIB));
     assert_eq!(pools.iter().map(|pool| pool.stats().held_bytes).sum::<u64>(), 4 * MIB);
     assert!(matches!(binning.bin(KIB, rest), Err(Error::InvalidArgument(_))));
 }

@@ -89,7 +89,8 @@ fn a_compaction_that_fails_loses_nothing() {
 fn a_copy_that_a_compaction_could_not_wait_for_changes_no_byte_and_outlives_no_page() {
     let sim = Sim::new(80 << 30);
     let (pool, stream) = (Pool::new(&sim.device()).unwrap(), Stream::new(&sim.device()).unwrap());
-    let [large, kept] = [63 * MIB, MIB].map(|size| pool.allocate(size, &stream).unwrap());
+    pool.free(pool.allocate(64 * MIB, &stream).unwrap(), &stream).unwrap();
+    let [large, kept] = [62 * MIB, 2 * MIB].map(|size| pool.allocate(size, &stream).unwrap());
     pool.free(large, &stream).unwrap();
     let copying = AtomicBool::new(false);
     sim.intercept(move |call| {

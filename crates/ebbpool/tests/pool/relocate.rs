@@ -74,7 +74,7 @@ fn alignment_is_kept(rig: &Rig) {
     let aligns = [256, 4 * KIB, 64 * KIB, 2 * MIB, 4 * MIB, 512];
     pool.free(pool.allocate(256 * MIB, &stream).unwrap(), &stream).unwrap();
     let pair = |&align: &u64| {
-        let block = pool.allocate_aligned(MIB + 256, align, &stream).unwrap();
+        let block = pool.allocate_aligned(2 * MIB + 256, align, &stream).unwrap();
         (rig.fill(block, &stream), rig.filled(&pool, 32 * MIB, &stream))
     };
     let (mut kept, freed): (Vec<_>, Vec<_>) = aligns.iter().map(pair).unzip();
@@ -198,7 +198,7 @@ fn a_full_device_packs_into_the_holes_that_it_has() {
     for (largest, chunked) in [(MIB, false), (4 * MIB, false), (16 * MIB, false), (4 * MIB, true)] {
         Rig::sim(|rig| {
             let (pool, stream) = (rig.builder().legacy_ipc(chunked).build().unwrap(), rig.stream());
-            pool.free(pool.allocate(GIB / 4, &stream).unwrap(), &stream).unwrap();
+            pool.free(pool.allocate(GIB, &stream).unwrap(), &stream).unwrap();
             let mut kept = rig.survivors(&pool, GIB, largest, &stream);
             let before = pool.trim(0).unwrap().held_bytes;
             let _crowd = rig.crowd(0);

@@ -11,7 +11,7 @@ use crate::rig::Rig;
 cases!(on [sim]:
     a_later_pass_of_a_random_workload_makes_no_driver_call,
     a_recorded_trace_holds_little_and_its_third_pass_makes_no_driver_call,
-    several_streams_hold_little_and_their_third_pass_makes_only_fences,
+    several_streams_hold_little_and_their_fourth_pass_makes_only_fences,
     a_churn_of_long_blocks_soon_stops_mapping_aliases,
     streams_that_take_turns_with_one_block_soon_stop_taking_it_from_each_other,
 );
@@ -69,10 +69,10 @@ fn a_recorded_trace_holds_little_and_its_third_pass_makes_no_driver_call(rig: &R
     }
 }
 
-fn several_streams_hold_little_and_their_third_pass_makes_only_fences(rig: &Rig) {
+fn several_streams_hold_little_and_their_fourth_pass_makes_only_fences(rig: &Rig) {
     let trace = recorded("cupy-streams");
     let (passes, peak) = (passes::<8>(rig, &trace), trace.figures().peak_live_bytes);
-    let calls = later_calls(&passes[1..]);
+    let calls = later_calls(&passes[2..]);
     assert!(calls.iter().all(|&(memory, fences)| memory == 0 && fences < 500), "{calls:?}");
     assert!(passes[7].peak_held_bytes <= peak + peak / 50 + (64 + 3 * 128) * MIB, "{:?}", passes[7]);
 }

@@ -117,7 +117,7 @@ fn a_small_block_takes_the_shortest_range_that_it_may_have_and_a_large_one_the_l
             rig.free_list.add(batch);
         }
         let filter = |waits| RangeFilter { waits, ..RangeFilter::new(OwnerId::NONE, class, 0) };
-        let fit = |waits| rig.free_list.find(filter(waits), Request::new(size, 1).unwrap());
+        let fit = |waits| rig.free_list.find(filter(waits), Request { class, ..Request::new(size, 1).unwrap() });
         assert_eq!([fit(1), fit(3)], [None, Some(ranges[best])]);
     }
 }
