@@ -68,7 +68,8 @@ class lazy_resource {
     if (known != nullptr) return *known;
     auto made = std::make_unique<opened>();
     check(ebbpool_default_pool(device_, &made->pool));
-    check(ebbpool_client_open(made->pool, "rmm", EBBPOOL_REUSE_AFTER_DEVICE, &made->client));
+    check(ebbpool_client_open(made->pool, "rmm", EBBPOOL_REUSE_AFTER_DEVICE | EBBPOOL_SPARE_COLLECTIONS,
+                              &made->client));
     ebbpool_python_adopt(made->pool);
     return opened_->compare_exchange_strong(known, made.get()) ? *made.release() : *known;
   }

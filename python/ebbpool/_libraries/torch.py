@@ -74,6 +74,7 @@ def _flags(module: ModuleType) -> list[str]:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(module.compiled_with_cxx11_abi())}",
         "-DNDEBUG",
         "-fvisibility=hidden",
+        "-fno-plt",
         f"-L{root / 'lib'}",
         f"-Wl,-rpath,{root / 'lib'}",
         "-lc10_cuda",

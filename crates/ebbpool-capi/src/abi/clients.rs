@@ -1,16 +1,17 @@
 //! Standing in for a library's own allocator.
 
 use std::ffi::{c_char, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, transmute};
 
 use ebbpool::internal::Reuse;
-use ebbpool::{After, Stream};
+use ebbpool::{After, Block, Stream};
 
 use crate::abi::entry::{entry, non_null, streams_at, string, usable, write_versioned};
 use crate::abi::graphs::ebbpool_graph_pool;
+use crate::runtime::clients::ClientEntry;
 use crate::runtime::pool::ebbpool_pool;
 use crate::runtime::records::{EBBPOOL_NONE, ebbpool_client_stats};
-use crate::runtime::status::{Failure, ebbpool_status};
+use crate::runtime::status::{Failure, Result, ebbpool_status};
 use crate::runtime::streams::ebbpool_stream;
 
 /// Names a library that uses a pool in place of its own allocator, and whose programs count on what that one does.
@@ -26,6 +27,32 @@ pub type ebbpool_client = u32;
 /// In `flags`: even the stream that allocated a block gets it again only after all that work, as after `cudaFree`.
 pub const EBBPOOL_REUSE_AFTER_DEVICE: u32 = 1;
 
+/// In `flags`: the library's own allocator runs no garbage collector. So after a full collection that has freed nothing,
+/// its requests fail without another for a while, and a search for the largest size that fits stays quick.
+pub const EBBPOOL_SPARE_COLLECTIONS: u32 = 2;
+
+/// A block that the caller keeps track of, which spares the pool a table lookup at each call. It may be moved, and must be
+/// freed only once. With `unlisted` at 0, it stands for any pointer of the client.
+#[repr(C)]
+pub struct ebbpool_block {
+    /// Its address, or NULL if it is empty.
+    pub pointer: *mut c_void,
+    /// Whether `state` is the only record of it.
+    pub unlisted: bool,
+    /// The pool's.
+    pub state: [u64; 4],
+}
+
+/// Takes the block that only `kept` has a record of, if there is one.
+///
+/// # Safety
+/// If `kept` is unlisted, it is as `ebbpool_client_allocate_block` wrote it, and no copy of it has been used.
+#[inline(always)]
+unsafe fn take_unlisted(kept: &mut ebbpool_block) -> Option<Block> {
+    // SAFETY: the caller's contract.
+    std::mem::take(&mut kept.unlisted).then(|| unsafe { transmute::<[u64; 4], Block>(kept.state) })
+}
+
 /// Gives the pool's client of this `name`, and makes it on first use, with these `flags`. It lasts as long as the pool.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_client_open(
@@ -38,12 +65,15 @@ pub unsafe extern "C" fn ebbpool_client_open(
         let (pool, out) = (usable(pool)?, non_null(out, "out")?);
         // SAFETY: the caller's contract.
         let name = unsafe { string(name, "name") }?;
-        let reuse = match flags {
-            0 => Reuse::OnStream,
-            EBBPOOL_REUSE_AFTER_DEVICE => Reuse::AfterDevice,
-            _ => return Err(Failure::invalid(format!("{flags:#x} is not 0 or EBBPOOL_REUSE_AFTER_DEVICE"))),
-        };
-        out.write(pool.clients().open(pool.core(), name, reuse)?);
+        if flags & !(EBBPOOL_REUSE_AFTER_DEVICE | EBBPOOL_SPARE_COLLECTIONS) != 0 {
+            let known = "EBBPOOL_REUSE_AFTER_DEVICE and EBBPOOL_SPARE_COLLECTIONS";
+            return Err(Failure::invalid(format!("{flags:#x} has other flags than {known}")));
+        }
+        let reuse = if flags & EBBPOOL_REUSE_AFTER_DEVICE == 0 { Reuse::OnStream } else { Reuse::AfterDevice };
+        let client = *out.write(pool.clients().open(pool.core(), name, reuse)?);
+        if flags & EBBPOOL_SPARE_COLLECTIONS != 0 {
+            pool.clients().get(client)?.core().spare_collections();
+        }
         Ok(())
     })
 }
@@ -78,21 +108,98 @@ pub unsafe extern "C" fn ebbpool_client_allocate(
         let (pool, out) = (non_null(pool, "pool")?, non_null(out, "out")?);
         let opened = pool.clients().get(client)?;
         // SAFETY: the caller's contract.
-        if let Some(on) = unsafe { opened.streams().cached(stream) }
-            && graph_pool == 0
-            && pool.log().is_none()
-            && let Some(block) = opened.core().try_allocate(size as u64, align as u64, on)
-        {
+        if graph_pool == 0 && let Some(block) = unsafe { try_allocate(pool, opened, size, align, stream) } {
             out.write(block.address() as *mut c_void);
             pool.register(block, None);
             return Ok(());
         }
-        let pool = usable(Some(pool))?;
-        let graph_pool = (graph_pool != 0).then(|| pool.graphs().get(graph_pool)).transpose()?;
         // SAFETY: the caller's contract.
-        let stream = unsafe { opened.stream(stream) }?;
-        let outcome = opened.core().allocate(size as u64, align as u64, &stream, graph_pool.as_ref());
-        out.write(pool.finish_allocation(size, &stream, outcome)?);
+        out.write(unsafe { allocate_slow(pool, opened, (size, align), stream, graph_pool) }?);
+        Ok(())
+    })
+}
+
+/// # Safety
+/// `stream` is alive.
+#[inline(never)]
+unsafe fn allocate_slow(
+    pool: &ebbpool_pool,
+    client: &ClientEntry,
+    (size, align): (usize, usize),
+    stream: ebbpool_stream,
+    graph_pool: ebbpool_graph_pool,
+) -> Result<*mut c_void> {
+    let pool = usable(Some(pool))?;
+    let graph_pool = (graph_pool != 0).then(|| pool.graphs().get(graph_pool)).transpose()?;
+    // SAFETY: the caller's contract.
+    let stream = unsafe { client.stream(stream) }?;
+    let outcome = client.core().allocate(size as u64, align as u64, &stream, graph_pool.as_ref());
+    pool.finish_allocation(size, &stream, outcome)
+}
+
+/// The fast path. A pool with a log has none.
+///
+/// # Safety
+/// `stream` is alive.
+#[inline(always)]
+unsafe fn try_allocate(pool: &ebbpool_pool, client: &ClientEntry, size: usize, align: usize, stream: ebbpool_stream) -> Option<Block> {
+    // SAFETY: the caller's contract.
+    let on = unsafe { client.streams().cached(stream) }.filter(|_| pool.log().is_none())?;
+    client.core().try_allocate(size as u64, align as u64, on)
+}
+
+/// As `ebbpool_client_allocate`, and faster. Free the result with `ebbpool_client_free_block`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_client_allocate_block(
+    pool: Option<&ebbpool_pool>,
+    client: ebbpool_client,
+    size: usize,
+    stream: ebbpool_stream,
+    graph_pool: ebbpool_graph_pool,
+    out: Option<&mut MaybeUninit<ebbpool_block>>,
+) -> ebbpool_status {
+    // SAFETY: the caller's contract. A block is four words with no padding, and has no destructor.
+    entry!(ebbpool_client_allocate_block(pool, client, size, stream, graph_pool, out) { unsafe {
+        let (open, out) = (non_null(pool, "pool")?, non_null(out, "out")?);
+        if graph_pool == 0 && let Some(block) = try_allocate(open, open.clients().get(client)?, size, 1, stream) {
+            let pointer = block.address() as *mut c_void;
+            out.write(ebbpool_block { pointer, unlisted: true, state: transmute::<Block, [u64; 4]>(block) });
+            return Ok(());
+        }
+        let pointer = allocate_slow(open, open.clients().get(client)?, (size, 1), stream, graph_pool)?;
+        out.write(ebbpool_block { pointer, unlisted: false, state: [0; 4] });
+        Ok(())
+    }})
+}
+
+/// Frees `block` as `ebbpool_client_free` does with no other streams. If that fails, the block is still live.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_client_free_block(
+    pool: Option<&ebbpool_pool>,
+    client: ebbpool_client,
+    block: Option<&mut ebbpool_block>,
+) -> ebbpool_status {
+    entry!(ebbpool_client_free_block(pool, client, block) {
+        let (pool, kept) = (non_null(pool, "pool")?, non_null(block, "block")?);
+        let client = pool.clients().get(client)?.core();
+        // SAFETY: the caller's contract.
+        match unsafe { take_unlisted(kept) } {
+            Some(block) => client.free(block, After::Streams(&[])).map_err(|failed| pool.reinsert(failed, None)),
+            None => pool.free_with(kept.pointer, None, |block| client.free(block, After::Streams(&[]))),
+        }
+    })
+}
+
+/// Enters `block` in the pool's table, so that the client's functions that take a pointer accept it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_client_list_block(
+    pool: Option<&ebbpool_pool>,
+    block: Option<&mut ebbpool_block>,
+) -> ebbpool_status {
+    entry!(ebbpool_client_list_block(pool, block) {
+        let (pool, kept) = (usable(pool)?, non_null(block, "block")?);
+        // SAFETY: the caller's contract.
+        unsafe { take_unlisted(kept) }.into_iter().for_each(|block| pool.register(block, None));
         Ok(())
     })
 }

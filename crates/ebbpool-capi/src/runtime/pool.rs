@@ -215,7 +215,7 @@ impl ebbpool_pool {
 
     /// A free that fails leaves its block live.
     #[cold]
-    fn reinsert(&self, failed: FreeError, stream: Option<usize>) -> Failure {
+    pub(crate) fn reinsert(&self, failed: FreeError, stream: Option<usize>) -> Failure {
         let failure = failed.error().clone().into();
         self.register(failed.into_block(), stream);
         failure

@@ -48,7 +48,7 @@ class Allocator final : public compat::Allocator {
 
   using caching::CUDAAllocator::recordStream;
   void recordStream(const c10::DataPtr &data, c10::cuda::CUDAStream stream) override {
-    memory().ledger.add_user(data.get(), stream);
+    memory().ledger.record(data.get(), stream);
   }
 
   void *getBaseAllocation(void *pointer, size_t *size) override {
@@ -94,7 +94,7 @@ class Allocator final : public compat::Allocator {
     info.device_traces.resize(memory().device_count());
     for (const Block &block : memory().ledger.all()) {
       GraphPools &pools = memory().device(block.device()).graph_pools;
-      const PoolId owner = block.graph_pool ? pools.id_of(*block.graph_pool) : PoolId{0, 0};
+      const PoolId owner = block.graph_pool ? pools.id_of(block.graph_pool) : PoolId{0, 0};
       if (wanted == PoolId{0, 0} || wanted == owner) info.segments.push_back(as_segment(block, owner));
     }
     return info;
@@ -144,7 +144,7 @@ class Allocator final : public compat::Allocator {
 
   bool checkPoolLiveAllocations(Index device, PoolId id, const std::unordered_set<void *> &expected) override {
     const auto live = memory().ledger.in_graph_pool(device, memory().device(device).graph_pools.get(id));
-    const auto is_expected = [&](const Block &block) { return expected.count(block.pointer) > 0; };
+    const auto is_expected = [&](const Block &block) { return expected.count(block.pointer()) > 0; };
     return live.size() == expected.size() && std::all_of(live.begin(), live.end(), is_expected);
   }
 

@@ -22,12 +22,12 @@ class Checkpoint final : public c10::cuda::CUDACachingAllocator::AllocatorState 
   c10::cuda::CUDACachingAllocator::CheckpointDelta restore() const {
     c10::cuda::CUDACachingAllocator::CheckpointDelta delta;
     for (const Block &block : memory().ledger.in_graph_pool(device_, graph_pool_)) {
-      memory().free(block.pointer);
-      delta.ptrs_freed.push_back(block.pointer);
+      memory().free(block.pointer());
+      delta.ptrs_freed.push_back(block.pointer());
     }
     for (const Block &block : live_) {
       memory().revive(block);
-      delta.dataptrs_allocd.push_back(owning(block.pointer, device_));
+      delta.dataptrs_allocd.push_back(owning(block.pointer(), device_));
     }
     return delta;
   }

@@ -16,9 +16,13 @@ namespace ebbpool_torch {
   C10_THROW_ERROR(OutOfMemoryError, "CUDA out of memory. ebbpool: " + cause);
 }
 
-inline void check(ebbpool_status status, const char *action) {
+[[noreturn, gnu::cold]] inline void throw_failure(ebbpool_status status, const char *action) {
   if (status == EBBPOOL_OUT_OF_MEMORY) throw_out_of_memory(ebbpool_last_error());
-  TORCH_CHECK(status == EBBPOOL_OK, "ebbpool could not ", action, ": ", ebbpool_last_error());
+  TORCH_CHECK(false, "ebbpool could not ", action, ": ", ebbpool_last_error());
+}
+
+inline void check(ebbpool_status status, const char *action) {
+  if (status != EBBPOOL_OK) throw_failure(status, action);
 }
 
 // For what destructors call. Only the first failure is told, as a fault on the device makes every later free fail.

@@ -10,8 +10,11 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <mutex>
 #include <optional>
+#include <thread>
+#include <utility>
 #include <vector>
 
 namespace ebbpool_torch {
@@ -20,13 +23,14 @@ namespace ebbpool_torch {
 inline size_t rounded(size_t size) { return (size + 511) / 512 * 512; }
 
 struct Block {
-  void *pointer;
+  ebbpool_block memory;
   size_t requested;
   // The stream that allocated it, which also gives its device.
   c10::cuda::CUDAStream stream;
-  std::optional<ebbpool_graph_pool> graph_pool;
-  // The others that its free waits for.
-  std::vector<c10::cuda::CUDAStream> users;
+  // Or 0.
+  ebbpool_graph_pool graph_pool;
+
+  void *pointer() const { return memory.pointer; }
 
   c10::DeviceIndex device() const { return stream.device_index(); }
 
@@ -34,10 +38,26 @@ struct Block {
 
   // Where PyTorch's statistics draw the line.
   bool is_large() const { return size() > (1 << 20); }
+};
 
-  void add_user(c10::cuda::CUDAStream user) {
-    if (user != stream && std::find(users.begin(), users.end(), user) == users.end()) users.push_back(user);
+// The other streams that a block's free waits for.
+using Users = std::vector<c10::cuda::CUDAStream>;
+
+inline void add_user(Users &users, const Block &block, c10::cuda::CUDAStream user) {
+  if (user != block.stream && std::find(users.begin(), users.end(), user) == users.end()) users.push_back(user);
+}
+
+// It needs one atomic instruction where a mutex needs two, and is nearly always held for a few nanoseconds.
+class SpinLock {
+ public:
+  void lock() {
+    while (held_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
   }
+
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_{false};
 };
 
 struct Totals {
@@ -46,35 +66,38 @@ struct Totals {
 
 class Ledger {
  public:
-  void add(Block block) {
+  void add(const Block &block) {
     const std::lock_guard lock(mutex_);
     count(block, [](Stat &stat, size_t amount) { stat.increase(amount); });
-    void *pointer = block.pointer;
-    blocks_.emplace(pointer, std::move(block));
+    blocks_.emplace(block.pointer(), block);
   }
 
-  std::optional<Block> remove(void *pointer) {
+  std::optional<Block> remove(void *pointer, Users &users) {
     const std::lock_guard lock(mutex_);
     const auto found = blocks_.find(pointer);
     if (found == blocks_.end()) return std::nullopt;
-    std::optional<Block> block = std::move(found->second);
+    const Block block = found->second;
     blocks_.erase(found);
-    count(*block, [](Stat &stat, size_t amount) { stat.decrease(amount); });
+    count(block, [](Stat &stat, size_t amount) { stat.decrease(amount); });
+    if (const auto used = users_.empty() ? users_.end() : users_.find(pointer); used != users_.end()) {
+      users = std::move(used->second);
+      users_.erase(used);
+    }
     return block;
   }
 
   // Ignores memory that is not PyTorch's, such as that of a tensor from DLPack.
-  void add_user(void *pointer, c10::cuda::CUDAStream stream) {
+  void record(void *pointer, c10::cuda::CUDAStream stream) {
     const std::lock_guard lock(mutex_);
     const auto found = blocks_.find(pointer);
-    if (found != blocks_.end()) found->second.add_user(stream);
+    if (found != blocks_.end()) add_user(users_[pointer], found->second, stream);
   }
 
   Block find(void *pointer) {
-    const std::lock_guard lock(mutex_);
-    const auto found = blocks_.find(pointer);
-    TORCH_CHECK(found != blocks_.end(), pointer, " was not allocated by PyTorch from ebbpool: clone the tensor");
-    return found->second;
+    std::unique_lock lock(mutex_);
+    if (const auto found = blocks_.find(pointer); found != blocks_.end()) return found->second;
+    lock.unlock();
+    TORCH_CHECK(false, pointer, " was not allocated by PyTorch from ebbpool: clone the tensor");
   }
 
   std::vector<Block> all() {
@@ -122,8 +145,10 @@ class Ledger {
     return chosen;
   }
 
-  std::mutex mutex_;
+  SpinLock mutex_;
   ska::flat_hash_map<void *, Block> blocks_;
+  // Few blocks have any.
+  ska::flat_hash_map<void *, Users> users_;
   std::array<Totals, C10_COMPILE_TIME_MAX_GPUS> totals_;
 };
 

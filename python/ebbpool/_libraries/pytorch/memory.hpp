@@ -61,26 +61,27 @@ class Memory {
     TORCH_CHECK(!is_abandoned(), "CUDA does not survive a fork or the exit: start processes with the 'spawn' method");
     Device &on = device(stream.device_index());
     const ebbpool_stream handle = on.streams.attach(stream);
-    const auto graph_pool = on.graph_pools.route(static_cast<cudaStream_t>(handle));
-    void *pointer = nullptr;
+    const ebbpool_graph_pool graph_pool = on.graph_pools.route(static_cast<cudaStream_t>(handle)).value_or(0);
+    Block block{{}, size, stream, graph_pool};
     const ebbpool_status status =
-        ebbpool_client_allocate(on.pool.get(), on.pool.client(), size, 1, handle, graph_pool.value_or(0), &pointer);
+        ebbpool_client_allocate_block(on.pool.get(), on.pool.client(), size, handle, graph_pool, &block.memory);
     if (status != EBBPOOL_OK) fail(on, size, status);
-    ledger.add({pointer, size, stream, graph_pool, {}});
-    on.reports.changed(pointer, rounded(size));
-    return pointer;
+    ledger.add(block);
+    on.reports.changed(block.pointer(), block.size());
+    return block.pointer();
   }
 
   // Throws only for a pointer that is not live. Destructors call it, also after a fault on the device.
   void free(void *pointer) {
     if (!pointer || is_abandoned()) return;
-    std::optional<Block> block = ledger.remove(pointer);
+    Users users;
+    std::optional<Block> block = ledger.remove(pointer, users);
     TORCH_CHECK(block, "cannot free ", pointer, ": PyTorch did not allocate it from ebbpool, or has already freed it");
     Device &on = device(block->device());
     without_throwing([&] {
       // A graph pool has to place its blocks as PyTorch's own would.
-      if (!block->graph_pool) on.streams.add_current_user(*block);
-      on.streams.free(*block);
+      if (!block->graph_pool) on.streams.add_current_user(*block, users);
+      on.streams.free(*block, users);
       on.reports.changed(pointer, -static_cast<int64_t>(block->size()));
     });
   }
@@ -89,11 +90,11 @@ class Memory {
   void revive(const Block &block) {
     Device &on = device(block.device());
     const ebbpool_stream handle = on.streams.attach(block.stream);
-    check(ebbpool_client_allocate_at(on.pool.get(), on.pool.client(), block.pointer, block.size(), handle,
-                                     block.graph_pool.value()),
+    check(ebbpool_client_allocate_at(on.pool.get(), on.pool.client(), block.pointer(), block.size(), handle,
+                                     block.graph_pool),
           "restore a checkpoint of a graph pool");
-    ledger.add({block.pointer, block.requested, block.stream, block.graph_pool, {}});
-    on.reports.changed(block.pointer, block.size());
+    ledger.add({{block.pointer(), false, {}}, block.requested, block.stream, block.graph_pool});
+    on.reports.changed(block.pointer(), block.size());
   }
 
   void trim() {

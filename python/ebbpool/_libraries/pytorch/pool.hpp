@@ -105,7 +105,7 @@ class Pool {
 
     const std::lock_guard lock(opening_);
     if (!is_open()) {
-      check(ebbpool_client_open(pool, "torch", 0, &client_), "join the device's pool");
+      check(ebbpool_client_open(pool, "torch", EBBPOOL_SPARE_COLLECTIONS, &client_), "join the device's pool");
       check(ebbpool_on_out_of_memory(pool, run_free_callbacks, nullptr, nullptr, nullptr), "add a callback");
       if (fraction_ < 1) apply_fraction(pool, fraction_);
       pool_ = count.release();

@@ -81,7 +81,7 @@ class Reports {
 inline caching::SegmentInfo as_segment(const Block &block, c10::MempoolId_t owner) {
   caching::SegmentInfo segment;
   segment.device = block.device();
-  segment.address = reinterpret_cast<uintptr_t>(block.pointer);
+  segment.address = reinterpret_cast<uintptr_t>(block.pointer());
   segment.total_size = segment.allocated_size = segment.active_size = block.size();
   segment.requested_size = block.requested;
   segment.stream = block.stream.stream();

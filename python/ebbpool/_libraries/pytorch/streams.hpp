@@ -39,27 +39,33 @@ class Streams {
   }
 
   // The stream that is current at a free counts as recorded. An external one may be gone by then.
-  void add_current_user(Block &block) const {
+  void add_current_user(const Block &block, Users &users) const {
     if (!any_attached_.load()) return;
     const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream(block.device());
-    if (!is_external(current)) block.add_user(current);
+    if (!is_external(current)) add_user(users, block, current);
   }
 
-  void free(const Block &block) {
+  void free(Block &block, const Users &users) {
+    if (!users.empty()) return free_after(block, users);
+    check(ebbpool_client_free_block(pool_.get(), pool_.client(), &block.memory), "free a tensor");
+  }
+
+ private:
+  [[gnu::noinline]] void free_after(Block &block, const Users &users) {
+    const ebbpool_pool *pool = pool_.get();
+    check(ebbpool_client_list_block(pool, &block.memory), "free a tensor");
     std::vector<ebbpool_stream> streams;
     bool may_be_gone = false;
-    for (c10::cuda::CUDAStream user : block.users) {
+    for (c10::cuda::CUDAStream user : users) {
       const bool is_here = user.device_index() == pool_.device();
       streams.push_back(is_here ? attach(user) : follow(user));
       may_be_gone |= is_here && is_external(user);
     }
-    const ebbpool_pool *pool = pool_.get();
-    check(may_be_gone ? ebbpool_client_free_after_device(pool, pool_.client(), block.pointer)
-                      : ebbpool_client_free(pool, pool_.client(), block.pointer, streams.data(), streams.size()),
+    check(may_be_gone ? ebbpool_client_free_after_device(pool, pool_.client(), block.pointer())
+                      : ebbpool_client_free(pool, pool_.client(), block.pointer(), streams.data(), streams.size()),
           "free a tensor");
   }
 
- private:
   // A stream of this device that waits for what is now queued on one of another device.
   ebbpool_stream follow(c10::cuda::CUDAStream remote) {
     const std::lock_guard lock(following_);
