@@ -130,9 +130,110 @@ def cupy_solver() -> None:
         spectra.append(abs(cupy.fft.rfft2(state))[::4, ::4].copy())
 
 
+def diffusion_sample() -> None:
+    """A U-Net with attention, which denoises batches of pictures of several shapes."""
+    from torch.nn.functional import avg_pool2d, interpolate, scaled_dot_product_attention, silu
+
+    widths = (128, 256, 512, 1024)
+    with torch.device(GPU):
+        pairs = list(zip((4, *widths), widths, strict=False))
+        down = [torch.nn.Conv2d(a, b, 3, padding=1).half() for a, b in pairs]
+        up = [torch.nn.Conv2d(2 * b, a, 3, padding=1).half() for a, b in reversed(pairs)]
+
+    @torch.no_grad()
+    def noise_in(x: Any) -> Any:
+        skips = []
+        for layer in down:
+            skips.append(x := silu(layer(x)))
+            x = avg_pool2d(x, 2)
+        cells = x.flatten(2).mT.unflatten(2, (16, -1)).transpose(1, 2).contiguous()
+        x = scaled_dot_product_attention(cells, cells, cells).mT.reshape(x.shape)
+        for layer in up:
+            x = silu(layer(torch.cat([interpolate(x, scale_factor=2), skips.pop()], 1)))
+        return x
+
+    gallery = []
+    for _ in range(30):
+        shape = random.randint(1, 12), 4, 64 * random.randint(2, 8), 64 * random.randint(2, 8)
+        x = torch.randn(shape, device=GPU, dtype=torch.half)
+        for _ in range(10):
+            x = x - noise_in(x) / 10
+        gallery.append(x.float())
+
+
+def recommender_train() -> None:
+    """Embedding tables of many sizes, with bags of any length, under a small dense model."""
+    with torch.device(GPU):
+        rows = [int(10 ** random.uniform(3, 6.3)) for _ in range(26)]
+        tables = torch.nn.ModuleList(torch.nn.EmbeddingBag(count, 64) for count in rows)
+        top = torch.nn.Sequential(torch.nn.Linear(26 * 26, 1024), torch.nn.Linear(1024, 1))
+
+    def loss() -> Any:
+        batch = random.randint(2048, 32768)
+        bags = [torch.randint(count, (batch, random.randint(1, 40)), device=GPU) for count in rows]
+        vectors = torch.stack([table(bag) for table, bag in zip(tables, bags, strict=True)], 1)
+        return top((vectors @ vectors.mT).flatten(1)).square().mean()
+
+    train(torch.nn.ModuleList([tables, top]), 25, loss)
+
+
+def actor_learner() -> None:
+    """Two streams play episodes of any length into a replay buffer, and a third learns from it."""
+    with torch.device(GPU):
+        layers = [torch.nn.Conv2d(a, b, 4, 2) for a, b in ((4, 32), (32, 64), (64, 64))]
+        policy = torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(4096, 18))
+    actors, learner = [torch.cuda.Stream() for _ in range(2)], torch.cuda.current_stream()
+    episodes: list[Any] = []
+
+    def loss() -> Any:
+        for actor in actors:
+            actor.wait_stream(learner)
+            with torch.cuda.stream(actor), torch.no_grad():
+                frames = torch.rand(random.randint(50, 3000), 4, 84, 84, device=GPU)
+                episodes.append((frames * policy(frames).softmax(1).amax()).half())
+            learner.wait_stream(actor)
+        while len(episodes) > 40:
+            episodes.pop(random.randrange(20))
+        sample = random.sample(episodes, 2)
+        for episode in sample:
+            episode.record_stream(learner)
+        return policy(torch.cat(sample).float()).square().mean()
+
+    train(policy, 100, loss)
+
+
+def cupy_imaging() -> None:
+    """Three streams filter and transform microscope tiles of any size."""
+    import cupy
+    from cupyx.scipy import ndimage
+
+    streams, thumbnails = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)], []
+    for index in range(90):
+        with streams[index % 3]:
+            shape = 256 * random.randint(4, 32), 256 * random.randint(4, 32)
+            tile = ndimage.gaussian_filter(
+                cupy.sin(cupy.arange(shape[0] * shape[1], dtype="f")).reshape(shape), 2
+            )
+            edges = cupy.hypot(ndimage.sobel(tile, 0), ndimage.sobel(tile, 1))
+            cells = edges[edges > edges.mean()]
+            thumbnails.append(
+                (abs(cupy.fft.rfft2(tile))[::8, ::8].copy(), cupy.sort(cells)[::64].copy())
+            )
+            del tile, edges, cells, thumbnails[:-24]
+
+
 PROGRAMS = {
     program.__name__.replace("_", "-"): program
-    for program in (detector_train, graph_train, experts_train, cupy_solver)
+    for program in (
+        detector_train,
+        graph_train,
+        experts_train,
+        cupy_solver,
+        diffusion_sample,
+        recommender_train,
+        actor_learner,
+        cupy_imaging,
+    )
 }
 
 if __name__ == "__main__":

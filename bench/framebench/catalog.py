@@ -10,7 +10,7 @@ OUT_OF_MEMORY = "out of memory"
 
 @dataclass(frozen=True)
 class Program:
-    """One that is run as `FILE NAME -`."""
+    """One that is run as `FILE NAME`."""
 
     name: str
     file: Path
@@ -23,25 +23,30 @@ class Program:
 
 
 _LLAMA = ("torch", "transformers.models.llama.modeling_llama")
-_GIVEN = {
-    "gpt2_train": ("torch", "transformers.models.gpt2.modeling_gpt2"),
+_GPT2 = ("torch", "transformers.models.gpt2.modeling_gpt2")
+_COMPARED = {
+    "gpt2_train": _GPT2,
     "resnet_train": ("torch", "torchvision"),
     "llama_generate": _LLAMA,
     "llama_lora": (*_LLAMA, "peft"),
+    "small_batch_generate": _LLAMA,
+    "small_batch_train": _LLAMA,
     "cupy_analytics": ("cupy", "torch"),
     "cupy_streams": ("cupy", "torch"),
 }
+_MEASURED = {
+    "time": {**_COMPARED, "activation_offload": ("torch",), "three_stream_inference": ("torch",)},
+    "results": _COMPARED,
+    "batch": {"gpt2_batch": _GPT2},
+}
+PROGRAMS = Path(__file__).with_name("programs.py")
 
 
 def rows(file: Path, patterns: list[str]) -> dict[str, Program]:
     """Return the program of each row, `MEASURE/PROGRAM`, that matches whole or by a part."""
-    own = Path(__file__).with_name("programs.py")
-    given = [Program(name, file, imports) for name, imports in _GIVEN.items()]
-    timed = [*given, Program("small_batch_generate", own, _LLAMA)]
-    streams = ("activation_offload", "three_stream_inference")
     programs = {
-        "time": [*timed, *(Program(name, own, ("torch",)) for name in streams)],
-        "results": timed,
+        measure: [Program(name, file, imports) for name, imports in listed.items()]
+        for measure, listed in _MEASURED.items()
     }
     return {
         f"{measure}/{program.name}": program

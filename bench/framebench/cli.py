@@ -39,12 +39,13 @@ def report(saved: Saved) -> str:
 
 
 def write_docs(saved: Saved) -> None:
-    """Put the timed rows on the performance page, and their summary in the README."""
-    timed = {name: row for name, row in saved.items() if name.startswith("time/")}
-    if not timed:
+    """Put the measured rows on the performance page, and their summary in the README."""
+    measured = {name: row for name, row in saved.items() if not name.startswith("results/")}
+    if not any(name.startswith("time/") for name in measured):
         raise SystemExit("error: --write-docs needs rows of the measure `time`, and there are none")
-    rows, devices = _outcomes(timed), _devices(timed)
-    page = {"device": devices, **{name: tables.draw(name, rows) for name in ("time", "peak")}}
+    rows, devices = _outcomes(measured), _devices(measured)
+    drawn = {name: tables.draw(name, rows) for name in ("time", "peak", "batch")}
+    page = {"device": devices, **drawn}
     try:
         regions.write("frameworks", page, {"programs": tables.summary(rows, devices)})
     except (SetupError, OSError) as error:
@@ -106,7 +107,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="measure, on a GPU that nothing else is using")
-    run.add_argument("programs", type=Path, help="a file that runs a program as: FILE NAME -")
+    run.add_argument(
+        "--programs",
+        type=Path,
+        default=catalog.PROGRAMS,
+        help="another file that runs the same programs, as: FILE NAME",
+    )
     run.add_argument("--json", type=Path, required=True, help="rows that it has are skipped")
     run.add_argument(
         "--only",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from . import digests
-from .catalog import DEFAULT, Program
+from .catalog import DEFAULT, OUT_OF_MEMORY, Program
 from .gauge import Gauge, peak_during
 from .workers import Outcome, Worker
 
@@ -14,6 +14,7 @@ from .workers import Outcome, Worker
 Row = dict[str, Outcome]
 
 REPEAT = "default again"
+_LARGEST_BATCH = 127
 
 
 @dataclass
@@ -66,10 +67,29 @@ def results(bench: Bench, program: Program) -> Row:
     return bench.untimed({name: partial(_once, one, digest=True) for name, one in workers.items()})
 
 
+def largest_batch(bench: Bench, program: Program) -> Row:
+    """It assumes that whatever trains with one batch does so with a smaller one."""
+    workers = {name: bench.start(program, name, {}) for name in program.allocators}
+    return {name: _bisect(worker) for name, worker in workers.items()}
+
+
+def _bisect(worker: Worker) -> Outcome:
+    fits, fails = 0, _LARGEST_BATCH + 1
+    while fails - fits > 1:
+        outcome = worker.run(batch=(batch := (fits + fails) // 2))
+        if outcome.get("failure", OUT_OF_MEMORY) != OUT_OF_MEMORY:
+            break
+        fits, fails = (fits, batch) if "failure" in outcome else (batch, fails)
+    else:
+        outcome = {"batch": fits}
+    worker.close()
+    return outcome
+
+
 def _once(worker: Worker, **request: object) -> Outcome:
     outcome = worker.run(**request)
     worker.close()
     return outcome
 
 
-MEASURES = {"time": wall_time, "results": results}
+MEASURES = {"time": wall_time, "results": results, "batch": largest_batch}

@@ -22,25 +22,23 @@ class Server:
     def __init__(self, allocator: str, file: str, name: str, *imports: str) -> None:
         for module in imports:
             importlib.import_module(module)
-        self._arguments, self._library = [file, name, "-"], imports[0]
+        self._arguments, self._library = [file, name], imports[0]
         self._torch = sys.modules["torch"]
         self._ebbpool = sys.modules["ebbpool"] if allocator == OURS else None
 
-    def run(self, digest: bool = False) -> dict[str, Any]:
-        """The allocator starts the next run with no memory cached."""
+    def run(self, digest: bool = False, batch: int | None = None) -> dict[str, Any]:
         digests = Digests(self._library) if digest else None
-        sys.argv = [*self._arguments]
+        sys.argv = [*self._arguments, *([str(batch)] if batch else [])]
         start = time.perf_counter()
         runpy.run_path(sys.argv[0], run_name="__main__")
         self._torch.cuda.synchronize()
         seconds = time.perf_counter() - start
         if self._ebbpool and not self._ebbpool.stats().allocations:
             raise RuntimeError("the program took no memory from ebbpool")
-        reply = {"seconds": seconds} | ({"digests": digests.read()} if digests else {})
-        self._release()
-        return reply
+        return {"seconds": seconds} | ({"digests": digests.read()} if digests else {})
 
-    def _release(self) -> None:
+    def release(self) -> None:
+        """The allocator starts the next run with no memory cached."""
         gc.collect()
         if self._ebbpool:
             self._ebbpool.trim()
@@ -68,6 +66,7 @@ def main() -> None:
             reply = server.run(**json.loads(line))
         except Exception as error:
             reply = _failure(error)
+        server.release()
         print(json.dumps(reply), file=replies, flush=True)
 
 

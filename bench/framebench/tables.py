@@ -39,6 +39,10 @@ def _peak(row: Row) -> list[str]:
     return _cells(row, lambda outcome: mebibytes(outcome["peak_bytes"]))
 
 
+def _batch(row: Row) -> list[str]:
+    return _cells(row, lambda outcome: str(outcome["batch"]))
+
+
 def _results(row: Row) -> list[str]:
     default, again = (row[name].get("digests", {}) for name in (DEFAULT, REPEAT))
     steady = [kind for kind in default if default[kind] == again.get(kind)]
@@ -63,6 +67,7 @@ class _Table:
 _TABLES = {
     "time": _Table("time", "seconds: median (range)", ("against the best",), _time),
     "peak": _Table("time", "peak device memory, MiB", (), _peak),
+    "batch": _Table("batch", "largest batch that trains", (), _batch),
     "results": _Table(
         "results", "results, against the default's", ("compared", "never repeats"), _results
     ),
@@ -85,17 +90,32 @@ def render(rows: Mapping[str, Row]) -> str:
     return "\n\n".join(filter(None, (draw(name, rows) for name in _TABLES)))
 
 
-def summary(timed: Mapping[str, Row], devices: str) -> str:
-    """Compare ebbpool with the default allocators, and count the programs that either failed."""
-    pairs = [(row[OURS], row[DEFAULT]) for row in timed.values()]
+def summary(rows: Mapping[str, Row], devices: str) -> str:
+    """The README's sentences: time and memory against each peer, and the largest batch."""
+    timed = [row for name, row in rows.items() if name.startswith("time/")]
+    sentences = [
+        _against(timed, DEFAULT, "their default allocators", f"whole programs on an {devices}"),
+        _against(timed, EXPANDABLE, "`expandable_segments:True`", "PyTorch programs"),
+    ]
+    for row in (row for name, row in rows.items() if name.startswith("batch/")):
+        ours, default, expandable = _batch(row)
+        sentences.append(
+            f"The largest batch of GPT-2 that trains on the whole GPU is {ours}, against "
+            f"{default} by default and {expandable} with expandable segments."
+        )
+    return " ".join(filter(None, sentences))
+
+
+def _against(timed: list[Row], peer: str, peers_name: str, programs: str) -> str:
+    pairs = [(row[OURS], row[peer]) for row in timed if peer in row]
     done = [pair for pair in pairs if not any("failure" in outcome for outcome in pair)]
     if not done:
         return ""
     peaks = [ours["peak_bytes"] / theirs["peak_bytes"] for ours, theirs in done]
     times = [_seconds(ours) / _seconds(theirs) for ours, theirs in done]
     sentence = (
-        f"Against their default allocators, {len(done)} whole PyTorch and CuPy programs on an "
-        f"{devices} use {_range(peaks)} memory at their peak, and take {_range(times)} time."
+        f"Against {peers_name}, {len(done)} {programs} use {_range(peaks)} memory at their peak, "
+        f"and take {_range(times)} time."
     )
     failed = len(pairs) - len(done)
     return f"{sentence} {failed} more failed on one of the two." if failed else sentence

@@ -15,6 +15,7 @@ from typing import Any
 
 PARTS = {
     "allocation": "Allocate and release, in nanoseconds: the median of interleaved rounds",
+    "hooks": "The same under PyTorch and CuPy, on the pool and on their own allocators",
     "factorization": "cuSOLVER's geqrf in a loop, with its arrays in a reference cycle",
     "garbage": "Cyclic garbage of 20 times the limit, beside a million live objects",
 }

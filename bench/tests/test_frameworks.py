@@ -106,7 +106,7 @@ class Measures(unittest.TestCase):
 
     def test_a_pattern_names_a_measure_a_program_or_a_row(self) -> None:
         self.assertEqual(
-            list(catalog.rows(Path(), ["three_*", "small_*", "results/*lora"])),
+            list(catalog.rows(Path(), ["three_*", "small_*ate", "results/*lora"])),
             [
                 "time/small_batch_generate",
                 "time/three_stream_inference",
@@ -136,7 +136,7 @@ runpy.run_module(sys.argv[0], run_name="__main__")
 """,
     "programs.py": """
 import os, sys, torch
-assert sys.argv[1:] == ["resnet_train", "-"]
+assert sys.argv[1:] == ["resnet_train"]
 print("not a reply")
 assert "EBBPOOL_LIMIT" not in os.environ
 if os.getenv("PYTORCH_ALLOC_CONF"):
@@ -159,7 +159,7 @@ class Processes(unittest.TestCase):
         self.errors = self.enterContext(contextlib.redirect_stderr(io.StringIO()))
 
     def measure(self, file: str, *arguments: str) -> int:
-        paths = [str(self.folder / "programs.py"), "--json", str(self.folder / file)]
+        paths = ["--programs", str(self.folder / "programs.py"), "--json", str(self.folder / file)]
         return cli.measure(cli.parse(["run", *paths, *arguments]), Device(lambda *_: {}), "a toy")
 
     def test_each_allocator_gets_its_own_settings(self) -> None:

@@ -1,6 +1,6 @@
 // The allocator on PyTorch's real libraries and the host backend, with the few calls to the CUDA runtime answered here.
 // scripts/test-torch builds it, with `ebbpool_pool_describe` wrapped so that the host passes for a GPU, and
-// `ebbpool_client_free` so that it can be watched or made to fail.
+// the frees so that they can be watched or made to fail.
 
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -340,6 +340,13 @@ ebbpool_status __wrap_ebbpool_client_free(const ebbpool_pool *owner, ebbpool_cli
                                           const ebbpool_stream *streams, size_t count) {
   awaited = {streams, streams + count};
   return has_faulted ? EBBPOOL_DRIVER_ERROR : __real_ebbpool_client_free(owner, client, pointer, streams, count);
+}
+
+ebbpool_status __real_ebbpool_client_free_block(const ebbpool_pool *owner, ebbpool_client client, ebbpool_block *block);
+
+ebbpool_status __wrap_ebbpool_client_free_block(const ebbpool_pool *owner, ebbpool_client client,
+                                                ebbpool_block *block) {
+  return has_faulted ? EBBPOOL_DRIVER_ERROR : __real_ebbpool_client_free_block(owner, client, block);
 }
 
 void ebbpool_python_adopt(const ebbpool_pool *adopted) { pool = adopted; }

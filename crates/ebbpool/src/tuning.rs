@@ -32,8 +32,13 @@ pub const EXCHANGE_DIVISOR: u64 = 4;
 // Growth
 
 /// A driver call costs about the same for any handle, so large ones grow fast, and large copies run at full speed on
-/// them. Larger than this gains little, and a live block pins the whole of each that it touches.
+/// them. But a live block pins the whole of each that it touches.
 pub const MAX_HANDLE_BYTES: u64 = 32 * MIB;
+/// Mapping is most of what a short program on huge arrays spends in the pool. So a block that has room for this many
+/// longer handles gets those, up to this length. They pin more, so only this part of the capacity may be made of them.
+pub const HUGE_HANDLES_IN_BLOCK: u64 = 2;
+pub const HUGE_HANDLE_BYTES: u64 = 128 * MIB;
+pub const HUGE_HANDLE_DIVISOR: u64 = 6;
 /// Each hole between live blocks pins up to two handles. So the slack must have room for this many, a limit, which may
 /// leave only a few percent to spare, for this many, and the device for this many.
 pub const HANDLES_IN_SLACK: f64 = 8.0;

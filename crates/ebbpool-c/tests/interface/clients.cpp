@@ -60,6 +60,24 @@ TEST(a_clients_blocks_are_rounded_and_aligned_and_freed_once) {
   CHECK(library.stats().peak_held_bytes == 0);
 }
 
+TEST(a_block_that_the_caller_keeps_is_freed_once_by_either_way) {
+  const Rig rig;
+  const Library library(rig, "library");
+  // The first takes the slow path, which lists it.
+  ebbpool_block blocks[4];
+  for (ebbpool_block& block : blocks) OK(ebbpool_client_allocate_block(rig.pool, library.client, 1, nullptr, 0, &block));
+  CHECK(!blocks[0].unlisted && blocks[1].unlisted && blocks[1].pointer != blocks[2].pointer);
+  INVALID(library.free(blocks[1].pointer), "not a live pointer");
+  OK(ebbpool_client_list_block(rig.pool, &blocks[1]));
+  OK(library.free(blocks[1].pointer));
+  OK(ebbpool_client_list_block(rig.pool, &blocks[2]));
+  for (int index : {0, 2, 3}) OK(ebbpool_client_free_block(rig.pool, library.client, &blocks[index]));
+  for (ebbpool_block& block : blocks) {
+    INVALID(ebbpool_client_free_block(rig.pool, library.client, &block), "not a live pointer");
+  }
+  CHECK(library.stats().live_bytes == 0);
+}
+
 TEST(a_clients_limit_binds_it_alone) {
   const Rig rig({"limit=64MiB"});
   const Library capped(rig, "capped"), other(rig, "other");

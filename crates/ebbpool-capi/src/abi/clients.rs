@@ -142,7 +142,13 @@ unsafe fn allocate_slow(
 /// # Safety
 /// `stream` is alive.
 #[inline(always)]
-unsafe fn try_allocate(pool: &ebbpool_pool, client: &ClientEntry, size: usize, align: usize, stream: ebbpool_stream) -> Option<Block> {
+unsafe fn try_allocate(
+    pool: &ebbpool_pool,
+    client: &ClientEntry,
+    size: usize,
+    align: usize,
+    stream: ebbpool_stream,
+) -> Option<Block> {
     // SAFETY: the caller's contract.
     let on = unsafe { client.streams().cached(stream) }.filter(|_| pool.log().is_none())?;
     client.core().try_allocate(size as u64, align as u64, on)

@@ -84,6 +84,14 @@ impl Config {
         }
     }
 
+    /// As `handle_len`, for a growth that serves `request` in a pool that can hold `capacity` bytes.
+    pub fn handle_len_for(&self, request: Request, held: u64, capacity: u64, demand: u64) -> u64 {
+        let usual = self.handle_len(request.class, demand);
+        let is_roomy = usual == MAX_HANDLE_BYTES && held + request.len <= capacity / HUGE_HANDLE_DIVISOR;
+        let huge = self.pages_in(HUGE_HANDLE_BYTES.min(request.len / HUGE_HANDLES_IN_BLOCK));
+        if is_roomy { usual.max(huge) } else { usual }
+    }
+
     /// The classes for a pool of pages that can hold `capacity` bytes.
     pub fn class_limits(&self, capacity: u64, demand: u64) -> ClassLimits {
         let handle = self.handle_len(Class::Large, demand);

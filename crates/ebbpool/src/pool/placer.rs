@@ -199,8 +199,9 @@ impl<'a> Placer<'a> {
             return Ok(None);
         }
         let vacant = at.map_or(u64::MAX, |at| self.backing.room_at(class, at));
-        let (len, handle_len) =
-            (need.max(step).min(config.whole_pages(room)).min(vacant), config.handle_len(class, demand));
+        let len = need.max(step).min(config.whole_pages(room)).min(vacant);
+        let capacity = self.backing.capacity(Some(config.hard_limit));
+        let handle_len = config.handle_len_for(self.order.request, self.backing.held(), capacity, demand);
         let mut growth = self.backing.begin_growth(GrowthPlan { class, len, min_len: len, align, at, handle_len })?;
         growth.run(None);
         Ok(self.backing.commit_growth(growth)?.inspect(|&range| self.free_list.add(Batch::of(None, class, range))))
