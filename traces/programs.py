@@ -140,7 +140,6 @@ def diffusion_sample() -> None:
         down = [torch.nn.Conv2d(a, b, 3, padding=1).half() for a, b in pairs]
         up = [torch.nn.Conv2d(2 * b, a, 3, padding=1).half() for a, b in reversed(pairs)]
 
-    @torch.no_grad()
     def noise_in(x: Any) -> Any:
         skips = []
         for layer in down:
@@ -156,8 +155,9 @@ def diffusion_sample() -> None:
     for _ in range(30):
         shape = random.randint(1, 12), 4, 64 * random.randint(2, 8), 64 * random.randint(2, 8)
         x = torch.randn(shape, device=GPU, dtype=torch.half)
-        for _ in range(10):
-            x = x - noise_in(x) / 10
+        with torch.no_grad():
+            for _ in range(10):
+                x = x - noise_in(x) / 10
         gallery.append(x.float())
 
 

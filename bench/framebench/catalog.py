@@ -34,7 +34,7 @@ _COMPARED = {
     "cupy_analytics": ("cupy", "torch"),
     "cupy_streams": ("cupy", "torch"),
 }
-_MEASURED = {
+_MEASURED: dict[str, dict[str, tuple[str, ...]]] = {
     "time": {**_COMPARED, "activation_offload": ("torch",), "three_stream_inference": ("torch",)},
     "results": _COMPARED,
     "batch": {"gpt2_batch": _GPT2},

@@ -61,7 +61,7 @@ pub(crate) struct GraphMemory {
     references: Weak<()>,
     /// The captures whose graphs have a reference.
     captures: FxHashSet<CaptureId>,
-    /// Nobody tells us of the end of such a one.
+    /// We are not told when an unannounced capture ends.
     has_unannounced_capture: bool,
     /// Blocks of the pool: those that it cuts up, and those from before a capture that were freed in it.
     blocks: Vec<Block>,

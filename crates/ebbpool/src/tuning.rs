@@ -34,15 +34,17 @@ pub const EXCHANGE_DIVISOR: u64 = 4;
 /// A driver call costs about the same for any handle, so large ones grow fast, and large copies run at full speed on
 /// them. But a live block pins the whole of each that it touches.
 pub const MAX_HANDLE_BYTES: u64 = 32 * MIB;
-/// Mapping is most of what a short program on huge arrays spends in the pool. So a block that has room for this many
-/// longer handles gets those, up to this length. They pin more, so only this part of the capacity may be made of them.
-pub const HUGE_HANDLES_IN_BLOCK: u64 = 2;
+/// Mapping is most of what a short program on huge arrays spends in the pool, so those get handles of up to this length.
 pub const HUGE_HANDLE_BYTES: u64 = 128 * MIB;
+/// A block must have room for this many of them.
+pub const HUGE_HANDLES_IN_BLOCK: u64 = 2;
+/// They pin more, so only this part of the capacity may be made of them.
 pub const HUGE_HANDLE_DIVISOR: u64 = 6;
-/// Each hole between live blocks pins up to two handles. So the slack must have room for this many, a limit, which may
-/// leave only a few percent to spare, for this many, and the device for this many.
+/// Each hole between live blocks pins up to two handles. So the slack must have room for this many.
 pub const HANDLES_IN_SLACK: f64 = 8.0;
+/// A limit may leave only a few percent to spare, so it must have room for many more.
 pub const HANDLES_IN_LIMIT: u64 = 4096;
+/// A program is seldom fitted so closely to a whole device.
 pub const HANDLES_IN_DEVICE: u64 = 1024;
 /// A growth is rounded up to at most this part of held memory, and to no more than the request's own length. So a handle
 /// is about as long as the block that it was made for, and one that survives pins little.
@@ -78,9 +80,10 @@ pub const BRIEF_WAIT: Duration = Duration::from_millis(5);
 /// device. A client never waits so long: that would end the overlap that its own allocator gives it.
 pub const LONGEST_WAIT: Duration = Duration::from_millis(100);
 pub const LONGEST_WAIT_OVERHEAD: f64 = 0.3;
-/// A wait for a global fence drains every stream. This many may come at once, and one more after this many allocations.
-/// So streams that need memory at the same time soon get their own.
+/// A wait for a global fence drains every stream. Only this many may come at once, so streams that need memory at the
+/// same time soon get their own.
 pub const GLOBAL_WAIT_BURST: u64 = 16;
+/// The allocations that earn one more.
 pub const GLOBAL_WAIT_COST: u64 = 512;
 
 // Stealing from other streams
@@ -112,11 +115,13 @@ pub const REBALANCE_INTERVAL: u64 = 32;
 pub const MIN_REMAP_BYTES: u64 = 16 * MIB;
 pub const MIN_REMAP_HANDLE_BYTES: u64 = 8 * MIB;
 /// A program that repeats itself needs a few aliases for each new peak. One whose sizes never repeat would need them for
-/// ever, at a millisecond a GiB, and is better off growing. So the budget is this many and this many for each stream,
-/// with one more after this many allocations. It resets when demand rises by this part.
+/// ever, at a millisecond a GiB, and is better off growing. So there is a budget of aliases, which starts at this.
 pub const REMAP_BURST: u64 = 16;
+/// What each stream adds to the budget.
 pub const REMAP_BURST_PER_STREAM: u64 = 8;
+/// The allocations that earn one more alias.
 pub const REMAP_COST: u64 = 1 << 14;
+/// The budget resets when demand rises by this part.
 pub const REMAP_RESET_DIVISOR: u64 = 16;
 /// While work is queued the device does not wait for a mapping, so the budget is this many times as large.
 pub const BUSY_REMAP_FACTOR: u64 = 4;
@@ -143,8 +148,9 @@ pub const RAW_ARENAS: usize = 128;
 pub const RELEASE_BATCH: usize = 32;
 /// How often the background thread samples demand. Each sample briefly holds up every stream.
 pub const TICK: Duration = Duration::from_millis(500);
-/// Above the soft limit, it polls fences this often, this many times, and then only at each tick.
+/// How often it polls fences above the soft limit.
 pub const POLL: Duration = Duration::from_millis(10);
+/// After this many polls, it looks only at each tick.
 pub const POLLS: u32 = 100;
 /// The pool keeps the peak of demand in a window, which outlasts the pauses of a training loop and doubles on thrashing.
 pub const SHORTEST_WINDOW: Duration = Duration::from_secs(10);

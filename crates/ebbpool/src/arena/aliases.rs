@@ -6,7 +6,7 @@
 
 use crate::backing::{AliasId, Vmm};
 use crate::base::Range;
-use crate::policy::{Class, Request, stitch};
+use crate::policy::{Class, Request, alias_plan};
 use crate::stream::{Fence, Fences};
 use crate::tlsf::{FreeRange, NodeId, Tlsf};
 
@@ -85,8 +85,9 @@ impl Aliases {
     pub fn find<F: Copy + Into<Range>>(&self, free: &[F], request: Request) -> Option<AliasSlice> {
         let mut roomy =
             self.iter().filter(|(_, alias)| !alias.stale && alias.distinct_len() - alias.live_bytes >= request.len);
-        let (i, alias, room) = roomy
-            .find_map(|(i, alias)| Some((i, alias, stitch::free_stretch(&alias.sources, free, request.padded())?)))?;
+        let (i, alias, room) = roomy.find_map(|(i, alias)| {
+            Some((i, alias, alias_plan::free_stretch(&alias.sources, free, request.padded())?))
+        })?;
         let at = (alias.range.at + room.at).next_multiple_of(request.align) - alias.range.at;
         Some(AliasSlice { alias: i, offsets: Range::new(at, request.len) })
     }
@@ -95,7 +96,7 @@ impl Aliases {
     pub fn pieces(&mut self, slice: AliasSlice) -> &[Range] {
         let alias = self.aliases[slice.alias].as_ref().expect("a slice is in an alias");
         self.pieces.clear();
-        self.pieces.extend(stitch::pieces(&alias.sources, slice.offsets));
+        self.pieces.extend(alias_plan::pieces(&alias.sources, slice.offsets));
         self.pieces.sort_unstable();
         &self.pieces
     }
@@ -124,7 +125,7 @@ impl Aliases {
         let block = &mut self.blocks[index as usize];
         block.nodes.drain(..).for_each(each);
         self.spare_blocks.push(index);
-        let alias = self.aliases[block.alias].as_mut().expect("a alias outlives its blocks");
+        let alias = self.aliases[block.alias].as_mut().expect("an alias outlives its blocks");
         alias.live_bytes -= block.range.len();
         alias
     }

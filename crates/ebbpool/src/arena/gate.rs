@@ -62,7 +62,7 @@ impl FastPathGate {
         self.derive_keys();
     }
 
-    /// Returns the value from before.
+    /// Returns whether it was paused already.
     pub(super) fn set_paused(&mut self, paused: bool) -> bool {
         let before = std::mem::replace(&mut self.paused, paused);
         self.derive_keys();

@@ -18,16 +18,16 @@ pub(crate) struct StreamRegistry {
     bound: BTreeSet<usize>,
     /// How many streams there have been.
     serial: u64,
-    retired: Counters,
-    retired_by_client: FxHashMap<ClientId, Counters>,
+    unbound: Counters,
+    unbound_by_client: FxHashMap<ClientId, Counters>,
     over_soft_limit: bool,
 }
 
 impl StreamRegistry {
     pub fn new(arenas: Arc<ArenaTable>, events: Arc<EventPool>) -> Self {
         let device_timeline = Timeline::new(OwnerId::DEVICE, FenceSource::Marks, events.clone());
-        let (bound, serial, retired, retired_by_client, over_soft_limit) = Default::default();
-        Self { arenas, events, device_timeline, bound, serial, retired, retired_by_client, over_soft_limit }
+        let (bound, serial, unbound, unbound_by_client, over_soft_limit) = Default::default();
+        Self { arenas, events, device_timeline, bound, serial, unbound, unbound_by_client, over_soft_limit }
     }
 
     pub fn arenas(&self) -> &ArenaTable {
@@ -76,24 +76,24 @@ impl StreamRegistry {
     }
 
     fn update_retired(&mut self, owner: OwnerId, update: impl Fn(&mut Counters)) {
-        update(&mut self.retired);
-        update(self.retired_by_client.entry(owner.client()).or_default());
+        update(&mut self.unbound);
+        update(self.unbound_by_client.entry(owner.client()).or_default());
     }
 
     /// The counters of the streams that are gone: all of them, or one client's.
-    pub fn retired(&self, client: Option<ClientId>) -> Counters {
-        client.map_or(self.retired, |client| self.retired_by_client.get(&client).copied().unwrap_or_default())
+    pub fn unbound(&self, client: Option<ClientId>) -> Counters {
+        client.map_or(self.unbound, |client| self.unbound_by_client.get(&client).copied().unwrap_or_default())
     }
 
     pub fn counters_of(&self, client: ClientId) -> Counters {
-        let mut sum = self.retired(Some(client));
+        let mut sum = self.unbound(Some(client));
         self.each_of(client).for_each(|mut arena| sum.add(arena.counters()));
         sum
     }
 
     /// The sum of all counters at one moment, and whether its peak is exact, as it is if only one stream did anything.
     pub fn census(&mut self) -> (Counters, bool) {
-        let (mut sum, mut active) = (self.retired, 2 * usize::from(self.retired.end_census()));
+        let (mut sum, mut active) = (self.unbound, 2 * usize::from(self.unbound.end_census()));
         for arena in &mut Vec::from_iter(self.each()) {
             sum.add(arena.counters());
             active += usize::from(arena.counters().end_census());
@@ -103,8 +103,8 @@ impl StreamRegistry {
 
     /// The sum of all counters. It holds up one stream at a time.
     pub fn sample(&mut self) -> Counters {
-        let mut sum = self.retired;
-        self.retired.end_sample();
+        let mut sum = self.unbound;
+        self.unbound.end_sample();
         for mut arena in self.each() {
             sum.add(arena.counters());
             arena.counters().end_sample();

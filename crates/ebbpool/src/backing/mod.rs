@@ -2,7 +2,8 @@
 //! comes and goes only whole. Knows nothing of what is live in them.
 //!
 //! Growth and release each have three steps: `begin`, `run` and `commit`. The middle one makes the slow calls, and needs
-//! no lock. Meanwhile the memory is *in flight*, and counts against the limit.
+//! no lock. Meanwhile the memory is *in flight*, and counts against the limit. Releases and an upstream's growth run it
+//! unlocked. Pages grow with the state lock held.
 
 mod chunks;
 mod upstream;
@@ -16,7 +17,7 @@ use vmm::handles::{self, DetachedHandle, NewHandles};
 pub(crate) use vmm::{AliasId, Vmm, Zone};
 
 use crate::base::{Error, Range, Result, range};
-use crate::driver::{CountedDriver, Memory, Peer, RawStream};
+use crate::driver::{CountedDriver, Memory, RawStream};
 use crate::policy::{Class, ClassLimits, Config};
 use crate::resource::Block;
 use crate::stream::Stream;
@@ -43,10 +44,10 @@ pub(crate) struct Totals {
     pub peak_held: u64,
     pub grown: u64,
     pub released: u64,
-    /// What is held of the growth for small blocks.
+    /// The held bytes of the small class.
     pub small_bytes: u64,
     pub pages_moved: u64,
-    /// Goes up whenever a step that ran with no lock held has changed the segments.
+    /// Goes up whenever a chunk is added, a release ends or a handle is split.
     pub changes: u64,
 }
 
@@ -270,7 +271,7 @@ impl Backing {
 
     /// Takes `segments` out of service, and adds the aliases that show them to `broken`.
     pub fn begin_release(&mut self, segments: &[Range], broken: &mut Vec<AliasId>) -> Result<Releasing> {
-        self.retry_pending()?;
+        self.retry_queued()?;
         self.releasing += range::total(segments);
         let detach = |&segment: &Range| {
             let class = self.class_of(segment);
@@ -286,6 +287,7 @@ impl Backing {
     /// Returns the bytes that went, and calls `kept` for each segment that is in service again.
     pub fn commit_release(&mut self, release: Releasing, mut kept: impl FnMut(Class, Range)) -> u64 {
         let mut bytes = 0;
+        self.totals.changes += u64::from(!release.0.is_empty());
         for (segment, class, memory) in release.0 {
             self.releasing -= segment.len();
             let back = match (&mut self.store, memory) {
@@ -298,7 +300,6 @@ impl Backing {
                 None => bytes += self.count_release(class, segment.len()),
             }
         }
-        self.totals.changes += 1;
         bytes
     }
 
@@ -328,21 +329,13 @@ impl Backing {
     }
 
     /// Makes again the calls that the driver has refused.
-    pub fn retry_pending(&mut self) -> Result<()> {
-        self.vmm().map_or(Ok(()), Vmm::retry_pending)
+    pub fn retry_queued(&mut self) -> Result<()> {
+        self.vmm().map_or(Ok(()), Vmm::retry_queued)
     }
 
     /// Fails while a failed split has left live memory unmapped.
     pub fn repair(&mut self) -> Result<()> {
         self.vmm().map_or(Ok(()), Vmm::repair)
-    }
-
-    /// Lets `peer` use all memory, present and future. Nothing may be in flight.
-    pub fn share_with(&mut self, peer: Peer) -> Result<()> {
-        match &mut self.store {
-            Store::Pages(vmm) => vmm.share_with(peer),
-            Store::Chunks(_, upstream) => upstream.share_with(peer),
-        }
     }
 
     /// The held bytes that are in no segment, as they are on their way out.

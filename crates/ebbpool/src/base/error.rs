@@ -77,7 +77,7 @@ pub struct OutOfMemory {
     /// What the driver has left, unless it would not say.
     pub device_free_bytes: Option<u64>,
     /// The device's number, name and size, and what is used of it outside the pool, as a sentence.
-    pub(crate) device: Option<String>,
+    pub device_use: Option<String>,
 }
 
 impl OutOfMemory {
@@ -90,7 +90,7 @@ impl OutOfMemory {
             limit_bytes: None,
             pinned_bytes: 0,
             device_free_bytes: None,
-            device: None,
+            device_use: None,
         }
     }
 
@@ -124,7 +124,7 @@ impl fmt::Display for OutOfMemory {
             or(self.limit_bytes, "none"),
             Bytes(self.pinned_bytes),
             or(self.device_free_bytes, "unknown"),
-            self.device.as_deref().unwrap_or_default(),
+            self.device_use.as_ref().map_or(String::new(), |sentence| format!("{sentence} ")),
             self.advice(),
         )
     }

@@ -159,7 +159,7 @@ impl Device {
         };
         let (total, outside) =
             (Bytes(memory.total_bytes), Bytes(memory.total_bytes.saturating_sub(memory.free_bytes + held)));
-        Some(format!("{which} has {total}, of which other processes, and this one outside the pool, use {outside}. "))
+        Some(format!("{which} has {total}, of which other processes, and this one outside the pool, use {outside}."))
     }
 
     pub(crate) fn total_bytes(&self) -> u64 {

@@ -1,12 +1,12 @@
 //! Decisions, as pure functions of sizes, counts and times. Nothing here has a lock, a driver or a clock.
 
+pub(crate) mod alias_plan;
 mod budget;
 mod config;
 pub(crate) mod decay;
 pub(crate) mod defrag;
 mod gc_pacing;
 mod request;
-pub(crate) mod stitch;
 
 pub(crate) use budget::{RemapBudget, TokenBucket};
 pub(crate) use config::Config;

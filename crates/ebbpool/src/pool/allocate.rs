@@ -1,7 +1,7 @@
 //! The slow path of an allocation, from its checks to the out-of-memory error.
 
 use super::state::{PoolInner, State};
-use super::{graphs, inspect, pending, pressure, search};
+use super::{drain, graphs, inspect, pressure, search};
 use crate::base::{Error, OutOfMemory, Result};
 use crate::gc::{Collection, hooks};
 use crate::policy::Request;
@@ -43,7 +43,7 @@ fn find_or_collect(pool: &PoolInner, request: Request, on: Running<'_>) -> Resul
     if oom(&outcome).is_none() || pool.device().captures().is_announced() {
         return outcome.inspect_err(|error| inspect::count_failure(pool, error));
     }
-    if pending::reap_graphs(pool.lock().parts()) {
+    if drain::reap_graphs(pool.lock().parts()) {
         outcome = find();
     }
     for _ in 0..ROUNDS {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::release::Goal;
 use super::state::{PoolInner, State, StateGuard};
-use super::{pending, release};
+use super::{drain, release};
 use crate::base::{Result, Task, Worker, range};
 use crate::central::transfer;
 use crate::policy::Release;
@@ -37,7 +37,7 @@ pub(super) fn after_change(guard: &mut StateGuard<'_>) {
 fn tick(guard: &mut StateGuard<'_>, now: Duration) -> Result<()> {
     let State { backing, graphs, streams, free_list, decay, demand, gc, .. } = guard.parts();
     // What the driver refused to take back is in no free range, so nothing below would find it.
-    let _ = backing.retry_pending();
+    let _ = backing.retry_queued();
     // Until it is taken back, the memory of a graph that is gone counts as live.
     graphs.reap(streams, free_list, false);
     free_list.renew(|owner| {
@@ -61,7 +61,7 @@ fn tick(guard: &mut StateGuard<'_>, now: Duration) -> Result<()> {
     if state.decay.releasable().unwrap_or(unused) <= allowance.spare() {
         return Ok(());
     }
-    pending::process(state);
+    drain::process(state);
     let State { streams, free_list, backing, decay, .. } = state;
     let releasable = range::total(&transfer::free_segments(streams, free_list, backing, min));
     *decay.releasable() = is_idle.then_some(releasable);

@@ -5,10 +5,10 @@
 //! behind a global fence. A client gets no memory that another stream still uses: the host waits, never the stream.
 
 use super::graph_pool::GraphPool;
-use super::handle::PoolRef;
+use super::pool_ref::PoolRef;
 use super::reports::ClientStats;
 use super::state::State;
-use super::{allocate, client_free, pending, quota, release};
+use super::{allocate, client_free, drain, quota, release};
 use crate::base::Result;
 use crate::driver::Device;
 use crate::policy::CLIENT_ALIGN;
@@ -54,12 +54,12 @@ impl Client {
     /// The fast path of `allocate` alone.
     #[inline(always)]
     pub fn try_allocate(&self, size: u64, align: u64, stream: &Stream) -> Option<Block> {
-        if comes_by_itself(align) { self.pool.arenas().try_allocate::<true>(rounded(size), stream) } else { None }
+        if is_always_aligned(align) { self.pool.arenas().try_allocate::<true>(rounded(size), stream) } else { None }
     }
 
     /// Allocates on one of this client's streams, at a multiple of `align`, in `graph_pool` if there is one.
     pub fn allocate(&self, size: u64, align: u64, stream: &Stream, graph_pool: Option<&GraphPool>) -> Result<Block> {
-        let align = if comes_by_itself(align) { 1 } else { align };
+        let align = if is_always_aligned(align) { 1 } else { align };
         let block = match graph_pool {
             Some(graph_pool) => graph_pool.allocate_aligned(rounded(size), align, stream),
             None => allocate::allocate(self.pool.inner(), rounded(size), align, stream),
@@ -86,7 +86,7 @@ impl Client {
         let (mut guard, client) = (self.pool.lock()?, self.caller.client);
         let frees = guard.parts().streams.counters_of(client).frees;
         if frees != guard.parts().accounts.get(client).frees_at_trim {
-            pending::flush_all(guard.parts());
+            drain::flush_all(guard.parts());
             let everything = Fence::global_for(client, guard.parts().streams.events());
             if guard.wait_for(&[everything])? {
                 guard.parts().accounts.get(client).frees_at_trim = frees;
@@ -128,7 +128,7 @@ impl Client {
 
 /// Every range of a client's arenas starts at a multiple of `CLIENT_ALIGN`.
 #[inline(always)]
-fn comes_by_itself(align: u64) -> bool {
+fn is_always_aligned(align: u64) -> bool {
     align.is_power_of_two() && align <= CLIENT_ALIGN
 }
 

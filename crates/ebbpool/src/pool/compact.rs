@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::reports::Compacted;
 use super::state::{OwnStream, PoolInner, State};
-use super::{pending, release};
+use super::{drain, release};
 use crate::backing::{Backing, Vmm};
 use crate::base::{Range, Result, range};
 use crate::central::CentralFreeList;
@@ -19,14 +19,14 @@ pub(super) unsafe fn compact(pool: &PoolInner, movable: Option<&[(u64, u64)]>) -
     pool.device().process().check()?;
     let mut guard = pool.lock();
     guard.parts().backing.repair()?;
-    pending::flush_all(guard.parts());
+    drain::flush_all(guard.parts());
     let Trimmed { released_bytes, held_bytes, .. } =
         guard.unlocked(|| pool.driver().synchronize_device().and_then(|()| release::trim(pool, 0, Wait::Yes)))?;
     let mut report = Compacted { released_bytes, held_bytes, ..Default::default() };
     if guard.parts().backing.vmm().is_none() {
         return Ok(report);
     }
-    let (stream, fences) = (guard.unlocked(|| pool.own_stream(OwnStream::Copies))?, pending::fences(guard.parts()));
+    let (stream, fences) = (guard.unlocked(|| pool.own_stream(OwnStream::Copies))?, drain::fences(guard.parts()));
     guard.wait_for(&fences)?;
     let State { streams, free_list, retired, backing, demand, config, .. } = guard.parts();
     let may_move = movable.zip(backing.vmm()).map(|(blocks, vmm)| free_or_in(blocks, vmm, free_list));

@@ -38,7 +38,7 @@ pub(super) fn on_stream(pool: &PoolInner, block: Block, stream: &Stream) -> Resu
     Ok(())
 }
 
-/// Frees after the work on a stream and on others, or with none, on the stream that allocated the block.
+/// Frees after the work on a stream and on others. With no `used`, after the work on the stream that allocated.
 #[cold]
 pub(super) fn after(pool: &PoolInner, block: Block, used: Option<(&Stream, After<'_>)>) -> Result<(), FreeError> {
     if block.size == 0 || pool.device().is_inherited() {

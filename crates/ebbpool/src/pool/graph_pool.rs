@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::handle::PoolRef;
+use super::pool_ref::PoolRef;
 use super::{allocate, free, graphs, release};
 use crate::base::{Error, Range, Result};
 use crate::driver::Device;

@@ -4,7 +4,7 @@
 //! which the host waits for, so it has no earlier user left by the time of the first launch.
 
 use super::state::{OwnStream, PoolInner, State};
-use super::{inspect, pending, search};
+use super::{drain, inspect, search};
 use crate::base::{Error, Result};
 use crate::driver::{CaptureId, CaptureListener};
 use crate::graph::StreamKey;
@@ -70,8 +70,8 @@ impl CaptureListener for PoolInner {
         // While fences can still be recorded, so that the capture and other streams can have this memory. A pool that has
         // closed has no stream.
         if paused && !state.streams.slots().is_empty() {
-            pending::reap_graphs(state);
-            pending::flush_all(state);
+            drain::reap_graphs(state);
+            drain::flush_all(state);
             state.streams.events().record_global_fence();
         }
         paused.then(|| state.streams.events().pause());

@@ -9,8 +9,8 @@ use crate::stream::Running;
 
 /// Grows by `plan`, and returns the new range, or `None` if there is no memory. For an upstream it lets go of the lock.
 ///
-/// A chunk is taken `on` a stream, and listed behind a fence there. With none, the host waits for the chunk's last user. So
-/// it does for a client, of which an upstream knows nothing.
+/// A chunk is taken `on` a stream, and listed behind a fence there. With none, the host waits for the chunk's last user. The
+/// host also waits for a client's chunk, as an upstream cannot order work on a client's stream.
 pub(super) fn grow(guard: &mut StateGuard<'_>, plan: GrowthPlan, on: Option<Running<'_>>) -> Result<Option<Range>> {
     let mut growth = guard.parts().backing.begin_growth(plan)?;
     let on = on.filter(|on| growth.calls_upstream() && !on.stream.caller().is_client());

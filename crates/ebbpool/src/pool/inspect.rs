@@ -4,7 +4,7 @@
 
 use rustc_hash::FxHashSet;
 
-use super::pending;
+use super::drain;
 use super::reports::{Layout, Span, SpanState, Stats};
 use super::state::{PoolInner, State};
 use crate::base::{Error, OutOfMemory, Range, range};
@@ -15,7 +15,7 @@ use crate::resource::{ADDRESS_MASK, Trimmed};
 
 pub(super) fn stats(State { streams, free_list, backing, demand, gc, .. }: &mut State) -> Stats {
     let (mut sum, mut bookkeeping) =
-        (streams.retired(None), backing.bookkeeping_bytes() + free_list.bookkeeping_bytes());
+        (streams.unbound(None), backing.bookkeeping_bytes() + free_list.bookkeeping_bytes());
     for arena in &mut Vec::from_iter(streams.arenas().each()) {
         sum.add(arena.counters());
         bookkeeping += arena.bookkeeping_bytes();
@@ -72,7 +72,7 @@ pub(super) fn layout(State { streams, free_list, backing, .. }: &mut State) -> L
 
 /// The bytes of the pages that live blocks touch. A chunk may start anywhere, so its pages count from there.
 pub(super) fn touched_bytes(state: &mut State) -> u64 {
-    pending::process(state);
+    drain::process(state);
     let State { streams, free_list, backing, config: Config { page, .. }, .. } = state;
     let mut arenas = Vec::from_iter(streams.arenas().each());
     let free =
@@ -102,13 +102,13 @@ pub(super) fn trimmed(State { demand, streams, free_list, backing, .. }: &mut St
 }
 
 pub(super) fn out_of_memory(state: &mut State, requested_bytes: u64) -> OutOfMemory {
-    pending::process(state);
+    drain::process(state);
     let (Trimmed { held_bytes, pinned_bytes, .. }, State { demand, streams, backing, config, .. }) =
         (trimmed(state, 0), state);
     let driver = streams.events().driver();
     let memory = driver.memory_call().memory().ok();
     OutOfMemory {
-        device: memory.and_then(|memory| driver.device().describe_use(memory, held_bytes)),
+        device_use: memory.and_then(|memory| driver.device().describe_use(memory, held_bytes)),
         requested_bytes,
         live_bytes: demand.census(streams, backing),
         held_bytes,

@@ -10,14 +10,14 @@ mod client;
 mod client_free;
 mod compact;
 mod decay;
+mod drain;
 mod free;
 mod graph_pool;
 mod graphs;
 mod grow;
-mod handle;
 mod inspect;
-mod pending;
 mod placer;
+mod pool_ref;
 mod pressure;
 mod quota;
 mod release;
@@ -44,7 +44,7 @@ use crate::resource::{After, Block, FreeError, Resource, Trimmed, Wait};
 use crate::size::Size;
 use crate::stream::{Reuse, Stream};
 use crate::tlsf::MIN_ALIGN;
-use handle::PoolRef;
+use pool_ref::PoolRef;
 use settings::Settings;
 use state::State;
 
@@ -323,8 +323,12 @@ impl Pool {
         }
         let mut guard = self.0.lock()?;
         guard.parts().streams.events().add_peer(peer);
+        // A library in front of the driver may hear of the peer access, and share this pool in turn.
+        if let Some(upstream) = guard.parts().backing.upstream().cloned() {
+            return guard.unlocked(|| upstream.share_with(id));
+        }
         guard.await_in_flight();
-        guard.parts().backing.share_with(id)
+        guard.parts().backing.vmm().map_or(Ok(()), |vmm| vmm.share_with(id))
     }
 
     /// Its statistics now. Makes no driver call, but briefly holds up every stream's allocations. An

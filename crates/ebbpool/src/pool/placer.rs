@@ -9,8 +9,8 @@ use crate::backing::{Backing, GrowthPlan};
 use crate::base::{Error, Range, Result, range};
 use crate::central::{Batch, CentralFreeList, Demand, RangeFilter, RetiredAliases};
 use crate::driver::RawStream;
-use crate::policy::stitch::Run;
-use crate::policy::{CLIENT_ALIGN, Class, Config, Request, stitch};
+use crate::policy::alias_plan::Run;
+use crate::policy::{CLIENT_ALIGN, Class, Config, Request, alias_plan};
 use crate::resource::Block;
 use crate::stream::{Fence, OwnerId};
 use crate::tlsf::MIN_ALIGN;
@@ -43,7 +43,7 @@ pub(super) type Found = Result<Option<Block>, Stop>;
 
 /// A request, with who makes it and the terms that it is served on.
 #[derive(Clone, Copy)]
-pub(super) struct Order {
+pub(super) struct Job {
     pub request: Request,
     pub owner: OwnerId,
     pub stream: RawStream,
@@ -55,7 +55,7 @@ pub(super) struct Order {
 
 /// It keeps the requester's arena locked, so that the free ranges that it has listed stay free.
 pub(super) struct Placer<'a> {
-    order: Order,
+    job: Job,
     streams: usize,
     arena: ArenaGuard<'a>,
     free_list: &'a mut CentralFreeList,
@@ -65,11 +65,11 @@ pub(super) struct Placer<'a> {
 }
 
 impl<'a> Placer<'a> {
-    pub fn new(State { streams, free_list, backing, retired, demand, .. }: &'a mut State, order: Order) -> Self {
+    pub fn new(State { streams, free_list, backing, retired, demand, .. }: &'a mut State, job: Job) -> Self {
         Self {
-            order,
+            job,
             streams: streams.slots().len(),
-            arena: streams.arenas().lock(order.owner.slot()),
+            arena: streams.arenas().lock(job.owner.slot()),
             free_list,
             backing,
             retired,
@@ -79,7 +79,7 @@ impl<'a> Placer<'a> {
 
     /// Serves the request from the arena, or from one range of the central free list.
     pub fn refill(&mut self, filter: RangeFilter) -> Found {
-        let request = self.order.request;
+        let request = self.job.request;
         if let Some(placed) = self.arena.heap().take(request) {
             return Ok(Some(self.arena.issue(placed, request)));
         }
@@ -98,7 +98,7 @@ impl<'a> Placer<'a> {
 
     /// Extends a free range, or else uses new pages alone, if held memory stays within `ceiling`.
     pub fn grow(&mut self, filter: RangeFilter, ceiling: u64) -> Found {
-        let (Order { request, config, demand, .. }, runs) = (self.order, self.free_runs(filter));
+        let (Job { request, config, demand, .. }, runs) = (self.job, self.free_runs(filter));
         let whole = request.len.next_multiple_of(config.page);
         let extension = |run: Range| {
             let end = run.at.next_multiple_of(request.align) + request.len;
@@ -122,7 +122,7 @@ impl<'a> Placer<'a> {
         loop {
             let need = match self.try_remap(filter)? {
                 Ok(block) => return Ok(Some(block)),
-                Err(shortfall) => shortfall.next_multiple_of(self.order.config.page),
+                Err(shortfall) => shortfall.next_multiple_of(self.job.config.page),
             };
             let room = self.backing.room_for(need, ceiling, headroom)?;
             if self.add_pages(None, need, need, room)?.is_none() {
@@ -133,7 +133,7 @@ impl<'a> Placer<'a> {
 
     /// The block, or the bytes by which the free ranges fall short.
     fn try_remap(&mut self, filter: RangeFilter) -> Result<Result<Block, u64>, Stop> {
-        let (request, free) = (self.order.request, self.free_runs(filter));
+        let (request, free) = (self.job.request, self.free_runs(filter));
         if let Some(block) = self.place_in(&free)? {
             return Ok(Ok(block));
         }
@@ -159,9 +159,9 @@ impl<'a> Placer<'a> {
         filters.get(filters.partition_point(|&filter| !self.would_fit(filter, remapping))).copied()
     }
 
-    /// Whether `coalesce`, or else `remap`, would find a block.
+    /// Whether `coalesce`, or `remap` if `remapping`, would find a block.
     fn would_fit(&mut self, filter: RangeFilter, remapping: bool) -> bool {
-        let request = self.order.request;
+        let request = self.job.request;
         let single = self.find(filter).and_then(|run| self.usable(run));
         single.is_some_and(|run| run.len() >= request.padded()) && !remapping || {
             let free = self.free_runs(filter);
@@ -174,10 +174,10 @@ impl<'a> Placer<'a> {
     fn plan(&self, free: &[Range]) -> Result<Vec<Range>, u64> {
         let run =
             |&range: &Range| Run::new(range, self.backing.segment_at(range.at), self.backing.segment_at(range.end - 1));
-        stitch::plan(
+        alias_plan::plan(
             free.iter().filter_map(run).collect(),
-            self.order.request.len,
-            self.order.request.align > MIN_ALIGN,
+            self.job.request.len,
+            self.job.request.align > MIN_ALIGN,
         )
     }
 
@@ -187,35 +187,35 @@ impl<'a> Placer<'a> {
         self.demand.count_remap();
         let under = |address| self.backing.segment_at(address);
         let sources: Vec<_> = pieces.iter().map(|p| Range { at: under(p.at).at, end: under(p.end - 1).end }).collect();
-        let offsets = Range::new(pieces[0].at - sources[0].at, self.order.request.len);
-        let alias = self.backing.map_alias(&sources, self.order.request.align)?;
+        let offsets = Range::new(pieces[0].at - sources[0].at, self.job.request.len);
+        let alias = self.backing.map_alias(&sources, self.job.request.align)?;
         Ok(self.arena.heap().aliases().add(alias, sources, offsets))
     }
 
     /// Grows by `need` bytes at least and by `step` if there is `room`, at `at` or anywhere.
     fn add_pages(&mut self, at: Option<u64>, need: u64, step: u64, room: u64) -> Result<Option<Range>> {
-        let Order { request: Request { class, align, .. }, config, demand, .. } = self.order;
+        let Job { request: Request { class, align, .. }, config, demand, .. } = self.job;
         if need > room || room < config.page {
             return Ok(None);
         }
         let vacant = at.map_or(u64::MAX, |at| self.backing.room_at(class, at));
         let len = need.max(step).min(config.whole_pages(room)).min(vacant);
         let capacity = self.backing.capacity(Some(config.hard_limit));
-        let handle_len = config.handle_len_for(self.order.request, self.backing.held(), capacity, demand);
+        let handle_len = config.handle_len_for(self.job.request, self.backing.held(), capacity, demand);
         let mut growth = self.backing.begin_growth(GrowthPlan { class, len, min_len: len, align, at, handle_len })?;
         growth.run(None);
         Ok(self.backing.commit_growth(growth)?.inspect(|&range| self.free_list.add(Batch::of(None, class, range))))
     }
 
     fn find(&self, filter: RangeFilter) -> Option<Range> {
-        let found = self.free_list.find(filter, self.order.request);
+        let found = self.free_list.find(filter, self.job.request);
         found.filter(|&range| filter.may_pin || self.backing.class_of(range) == Class::Small)
     }
 
     /// The arena's free ranges and the central ones that `filter` admits, merged and by address.
     fn free_runs(&mut self, filter: RangeFilter) -> Vec<Range> {
         let admitted = |&range: &Range| filter.may_pin || self.backing.class_of(range) == Class::Small;
-        let tlsf = self.arena.heap().tlsf(self.order.request.class);
+        let tlsf = self.arena.heap().tlsf(self.job.request.class);
         let short_top = tlsf.top().filter(|top| top.len() < filter.min);
         let own = tlsf.free_ranges(filter.min).map(Range::from).chain(short_top);
         range::merged(own.chain(self.free_list.ranges(filter).filter(admitted)))
@@ -226,14 +226,14 @@ impl<'a> Placer<'a> {
 
     /// The part of `run` that the arena may have. A client's has only aligned ranges, so the fast path aligns by itself.
     fn usable(&self, run: Range) -> Option<Range> {
-        let align = if self.order.owner.is_client_arena() { CLIENT_ALIGN } else { MIN_ALIGN };
+        let align = if self.job.owner.is_client_arena() { CLIENT_ALIGN } else { MIN_ALIGN };
         Range { at: run.at.next_multiple_of(align), end: run.end / align * align }.overlap(run)
     }
 
     /// Places the block in the lowest of the free `runs` that holds it. The arena gets more than the block, so that the next
     /// request need not come here.
     pub fn place_in(&mut self, runs: &[Range]) -> Found {
-        let Order { request, owner, config, .. } = self.order;
+        let Job { request, owner, config, .. } = self.job;
         let usable = runs.iter().filter_map(|&run| self.usable(run));
         let fits = usable.filter_map(|run| Some((run, run.place(request.len, request.align)?)));
         let Some((run, block)) = fits.min() else { return Ok(None) };
@@ -255,7 +255,7 @@ impl<'a> Placer<'a> {
     /// Moves whatever the central free list has of `ranges` into the arena, and says whether there was any. The stream waits
     /// for their fences first, so that its own later fences cover them. For a client, the host has to.
     fn move_to_arena(&mut self, ranges: &[Range]) -> Result<bool, Stop> {
-        let Order { request: Request { class, .. }, owner, stream, .. } = self.order;
+        let Job { request: Request { class, .. }, owner, stream, .. } = self.job;
         let (fences, mut ranges) = (self.free_list.fences_over(ranges, owner), ranges.to_vec());
         if !fences.can_be_queued_for(owner) {
             return Err(Stop::Wait(self.free_list.each_fence_over(&ranges, owner)));

@@ -1,7 +1,7 @@
 //! What an allocation checks when it would pass its arena's threshold, or has no arena yet.
 
 use super::state::{PoolInner, State, StateGuard};
-use super::{pending, quota};
+use super::{drain, quota};
 use crate::gc::{Collecting, Collection, hooks};
 use crate::stream::Running;
 
@@ -42,7 +42,7 @@ fn rebalance_if_empty(state: &mut State) {
     // Cheap check first: most calls stop here. The census locks all arenas at once, and counts streams that are gone too.
     let is_empty = streams.each().all(|mut arena| arena.counters().live == 0);
     if is_empty && demand.census(streams, backing) == 0 && demand.try_begin_rebalance(streams.slots().len()) {
-        pending::flush_all(state);
+        drain::flush_all(state);
         state.streams.each().for_each(|mut arena| arena.reset_placement());
     }
 }

@@ -16,7 +16,7 @@ pub(super) fn reserve(State { accounts, streams, .. }: &mut State, owner: OwnerI
     let Some(limit) = accounts.limit(owner.client()) else { return true };
     let mut arenas: Vec<_> = streams.each_of(owner.client()).collect();
     let live =
-        arenas.iter_mut().map(|arena| arena.counters().live).sum::<i64>() + streams.retired(Some(owner.client())).live;
+        arenas.iter_mut().map(|arena| arena.counters().live).sum::<i64>() + streams.unbound(Some(owner.client())).live;
     let Some(room) = limit.checked_sub(live as u64 + size) else { return false };
     let share = room / arenas.len().max(1) as u64;
     for arena in &mut arenas {
@@ -71,7 +71,7 @@ pub(super) fn stats(state: &mut State, client: ClientId) -> ClientStats {
 
 /// The bytes that others have live, in their arenas, or behind their fences.
 fn held_for_others(State { streams, free_list, .. }: &State, client: ClientId) -> u64 {
-    let mut bytes = streams.retired(None).live.wrapping_sub(streams.retired(Some(client)).live);
+    let mut bytes = streams.unbound(None).live.wrapping_sub(streams.unbound(Some(client)).live);
     for mut arena in streams.each().filter(|arena| arena.owner().client() != client) {
         let delayed: u64 = arena.delayed().iter().map(|freed| freed.block.size).sum();
         let free: u64 = arena.heap().free_ranges(0).map(Range::len).sum();

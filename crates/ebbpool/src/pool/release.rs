@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::state::{PoolInner, State, StateGuard};
-use super::{inspect, pending};
+use super::{drain, inspect};
 use crate::backing::{Backing, Vmm};
 use crate::base::{Range, Result, range};
 use crate::central::{Batch, RangeFilter, transfer};
@@ -32,9 +32,9 @@ pub(super) struct Goal {
 pub(super) fn trim(pool: &PoolInner, keep: u64, wait: Wait) -> Result<Trimmed> {
     pool.device().process().check()?;
     let mut guard = pool.lock();
-    guard.parts().backing.retry_pending()?;
+    guard.parts().backing.retry_queued()?;
     if wait == Wait::Yes {
-        pending::reap_graphs(guard.parts());
+        drain::reap_graphs(guard.parts());
     }
     let mut goal =
         Goal { least: guard.parts().backing.excess_over(keep), most: u64::MAX, min: 0, class: None, released: 0 };
@@ -73,7 +73,7 @@ pub(super) fn enforce_soft_limit(guard: &mut StateGuard<'_>, min: u64) -> bool {
 
 /// Releases what needs no wait first, and then what has waited longest.
 pub(super) fn release(guard: &mut StateGuard<'_>, goal: &mut Goal, wait: Wait) -> Result<()> {
-    pending::process(guard.parts());
+    drain::process(guard.parts());
     if could_end_capture(guard.parts(), wait == Wait::No) {
         return Ok(());
     }

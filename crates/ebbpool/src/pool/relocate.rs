@@ -6,14 +6,14 @@ use std::collections::BTreeSet;
 
 use super::reports::Relocated;
 use super::state::{PoolInner, State, StateGuard};
-use super::{background, binding, grow, pending, release};
+use super::{background, binding, drain, grow, release};
 use crate::arena::class_of;
 use crate::backing::GrowthPlan;
 use crate::base::{Range, RangeSet, Result, range};
 use crate::central::{Batch, transfer};
 use crate::driver::{Await, Work};
 use crate::policy::defrag::{Item, Plan, Round};
-use crate::policy::{Class, Request, defrag};
+use crate::policy::{CLIENT_ALIGN, Class, Request, defrag};
 use crate::resource::{Block, Wait};
 use crate::stream::{Fences, OwnerId, Running, Stream, identity};
 use crate::tlsf::MIN_ALIGN;
@@ -81,11 +81,11 @@ impl Pass<'_> {
 
     /// Takes in every free range, so that the plan holds for as long as the lock does.
     fn layout(&mut self) -> Result<defrag::Layout> {
-        pending::flush_all(self.guard.parts());
+        drain::flush_all(self.guard.parts());
         self.guard.parts().streams.events().record_global_fence();
         // The host waits now, as it must not with the lock held. What is still in the way afterwards stays where it is.
         let slow: Vec<_> =
-            pending::fences(self.guard.parts()).into_iter().filter(|fence| !fence.can_be_queued()).collect();
+            drain::fences(self.guard.parts()).into_iter().filter(|fence| !fence.can_be_queued()).collect();
         if !slow.is_empty() {
             self.guard.wait_for(&slow)?;
         }
@@ -126,14 +126,9 @@ impl Pass<'_> {
         if len > backing.room_under(config.hard_limit) {
             return Ok(None);
         }
-        let plan = GrowthPlan {
-            class,
-            len,
-            min_len: len,
-            align: MIN_ALIGN,
-            at,
-            handle_len: config.handle_len(class, demand.bytes()),
-        };
+        let align = if self.on.stream.caller().is_client() { CLIENT_ALIGN } else { MIN_ALIGN };
+        let plan =
+            GrowthPlan { class, len, min_len: len, align, at, handle_len: config.handle_len(class, demand.bytes()) };
         let grown = grow::grow(&mut self.guard, plan, Some(self.on))?;
         Ok(grown.map(|grown| Range { at: hole.unwrap_or(grown).at, ..grown }))
     }

@@ -1,8 +1,8 @@
 //! Finding memory for a request: it runs the steps, and between runs does whatever needs the lock to be let go.
 
-use super::placer::{Order, Placer, Stop};
+use super::placer::{Job, Placer, Stop};
 use super::state::{PoolInner, State, StateGuard};
-use super::steps::{Progress, Search};
+use super::steps::{Progress, Steps};
 use super::{background, binding, grow, quota, release};
 use crate::base::Result;
 use crate::policy::Request;
@@ -45,12 +45,12 @@ fn search(guard: &mut StateGuard<'_>, request: Request, on: Running<'_>, oversho
             (arena.owner(), *classified.get_or_insert(arena.heap().classify(request)), guard.parts());
         drop(arena);
         let (config, demand) = (quota::config_for(state, owner.client(), overshoot), state.demand.bytes());
-        let order = Order { request, owner, stream: on.stream.driver_stream(), config, demand };
+        let job = Job { request, owner, stream: on.stream.driver_stream(), config, demand };
         let found = match new_chunk.take() {
-            Some(chunk) => Placer::new(state, order).place_in(&[chunk]),
-            None => Search::run(
+            Some(chunk) => Placer::new(state, job).place_in(&[chunk]),
+            None => Steps::run(
                 state,
-                order,
+                job,
                 Progress { refused, exchanged, waited: first_wait.map(|start| clock.now() - start) },
             ),
         };

@@ -2,7 +2,8 @@
 //!
 //! Locks are taken in this order: the device's announcements, the state, the table of raw streams, arenas, the event pool.
 //! Only the holder of the state lock may lock two arenas at once. No lock is held in foreign code, or while the host waits
-//! for the device: a wait that is queued behind a message could otherwise hold up the thread that must send it.
+//! for the device: a wait that is queued behind a message could otherwise hold up the thread that must send it. Only a
+//! compaction waits with it held, for its own copies.
 
 use std::sync::{Arc, OnceLock, PoisonError, Weak};
 use std::time::Duration;
@@ -48,7 +49,7 @@ pub(super) struct PoolInner {
     driver: Arc<CountedDriver>,
     state: Mutex<(State, InFlight)>,
     /// Signalled when something in flight ends.
-    landed: Condvar,
+    in_flight_ended: Condvar,
     worker: OnceLock<Worker>,
     hooks: Hooks,
     own_streams: [OnceLock<Stream>; 2],
@@ -70,15 +71,24 @@ impl PoolInner {
         let (retired, demand, accounts, decay, gc, defrag) = Default::default();
         let state = State { config, streams, free_list, retired, demand, graphs, accounts, decay, gc, defrag, backing };
         let state = Mutex::new((state, InFlight::default()));
-        let (landed, worker, hooks, own_streams) = Default::default();
-        Arc::new_cyclic(|this| Self { this: this.clone(), arenas, driver, state, landed, worker, hooks, own_streams })
+        let (in_flight_ended, worker, hooks, own_streams) = Default::default();
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            arenas,
+            driver,
+            state,
+            in_flight_ended,
+            worker,
+            hooks,
+            own_streams,
+        })
     }
 
     pub fn lock(&self) -> StateGuard<'_> {
         StateGuard { pool: self, guard: Some(locked(&self.state)) }
     }
 
-    /// For those that call the pool back.
+    /// For streams, captures and the background thread, which must not keep the pool alive.
     pub fn weak(&self) -> Weak<Self> {
         self.this.clone()
     }
@@ -149,17 +159,17 @@ impl<'a> StateGuard<'a> {
         running.push((serial, thread_number()));
         let result = self.unlocked(work);
         self.both().1.running.retain(|&(other, _)| other != serial);
-        self.pool.landed.notify_all();
+        self.pool.in_flight_ended.notify_all();
         result
     }
 
-    /// Waits for what is in flight now. Not from inside one of those, as the others might be waiting for it.
+    /// Waits for what is in flight now. Returns at once if this thread has one in flight, as an upstream may call back.
     pub fn await_in_flight(&mut self) {
         let InFlight { running, started } = &self.both().1;
         if let Some(horizon) = running.iter().all(|&(_, thread)| thread != thread_number()).then_some(*started) {
             let busy =
                 |(_, now): &mut (State, InFlight)| now.running.first().is_some_and(|&(serial, _)| serial < horizon);
-            let waited = self.guard.take().map(|guard| self.pool.landed.wait_while(guard, busy));
+            let waited = self.guard.take().map(|guard| self.pool.in_flight_ended.wait_while(guard, busy));
             self.guard = waited.map(|guard| guard.unwrap_or_else(PoisonError::into_inner));
         }
     }

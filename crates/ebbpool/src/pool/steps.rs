@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
-use super::placer::{Found, Order, Placer, Stop};
+use super::placer::{Found, Job, Placer, Stop};
 use super::state::State;
-use super::{pending, quota};
+use super::{drain, quota};
 use crate::backing::{Backing, GrowthPlan};
 use crate::base::Range;
 use crate::central::{RangeFilter, steal, transfer};
@@ -40,19 +40,19 @@ pub(super) struct Progress {
 }
 
 /// One run through the steps, under the state lock.
-pub(super) struct Search<'a> {
+pub(super) struct Steps<'a> {
     state: &'a mut State,
-    order: Order,
+    job: Job,
     progress: Progress,
     /// The request's own class, with no wait.
-    near: RangeFilter,
+    own_class: RangeFilter,
     /// Not while the pool holds just its initial size, which is used up first.
     grows_freely: bool,
     /// Whether the request must keep off the large class's handles for as long as there is another way.
     would_pin: bool,
 }
 
-impl<'a> Search<'a> {
+impl<'a> Steps<'a> {
     const FOR_PAGES: [fn(&mut Self) -> Found; 13] = [
         Self::refill,
         Self::update_demand,
@@ -84,50 +84,50 @@ impl<'a> Search<'a> {
     ];
 
     /// `None` means out of memory.
-    pub fn run(state: &'a mut State, order: Order, progress: Progress) -> Found {
+    pub fn run(state: &'a mut State, job: Job, progress: Progress) -> Found {
         let steps: &[_] = if state.backing.upstream().is_some() { &Self::FOR_CHUNKS } else { &Self::FOR_PAGES };
-        let near = RangeFilter::new(order.owner, order.request.class, order.request.class.min_useful_len());
-        let mut search = Self { state, order, progress, near, grows_freely: false, would_pin: false };
+        let own_class = RangeFilter::new(job.owner, job.request.class, job.request.class.min_useful_len());
+        let mut search = Self { state, job, progress, own_class, grows_freely: false, would_pin: false };
         steps.iter().find_map(|step| step(&mut search).transpose()).transpose()
     }
 
     /// Memory that is in no arena, or that has come free since the pool last looked.
     fn refill(&mut self) -> Found {
-        let near = self.near;
-        if !quota::reserve(self.state, self.order.owner, self.order.request.size) {
+        let own_class = self.own_class;
+        if !quota::reserve(self.state, self.job.owner, self.job.request.size) {
             return Err(Stop::OverLimit);
         }
-        attempt!(self.placer().refill(near));
-        pending::process(self.state);
-        self.placer().coalesce(near)
+        attempt!(self.placer().refill(own_class));
+        drain::process(self.state);
+        self.placer().coalesce(own_class)
     }
 
     fn update_demand(&mut self) -> Found {
         let State { demand, streams, backing, config, .. } = self.state;
-        let wanted = demand.census(streams, backing) + self.order.request.size;
-        self.order.demand = demand.bytes().max(wanted);
+        let wanted = demand.census(streams, backing) + self.job.request.size;
+        self.job.demand = demand.bytes().max(wanted);
         self.grows_freely = backing.held() == 0 || backing.held() > backing.floor();
         // The pool has one budget of short blocks. An arena gets what the others have left, and never nothing.
-        let limits = backing.class_limits(&self.order.config, self.order.demand);
+        let limits = backing.class_limits(&self.job.config, self.job.demand);
         let others: u64 = streams
             .each()
-            .filter(|arena| arena.owner() != self.order.owner)
+            .filter(|arena| arena.owner() != self.job.owner)
             .map(|mut arena| arena.heap().short_blocks())
             .sum();
         let short_blocks = limits.short_blocks.saturating_sub(others).max(limits.short_blocks / 8);
-        streams.arenas().lock(self.order.owner.slot()).heap().set_limits(ClassLimits { short_blocks, ..limits });
-        self.would_pin = self.order.request.class == Class::Small && limits.short > limits.small && self.grows_freely;
+        streams.arenas().lock(self.job.owner.slot()).heap().set_limits(ClassLimits { short_blocks, ..limits });
+        self.would_pin = self.job.request.class == Class::Small && limits.short > limits.small && self.grows_freely;
         if wanted > config.hard_limit { Err(Stop::OverLimit) } else { Ok(None) }
     }
 
     /// Other streams' memory whose fence has passed. A stream that has spent its steal budget grows first.
     fn steal(&mut self) -> Found {
-        let (near, Order { request, owner, demand, .. }) = (self.near, self.order);
+        let (own_class, Job { request, owner, demand, .. }) = (self.own_class, self.job);
         if self.state.streams.slots().len() > FEW_STREAMS && self.grows_freely {
             attempt!(self.grow(self.no_wait_limit().min(demand + demand / MANY_STREAMS_DIVISOR)));
         }
         let State { streams, free_list, backing, .. } = &*self.state;
-        let (victims, span) = steal::victims(streams, free_list, backing, near, request);
+        let (victims, span) = steal::victims(streams, free_list, backing, own_class, request);
         if victims.is_empty() {
             return Ok(None);
         }
@@ -135,14 +135,14 @@ impl<'a> Search<'a> {
         if !streams.arenas().lock(owner.slot()).try_spend_steal_budget(cost) {
             attempt!(self.grow_to_no_wait_limit());
         }
-        self.flush(victims, &[request.class], near.min, |_, range| range.overlap(span).is_some());
-        self.placer().coalesce(near)
+        self.flush(victims, &[request.class], own_class.min, |_, range| range.overlap(span).is_some());
+        self.placer().coalesce(own_class)
     }
 
     /// The other size class's memory, if the pool holds much and much of that is idle. A small block takes back only the
     /// pages that the large class has borrowed. If there are none, large handles go, and new pages take their place.
     fn use_other_class(&mut self) -> Found {
-        let Order { request, owner, config, demand, .. } = self.order;
+        let Job { request, owner, config, demand, .. } = self.job;
         let State { streams, free_list, backing, .. } = &*self.state;
         let (held, small_bytes) = (backing.held(), backing.totals().small_bytes);
         if self.grows_freely && held + request.len <= config.separate_classes_limit(demand) {
@@ -160,14 +160,14 @@ impl<'a> Search<'a> {
             return Ok(None);
         }
         self.flush(slots, &[other], FRAGMENT_BYTES, |_, _| true);
-        let mixed = RangeFilter { class: None, ..self.near };
-        attempt!(self.placer().coalesce(mixed));
+        let both_classes = RangeFilter { class: None, ..self.own_class };
+        attempt!(self.placer().coalesce(both_classes));
         let may_remap = self.state.backing.upstream().is_none() && self.target_footprint(1).is_some();
-        Ok(may_remap.then(|| self.placer().remap(RangeFilter { min: FRAGMENT_BYTES, ..mixed }).ok()?).flatten())
+        Ok(may_remap.then(|| self.placer().remap(RangeFilter { min: FRAGMENT_BYTES, ..both_classes }).ok()?).flatten())
     }
 
     /// Growth up to the target footprint, and past that an alias of memory that needs no wait. The alias only saves memory,
-    /// so if it fails a later step may not, or will report the cause.
+    /// so its errors are ignored: a later step succeeds or reports the cause.
     fn grow_to_target_or_remap(&mut self) -> Found {
         let Some(target) = self.grows_freely.then(|| self.target_footprint(1)).flatten() else { return Ok(None) };
         attempt!(self.grow(target));
@@ -175,8 +175,8 @@ impl<'a> Search<'a> {
     }
 
     fn remap_without_waiting(&mut self) -> Found {
-        let (scattered, limit) = (RangeFilter { min: FRAGMENT_BYTES, ..self.near }, self.no_wait_limit());
-        let Order { request, owner, config, .. } = self.order;
+        let (scattered, limit) = (RangeFilter { min: FRAGMENT_BYTES, ..self.own_class }, self.no_wait_limit());
+        let Job { request, owner, config, .. } = self.job;
         attempt!(self.placer().remap(scattered));
         self.flush(steal::candidates(&self.state.streams, owner, request), &[request.class], FRAGMENT_BYTES, |_, _| {
             true
@@ -189,7 +189,7 @@ impl<'a> Search<'a> {
     }
 
     fn wait_briefly(&mut self) -> Found {
-        self.stop_for_brief_wait(self.near, false)
+        self.stop_for_brief_wait(self.own_class, false)
     }
 
     /// While the device has work queued it does not wait for a mapping, so aliases have a larger budget.
@@ -198,8 +198,8 @@ impl<'a> Search<'a> {
         if !is_busy || self.target_footprint(BUSY_REMAP_FACTOR).is_none() {
             return Ok(None);
         }
-        let (scattered, Order { config, demand, .. }) = (RangeFilter { min: FRAGMENT_BYTES, ..self.near }, self.order);
-        if let Ok(Some(block)) = self.remap_own_class(self.near) {
+        let (scattered, Job { config, demand, .. }) = (RangeFilter { min: FRAGMENT_BYTES, ..self.own_class }, self.job);
+        if let Ok(Some(block)) = self.remap_own_class(self.own_class) {
             return Ok(Some(block));
         }
         self.stop_for_brief_wait(scattered, true)?;
@@ -207,7 +207,7 @@ impl<'a> Search<'a> {
     }
 
     fn grow_to_growth_limit(&mut self) -> Found {
-        self.grow(self.order.config.growth_limit(self.order.demand))
+        self.grow(self.job.config.growth_limit(self.job.demand))
     }
 
     /// Where the pool cannot grow, a small block first has wholly free large handles make room for its pages.
@@ -226,30 +226,30 @@ impl<'a> Search<'a> {
         if self.room() == 0 {
             return Ok(None);
         }
-        attempt!(self.remap_all(self.near));
-        if self.state.free_list.pending_batches() > 0 { self.take_headroom(self.near) } else { Ok(None) }
+        attempt!(self.remap_all(self.own_class));
+        if self.state.free_list.pending_batches() > 0 { self.take_headroom(self.own_class) } else { Ok(None) }
     }
 
     /// The pool cannot grow, so the request waits for as long as it takes.
     fn wait_for_oldest(&mut self) -> Found {
-        self.oldest_first(self.near.with_waits(), false)
+        self.oldest_first(self.own_class.with_waits(), false)
     }
 
     fn wait_and_remap_fragments(&mut self) -> Found {
-        attempt!(self.remap_all(self.near.with_waits()));
-        self.take_headroom(self.near.with_waits())
+        attempt!(self.remap_all(self.own_class.with_waits()));
+        self.take_headroom(self.own_class.with_waits())
     }
 
     fn exchange_chunks(&mut self) -> Found {
-        if self.room() == 0 || self.progress.refused { Ok(None) } else { self.exchange(self.near) }
+        if self.room() == 0 || self.progress.refused { Ok(None) } else { self.exchange(self.own_class) }
     }
 
     fn wait_and_exchange_chunks(&mut self) -> Found {
-        self.exchange(self.near.with_waits())
+        self.exchange(self.own_class.with_waits())
     }
 
     fn exchange(&mut self, filter: RangeFilter) -> Found {
-        let (all, owner) = (RangeFilter { class: None, min: MIN_ALIGN, ..filter }, self.order.owner);
+        let (all, owner) = (RangeFilter { class: None, min: MIN_ALIGN, ..filter }, self.job.owner);
         self.flush_all(&Class::ALL, MIN_ALIGN);
         attempt!(self.oldest_first(all, false));
         self.stop_for_brief_wait(all, false)?;
@@ -260,14 +260,14 @@ impl<'a> Search<'a> {
         if may_wait && !is_capturing && !transfer::free_segments(streams, free_list, backing, 0).is_empty() {
             return Err(Stop::ReleaseChunks);
         }
-        self.grow(self.order.config.hard_limit)
+        self.grow(self.job.config.hard_limit)
     }
 
     /// Remaps free pages: of the request's class, then of both, then with every fragment.
     fn remap_all(&mut self, filter: RangeFilter) -> Found {
         attempt!(self.remap_own_class(filter));
         for min in [FRAGMENT_BYTES, MIN_ALIGN] {
-            let (all, config) = (RangeFilter { class: None, min, ..filter }, self.order.config);
+            let (all, config) = (RangeFilter { class: None, min, ..filter }, self.job.config);
             self.flush_all(&Class::ALL, min);
             attempt!(self.oldest_first(all, true));
             self.stop_for_brief_wait(all, true)?;
@@ -277,12 +277,12 @@ impl<'a> Search<'a> {
     }
 
     fn remap_own_class(&mut self, filter: RangeFilter) -> Found {
-        self.flush_all(&[self.order.request.class], FRAGMENT_BYTES);
+        self.flush_all(&[self.job.request.class], FRAGMENT_BYTES);
         self.oldest_first(RangeFilter { min: FRAGMENT_BYTES, ..filter }, true)
     }
 
     fn take_headroom(&mut self, filter: RangeFilter) -> Found {
-        let limit = self.order.config.hard_limit;
+        let limit = self.job.config.hard_limit;
         self.placer().grow_and_remap(RangeFilter { class: None, min: MIN_ALIGN, ..filter }, limit, 0)
     }
 
@@ -295,7 +295,7 @@ impl<'a> Search<'a> {
 
     /// Asks for a brief wait, if that would serve the request where the pool would otherwise grow.
     fn stop_for_brief_wait(&mut self, filter: RangeFilter, remapping: bool) -> Found {
-        let (Order { request, owner, config, demand, .. }, room) = (self.order, self.room());
+        let (Job { request, owner, config, demand, .. }, room) = (self.job, self.room());
         let State { free_list, backing, .. } = self.state;
         if filter.waits > 0 || room < request.len || free_list.pending_batches() == 0 {
             return Ok(None);
@@ -318,9 +318,9 @@ impl<'a> Search<'a> {
 
     /// Serves the request from new memory, if held memory stays within `ceiling`.
     fn grow(&mut self, ceiling: u64) -> Found {
-        let (near, backing, Order { request, owner, config, .. }) = (self.near, &self.state.backing, self.order);
+        let (own_class, backing, Job { request, owner, config, .. }) = (self.own_class, &self.state.backing, self.job);
         if backing.upstream().is_none() {
-            return self.placer().grow(near, ceiling);
+            return self.placer().grow(own_class, ceiling);
         }
         let (min_len, best) = config.chunk_lens(request, backing.held());
         let len = best.min(backing.room_under(ceiling) / min_len * min_len);
@@ -332,12 +332,12 @@ impl<'a> Search<'a> {
     /// Serves a small block from pages of its own class, wherever `slots` have them among `classes`.
     fn take_back_pages(&mut self, slots: Vec<usize>, classes: &[Class]) -> Found {
         self.flush(slots, classes, FRAGMENT_BYTES, |backing, range| backing.class_of(range) == Class::Small);
-        let pages = RangeFilter { class: None, may_pin: false, ..self.near };
+        let pages = RangeFilter { class: None, may_pin: false, ..self.own_class };
         self.placer().coalesce(pages)
     }
 
     fn stop_to_release_large(&self, timeout: Option<Duration>) -> Found {
-        let bytes = self.order.request.len.max(self.state.backing.totals().small_bytes / EXCHANGE_DIVISOR);
+        let bytes = self.job.request.len.max(self.state.backing.totals().small_bytes / EXCHANGE_DIVISOR);
         if self.progress.exchanged { Ok(None) } else { Err(Stop::ReleaseLarge(bytes, timeout)) }
     }
 
@@ -349,10 +349,10 @@ impl<'a> Search<'a> {
         self.state.streams.slots().iter().copied().collect()
     }
 
-    /// Moves the free ranges of `classes` in `slots` to the central free list, but for the heap that the request is for.
+    /// Moves the free ranges of `classes` in `slots` to the central free list, except the heap that the request is for.
     fn flush(&mut self, slots: Vec<usize>, classes: &[Class], min: u64, wanted: impl Fn(&Backing, Range) -> bool) {
-        let (own, State { streams, free_list, backing, .. }) = (self.order.owner.slot(), &mut *self.state);
-        let others: Vec<_> = classes.iter().copied().filter(|&class| class != self.order.request.class).collect();
+        let (own, State { streams, free_list, backing, .. }) = (self.job.owner.slot(), &mut *self.state);
+        let others: Vec<_> = classes.iter().copied().filter(|&class| class != self.job.request.class).collect();
         for &slot in &slots {
             let mut arena = streams.arenas().lock(slot);
             let took =
@@ -375,21 +375,21 @@ impl<'a> Search<'a> {
 
     /// The target footprint, if this request has one and less than `factor` times the remap budget is spent.
     fn target_footprint(&mut self, factor: u64) -> Option<u64> {
-        let (Order { request, config, demand, .. }, streams) = (self.order, self.state.streams.slots().len());
+        let (Job { request, config, demand, .. }, streams) = (self.job, self.state.streams.slots().len());
         config
             .target_footprint(request, demand, streams)
             .filter(|_| self.state.demand.may_remap(demand, streams, factor))
     }
 
     fn no_wait_limit(&self) -> u64 {
-        self.order.config.no_wait_limit(self.order.demand, self.state.streams.slots().len())
+        self.job.config.no_wait_limit(self.job.demand, self.state.streams.slots().len())
     }
 
     fn room(&self) -> u64 {
-        self.state.backing.room_under(self.order.config.hard_limit)
+        self.state.backing.room_under(self.job.config.hard_limit)
     }
 
     fn placer(&mut self) -> Placer<'_> {
-        Placer::new(self.state, self.order)
+        Placer::new(self.state, self.job)
     }
 }

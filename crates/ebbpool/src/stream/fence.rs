@@ -66,7 +66,7 @@ impl Fence {
         !self.has_event() && !self.belongs_to_client() && self.0.event.pool().is_capturing()
     }
 
-    /// With no event, such a one is a global fence.
+    /// A client's fence with no event is a global fence that is not yet recorded.
     pub fn belongs_to_client(&self) -> bool {
         self.0.owner.client() != ClientId::NONE
     }

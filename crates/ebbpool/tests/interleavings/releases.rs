@@ -8,7 +8,7 @@ use shuttle::thread;
 use crate::world::{PAGE, World, below, explore, together};
 
 /// One thread needs an alias, another frees the pages between its pieces and takes them again, and a third does `beside`.
-fn stitch(world: &World, pool: &Pool, beside: &(dyn Fn() + Sync)) -> u64 {
+fn remap(world: &World, pool: &Pool, beside: &(dyn Fn() + Sync)) -> u64 {
     let (a, b) = (world.stream(), world.stream());
     let between = world.scatter(pool, &b);
     thread::scope(|scope| {
@@ -28,7 +28,7 @@ fn trims_run_beside_allocations_and_an_alias() {
     explore(|world| {
         let pool = world.within(4).build().unwrap();
         let trim = || _ = if below(2) == 0 { pool.trim(0) } else { pool.try_trim(0) }.unwrap();
-        MOVED.fetch_add(stitch(world, &pool, &|| (0..2).for_each(|_| trim())), Relaxed);
+        MOVED.fetch_add(remap(world, &pool, &|| (0..2).for_each(|_| trim())), Relaxed);
         world.audit(&pool);
     });
     assert!(MOVED.load(Relaxed) > 0);
@@ -39,7 +39,7 @@ fn the_release_thread_runs_beside_allocations_and_an_alias() {
     static MOVED: AtomicU64 = AtomicU64::new(0);
     explore(|world| {
         let pool = world.releasing_within(4).build().unwrap();
-        MOVED.fetch_add(stitch(world, &pool, &|| pool.check()), Relaxed);
+        MOVED.fetch_add(remap(world, &pool, &|| pool.check()), Relaxed);
         world.await_release();
         world.audit(&pool);
     });

@@ -46,18 +46,18 @@ fn the_report_counts_the_copied_and_the_released_pages(rig: &Rig) {
 }
 
 fn a_block_in_an_alias_keeps_its_address_and_contents(rig: &Rig) {
-    // The slack makes it stitch, and is wide enough for handles of several pages.
+    // The slack makes it remap, and is wide enough for handles of several pages.
     let (pool, stream) = (rig.builder().slack(0.1).release(Release::Never).build().unwrap(), rig.stream());
     pool.free(pool.allocate(1536 * MIB, &stream).unwrap(), &stream).unwrap();
     let [freed, mut others] = rig.stripes(&pool, 10, 149 * MIB, &stream);
     rig.free_all(&pool, freed, &stream);
-    let stitched = rig.filled(&pool, 501 * MIB, &stream);
+    let aliased = rig.filled(&pool, 501 * MIB, &stream);
     assert!(pool.stats().pages_moved > 0);
     let neighbour = others.swap_remove(2);
     rig.free_all(&pool, others, &stream);
     let report = compact(&pool).unwrap();
     assert!(report.copied_bytes > 0 && report.held_bytes == pool.touched_bytes(), "{report:?}");
-    let kept = [stitched, neighbour, rig.filled(&pool, 700 * MIB, &stream)];
+    let kept = [aliased, neighbour, rig.filled(&pool, 700 * MIB, &stream)];
     assert!(rig.all_intact(&kept, &stream));
     rig.free_all(&pool, kept, &stream);
     assert!(rig.is_intact(&rig.filled(&pool, 1400 * MIB, &stream), &stream));

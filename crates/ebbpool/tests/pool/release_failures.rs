@@ -28,7 +28,7 @@ fn chunked(rig: &Rig, stream: &Stream) -> (Pool, Vec<Filled>) {
 }
 
 /// A live block in an alias of partly used handles, which also shows some that are wholly free.
-fn stitched(rig: &Rig, stream: &Stream) -> (Pool, Vec<Filled>) {
+fn aliased(rig: &Rig, stream: &Stream) -> (Pool, Vec<Filled>) {
     let pool = rig.builder().slack(0.3).build().unwrap();
     pool.free(pool.allocate(256 * MIB, stream).unwrap(), stream).unwrap();
     let [freed, others] = rig.stripes(&pool, 6, 41 * MIB, stream);
@@ -73,14 +73,14 @@ fn loses_nothing(setup: Setup, operation: Operation, goal: fn(&Pool) -> u64, exp
 fn a_trim_that_fails_loses_nothing() {
     let trim: Operation = |pool, _, _| pool.trim(0).map(drop);
     loses_nothing(sparse, trim, |_| 64 * MIB, &[Call::Synchronize, Call::Unmap, Call::Release]);
-    loses_nothing(stitched, trim, |_| 72 * MIB, &[Call::Unmap, Call::Release]);
+    loses_nothing(aliased, trim, |_| 72 * MIB, &[Call::Unmap, Call::Release]);
     loses_nothing(chunked, trim, |_| 64 * MIB, &[Call::Free]);
 }
 
 #[test]
 fn a_compaction_that_fails_loses_nothing() {
     let expected = [Call::Create, Call::Map, Call::Grant, Call::Submit, Call::Unmap, Call::Release];
-    for setup in [sparse as Setup, stitched] {
+    for setup in [sparse as Setup, aliased] {
         loses_nothing(setup, |pool, _, _| compact(pool).map(drop), Pool::touched_bytes, &expected);
     }
 }
@@ -120,7 +120,7 @@ fn a_relocation_that_fails_loses_nothing() {
     };
     let tight = |pool: &Pool| pool.stats().live_bytes + 2 * MIB;
     loses_nothing(sparse, pass, tight, &[Call::Create, Call::Submit, Call::Synchronize, Call::Release]);
-    loses_nothing(stitched, pass, tight, &[Call::Create, Call::Submit, Call::Unmap]);
+    loses_nothing(aliased, pass, tight, &[Call::Create, Call::Submit, Call::Unmap]);
     loses_nothing(chunked, pass, tight, &[Call::Allocate, Call::Submit, Call::Free]);
 }
 
@@ -201,7 +201,7 @@ fn what_a_failed_relocation_has_emptied_goes_back_by_itself() {
 
 #[test]
 fn an_automatic_release_loses_nothing_whichever_call_fails() {
-    let setups = [(sparse as Setup, 64, Call::Release), (stitched, 72, Call::Unmap), (chunked, 64, Call::Free)];
+    let setups = [(sparse as Setup, 64, Call::Release), (aliased, 72, Call::Unmap), (chunked, 64, Call::Free)];
     for ((count, outcome), (setup, goal, expected)) in
         WAYS_TO_FAIL.into_iter().flat_map(|way| setups.map(|one| (way, one)))
     {

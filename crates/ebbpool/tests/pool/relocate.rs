@@ -106,11 +106,11 @@ fn a_block_in_an_alias_can_move(rig: &Rig) {
     let (pool, stream) = (rig.pool_within(64 * MIB), rig.stream());
     let [freed, others] = rig.stripes(&pool, 21, 3 * MIB, &stream);
     rig.free_all(&pool, freed, &stream);
-    let mut stitched = [rig.filled(&pool, 5 * MIB + 512 * KIB, &stream), rig.filled(&pool, 5 * MIB, &stream)];
+    let mut aliased = [rig.filled(&pool, 5 * MIB + 512 * KIB, &stream), rig.filled(&pool, 5 * MIB, &stream)];
     assert!(pool.stats().pages_moved > 0);
     rig.free_all(&pool, others, &stream);
-    assert!(!pack(&pool, &mut stitched, u64::MAX, &stream).is_empty());
-    assert!(rig.all_intact(&stitched, &stream));
+    assert!(!pack(&pool, &mut aliased, u64::MAX, &stream).is_empty());
+    assert!(rig.all_intact(&aliased, &stream));
     assert!(rig.is_intact(&rig.filled(&pool, 50 * MIB, &stream), &stream));
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use ebbpool::adaptor::Prefetch;
 use ebbpool::sim::{Call, Outcome, Sim, Usage, Violation};
 use ebbpool::source::{Async, Callbacks, Cuda, Managed, Pinned, System};
-use ebbpool::{After, Backend, Block, Buffer, Device, Error, OutOfMemory, Resource, Stream, Trimmed};
+use ebbpool::{After, Backend, Block, Buffer, Device, Error, OutOfMemory, Pool, Resource, Stream, Trimmed};
 
 use crate::rig::faults::with_failure;
 use crate::rig::{Kind, Rig, out_of_memory, span};
@@ -469,6 +469,24 @@ fn sharing_opens_present_and_future_blocks_to_a_peer() {
     source.share_with(&peer.device()).unwrap();
     assert!(sim.can_access(&peer, before) && sim.can_access(&peer, allocate()) && !sim.can_access(&bystander, before));
     assert!(matches!(source.share_with(&Sim::new(GIB).device()), Err(Error::Unavailable(_))));
+}
+
+/// The interposer does this when it hears of peer access.
+#[test]
+fn a_pool_can_be_shared_from_inside_the_call_that_enables_peer_access() {
+    let sim = Sim::without_pages(GIB);
+    let (peer, pool) = (sim.new_peer(GIB), Pool::new(&sim.device()).unwrap());
+    let (inner, device, entered) = (pool.clone(), peer.device(), AtomicBool::new(false));
+    sim.intercept(move |call| {
+        if call == Call::EnablePeer && !entered.swap(true, Relaxed) {
+            inner.share_with(&device).unwrap();
+        }
+        Outcome::Proceed
+    });
+    pool.share_with(&peer.device()).unwrap();
+    sim.intercept(|_| Outcome::Proceed);
+    let stream = Stream::new(&sim.device()).unwrap();
+    assert!(sim.can_access(&peer, pool.allocate(KIB, &stream).unwrap().address()));
 }
 
 #[test]

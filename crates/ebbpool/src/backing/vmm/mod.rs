@@ -47,7 +47,7 @@ struct Entry {
 }
 
 /// A driver call that must be made in order. It is queued only once its memory is out of use, or behind a `Synchronize`.
-enum PendingOp {
+enum QueuedCall {
     /// Unmaps addresses, which are then vacant.
     Unmap(Range),
     /// Comes after the handle's unmappings.
@@ -84,7 +84,7 @@ pub(crate) struct Vmm {
     /// For each mapping in an alias, by its address: the handle's primary address, and the alias.
     alias_mappings: BTreeMap<u64, (u64, AliasId)>,
     aliases_made: u64,
-    pending: VecDeque<PendingOp>,
+    queued: VecDeque<QueuedCall>,
     held: u64,
 }
 
@@ -92,8 +92,8 @@ impl Vmm {
     /// For a pool that will hold at most `most` bytes.
     pub fn new(driver: Arc<CountedDriver>, most: u64, shareable: bool) -> Self {
         let zones = [most.min(SMALL_REGION), 2 * most, 2 * most].map(Addresses::new);
-        let (peers, handles, alias_mappings, pending) = Default::default();
-        Self { driver, shareable, peers, zones, handles, alias_mappings, aliases_made: 0, pending, held: 0 }
+        let (peers, handles, alias_mappings, queued) = Default::default();
+        Self { driver, shareable, peers, zones, handles, alias_mappings, aliases_made: 0, queued, held: 0 }
     }
 
     pub fn held(&self) -> u64 {
@@ -144,9 +144,9 @@ impl Vmm {
         }
         let mapped: Vec<_> = created[..mapped].iter().map(|(at, handle)| Range::new(*at, handle.len())).collect();
         range::parts_outside(range, &mapped).for_each(|unused| self.vacate(unused));
-        self.pending.extend(mapped.into_iter().map(PendingOp::Unmap));
-        self.pending.extend(created.into_iter().map(|(_, handle)| PendingOp::Release(handle)));
-        let _ = self.retry_pending();
+        self.queued.extend(mapped.into_iter().map(QueuedCall::Unmap));
+        self.queued.extend(created.into_iter().map(|(_, handle)| QueuedCall::Release(handle)));
+        let _ = self.retry_queued();
     }
 
     /// Takes the handle at `primary` out of service, and adds the aliases that show it to `broken`. No operation may be
@@ -163,11 +163,11 @@ impl Vmm {
         let released = done > mappings.len();
         mappings.drain(..done.min(mappings.len())).for_each(|range| self.vacate(range));
         let primary = mappings.pop();
-        self.pending.extend(mappings.into_iter().map(PendingOp::Unmap));
+        self.queued.extend(mappings.into_iter().map(QueuedCall::Unmap));
         match primary {
             Some(primary) => self.insert(primary.at, handle),
             None if released => self.held -= handle.len(),
-            None => self.pending.push_back(PendingOp::Release(handle)),
+            None => self.queued.push_back(QueuedCall::Release(handle)),
         }
         primary.is_none()
     }
@@ -208,9 +208,9 @@ impl Vmm {
             self.alias_mappings.remove(&at);
             let entry = self.handles.get_mut(&primary).expect("an alias maps only handles in service");
             entry.aliased_at.retain(|&other| other != at);
-            self.pending.push_back(PendingOp::Unmap(Range::new(at, entry.handle.len())));
+            self.queued.push_back(QueuedCall::Unmap(Range::new(at, entry.handle.len())));
         }
-        let _ = self.retry_pending();
+        let _ = self.retry_queued();
     }
 
     /// Gives each of `kept`, which are whole pages of the handle at `primary`, a handle of its own at the same addresses,
@@ -222,7 +222,7 @@ impl Vmm {
     /// No work may use the handle's memory meanwhile, and none may ever use the pages that are not kept. `stream` must
     /// outlive this.
     pub unsafe fn split(&mut self, primary: Range, kept: &[Range], stream: RawStream) -> Result<Vec<AliasId>> {
-        self.retry_pending()?;
+        self.retry_queued()?;
         let mut parts = Vec::new();
         // SAFETY: the caller's contract.
         let done =
@@ -230,7 +230,7 @@ impl Vmm {
         if let Err(error) = done {
             parts.iter().for_each(|part| self.discard(part.scratch));
             // Twice, as live memory may be unmapped.
-            let _ = self.retry_pending();
+            let _ = self.retry_queued();
             return self.repair().and(Err(error));
         }
         let (old, aliases) = self.remove(primary.at);
@@ -240,12 +240,12 @@ impl Vmm {
         }
         for part in parts {
             let ((handle, _), new) = (self.remove(part.scratch.at), part.from(primary.at));
-            self.pending.push_back(PendingOp::Unmap(part.scratch));
+            self.queued.push_back(QueuedCall::Unmap(part.scratch));
             self.insert(new.at, handle);
             aliases.iter().for_each(|&(at, id)| self.add_alias_mapping(part.from(at).at, new.at, id));
         }
-        self.pending.push_back(PendingOp::Release(old));
-        let _ = self.retry_pending();
+        self.queued.push_back(QueuedCall::Release(old));
+        let _ = self.retry_queued();
         Ok(aliases.into_iter().map(|(_, id)| id).collect())
     }
 
@@ -258,7 +258,7 @@ impl Vmm {
         // SAFETY: both ranges are mapped, and no other work uses them.
         (parts.iter().try_for_each(|part| unsafe { self.driver.memory_call().submit(copy(part), stream) }))
             .and_then(|()| self.driver.fence_call().synchronize(Await::Stream(stream)))
-            .inspect_err(|_| self.pending.push_back(PendingOp::Synchronize(stream)))
+            .inspect_err(|_| self.queued.push_back(QueuedCall::Synchronize(stream)))
     }
 
     fn add_handle(&mut self, zone: Zone, len: u64) -> Result<Range> {
@@ -276,41 +276,41 @@ impl Vmm {
             let old = Range::new(base, primary.len());
             // SAFETY: it is one of our mappings, and no work uses it.
             unsafe { self.driver.memory_call().unmap(old) }?;
-            undo.extend([PendingOp::Grant(old), PendingOp::Restore(base, primary.at)]);
+            undo.extend([QueuedCall::Grant(old), QueuedCall::Restore(base, primary.at)]);
             parts.iter().try_for_each(|part| {
                 let new = part.from(base);
                 // SAFETY: these addresses were unmapped just now.
                 unsafe { self.driver.memory_call().map(new.at, &self.handles[&part.scratch.at].handle) }?;
-                undo.push(PendingOp::Withdraw(new));
+                undo.push(QueuedCall::Withdraw(new));
                 self.grant(new)
             })
         });
-        swapped.inspect_err(|_| self.pending.extend(undo.into_iter().rev()))
+        swapped.inspect_err(|_| self.queued.extend(undo.into_iter().rev()))
     }
 
     /// Works through the pending operations, and stops at the first that fails.
-    pub fn retry_pending(&mut self) -> Result<()> {
-        while let Some(op) = self.pending.pop_front() {
+    pub fn retry_queued(&mut self) -> Result<()> {
+        while let Some(op) = self.queued.pop_front() {
             // SAFETY: the memory is out of use, and the order keeps a handle from being released while it is mapped, and
             // addresses from being mapped twice.
             let done = unsafe {
                 match &op {
-                    PendingOp::Unmap(range) | PendingOp::Withdraw(range) => self.driver.memory_call().unmap(*range),
-                    PendingOp::Release(handle) => self.driver.memory_call().release(handle),
-                    PendingOp::Restore(at, primary) => {
+                    QueuedCall::Unmap(range) | QueuedCall::Withdraw(range) => self.driver.memory_call().unmap(*range),
+                    QueuedCall::Release(handle) => self.driver.memory_call().release(handle),
+                    QueuedCall::Restore(at, primary) => {
                         self.driver.memory_call().map(*at, &self.handles[primary].handle)
                     }
-                    PendingOp::Grant(range) => self.grant(*range),
-                    PendingOp::Synchronize(stream) => self.driver.fence_call().synchronize(Await::Stream(*stream)),
+                    QueuedCall::Grant(range) => self.grant(*range),
+                    QueuedCall::Synchronize(stream) => self.driver.fence_call().synchronize(Await::Stream(*stream)),
                 }
             };
             if let Err(cause) = done {
-                self.pending.push_front(op);
+                self.queued.push_front(op);
                 return Err(if self.needs_repair() { damaged(&cause) } else { cause });
             }
             match op {
-                PendingOp::Unmap(range) => self.vacate(range),
-                PendingOp::Release(handle) => self.held -= handle.len(),
+                QueuedCall::Unmap(range) => self.vacate(range),
+                QueuedCall::Release(handle) => self.held -= handle.len(),
                 _ => {}
             }
         }
@@ -319,19 +319,19 @@ impl Vmm {
 
     /// Tries again to map what a failed split left unmapped. Until then, nothing else may change.
     pub fn repair(&mut self) -> Result<()> {
-        match self.needs_repair().then(|| self.retry_pending()) {
+        match self.needs_repair().then(|| self.retry_queued()) {
             Some(failed) if self.needs_repair() => failed,
             _ => Ok(()),
         }
     }
 
     fn needs_repair(&self) -> bool {
-        self.pending.iter().any(|op| matches!(op, PendingOp::Grant(_)))
+        self.queued.iter().any(|op| matches!(op, QueuedCall::Grant(_)))
     }
 
     /// The held bytes whose release is pending, and which so back no address.
     pub fn unreleased(&self) -> u64 {
-        self.pending.iter().map(|op| if let PendingOp::Release(handle) = op { handle.len() } else { 0 }).sum()
+        self.queued.iter().map(|op| if let QueuedCall::Release(handle) = op { handle.len() } else { 0 }).sum()
     }
 
     /// Lets `peer` use all that is mapped, now and later.
@@ -359,7 +359,7 @@ impl Vmm {
         }
         self.handles_over(Range::ALL).collect::<Vec<_>>().into_iter().for_each(|primary| self.discard(primary));
         for _ in 0..2 {
-            let _ = self.retry_pending();
+            let _ = self.retry_queued();
             self.unreserve();
         }
     }
@@ -391,7 +391,7 @@ impl Vmm {
     /// Queues the operations that give back the handle at `primary`.
     fn discard(&mut self, primary: Range) {
         let DetachedHandle { handle, mappings, .. } = self.begin_release(primary, &mut Vec::new());
-        self.pending.extend(mappings.into_iter().map(PendingOp::Unmap).chain([PendingOp::Release(handle)]));
+        self.queued.extend(mappings.into_iter().map(QueuedCall::Unmap).chain([QueuedCall::Release(handle)]));
     }
 
     fn grant(&self, range: Range) -> Result<()> {

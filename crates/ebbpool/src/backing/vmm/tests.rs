@@ -68,7 +68,7 @@ impl Rig {
     /// Checks that the metadata lists exactly what the device has, and that all of it then goes back.
     fn finish(mut self) {
         self.refuse([]);
-        self.vmm.retry_pending().unwrap();
+        self.vmm.retry_queued().unwrap();
         let (vmm, usage) = (&self.vmm, self.sim.usage());
         let shown = vmm.handles.iter().flat_map(|(&primary, of)| of.aliased_at.iter().map(move |&at| (at, primary)));
         let mut shown: Vec<_> = shown.collect();
@@ -161,7 +161,7 @@ fn a_refused_release_is_not_damage() {
     let primary = rig.grow(1);
     rig.refuse([(Call::Release, 0)]);
     rig.release(primary);
-    assert!(matches!(rig.vmm.retry_pending(), Err(Error::Driver(_))));
+    assert!(matches!(rig.vmm.retry_queued(), Err(Error::Driver(_))));
     assert_eq!((rig.vmm.held(), rig.vmm.unreleased()), (PAGE, PAGE));
     rig.vmm.repair().unwrap();
     rig.finish();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::settings::Settings;
 use super::state::{PoolInner, State, StateGuard};
-use super::{binding, grow, inspect, pending, release, settings};
+use super::{binding, drain, grow, inspect, release, settings};
 use crate::arena::ArenaTable;
 use crate::backing::{Backing, GrowthPlan, Upstream};
 use crate::base::{Range, Result, Worker, enable_bias};
@@ -59,7 +59,7 @@ impl PoolRef {
         &self.open.0
     }
 
-    /// It fails in the child of a fork, where the lock may never open.
+    /// It fails in the child of a fork, where a thread that no longer exists may hold the lock.
     pub fn lock(&self) -> Result<StateGuard<'_>> {
         self.inner().device().process().check().map(|()| self.inner().lock())
     }
@@ -87,9 +87,9 @@ fn close(pool: &PoolInner) -> bool {
     let state = guard.parts();
     state.streams.slots().clone().into_iter().for_each(|slot| binding::unbind(pool, state, slot));
     // A live block may be in use on any stream.
-    let is_idle = state.streams.retired(None).live == 0 && {
+    let is_idle = state.streams.unbound(None).live == 0 && {
         pool.arenas().each().for_each(|mut arena| state.retired.take_from(&mut arena, 0, &state.backing));
-        let fences = pending::fences(state);
+        let fences = drain::fences(state);
         guard.wait_for(&fences).unwrap_or(false)
     };
     // No later call can try again. If both tries fail, memory that may be in use is left to the end of the process.

@@ -11,7 +11,7 @@ pub(super) fn process(State { streams, free_list, graphs, retired, backing, .. }
     graphs.reap(streams, free_list, false);
     free_list.poll();
     retired.unmap_passed(backing);
-    let _ = backing.retry_pending();
+    let _ = backing.retry_queued();
 }
 
 /// As `process`, and then takes in every free range of every stream.
