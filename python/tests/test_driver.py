@@ -98,7 +98,7 @@ QUICK_RELEASE = {"EBBPOOL_RELEASE": "immediate"}
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
-    calls = set(re.findall(r"\bcu[A-Z]\w+", (CORE / "src/backend/cuda/api.rs").read_text()))
+    calls = set(re.findall(r"\bcu[A-Z]\w+", (CORE / "src/driver/cuda/api.rs").read_text()))
     rest = (f"__attribute__((weak)) int {call}(void) {{ return 801; }}\n" for call in calls)
     (folder / "rest.c").write_text("".join(rest))
     # As the real driver is linked.

@@ -22,6 +22,11 @@ pub const SMALL_BYTES: u64 = 2 * MIB;
 pub const PINNABLE_DIVISOR: u64 = 2;
 /// Up to this part above demand, the classes stay apart, as memory that changes class keeps changing back.
 pub const SEPARATE_CLASSES_DIVISOR: u64 = 16;
+/// It may change direction this often at once. After that the classes stay apart up to the no-wait limit, so that work
+/// which repeats stays on the fast path.
+pub const CLASS_REVERSAL_BURST: u64 = 2;
+/// The allocations that earn one more change.
+pub const CLASS_REVERSAL_COST: u64 = 1 << 13;
 /// The small class grows freely up to this part of held memory. Past that, it takes the place of idle large handles.
 pub const SMALL_CLASS_DIVISOR: u64 = 128;
 /// A class uses the other's memory before the pool grows only if this part of held memory is idle there.

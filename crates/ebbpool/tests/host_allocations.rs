@@ -47,7 +47,7 @@ fn warm_operations_allocate_nothing_on_the_host() {
     let mut live = Vec::with_capacity(1000);
     assert_warms_up(|| {
         for i in 0..1000 {
-            let size = 1 + i * 7919 % (3 * MIB);
+            let size = 1 + i * 1_000_003 % (3 * MIB);
             let block =
                 if i % 10 == 0 { pool.allocate_aligned(size, 4096, &stream) } else { pool.allocate(size, &stream) };
             live.push(block.unwrap());

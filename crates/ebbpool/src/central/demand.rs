@@ -2,8 +2,10 @@
 
 use crate::arena::StreamRegistry;
 use crate::backing::Backing;
-use crate::policy::{RemapBudget, TokenBucket};
-use crate::tuning::{GLOBAL_WAIT_BURST, GLOBAL_WAIT_COST, REBALANCE_INTERVAL};
+use crate::policy::{Class, RemapBudget, TokenBucket};
+use crate::tuning::{
+    CLASS_REVERSAL_BURST, CLASS_REVERSAL_COST, GLOBAL_WAIT_BURST, GLOBAL_WAIT_COST, REBALANCE_INTERVAL,
+};
 
 #[derive(Default)]
 pub(crate) struct Demand {
@@ -19,6 +21,9 @@ pub(crate) struct Demand {
     next_rebalance: u64,
     remaps: RemapBudget,
     global_waits: TokenBucket,
+    class_reversals: TokenBucket,
+    /// The size class that last used the other's memory.
+    borrower: Option<Class>,
 }
 
 impl Demand {
@@ -76,6 +81,19 @@ impl Demand {
 
     pub fn count_remap(&mut self) {
         self.remaps.spend(self.allocations);
+    }
+
+    /// Whether `class` may use the other's memory where the pool could grow instead.
+    pub fn may_borrow(&self, class: Class) -> bool {
+        let capacity = CLASS_REVERSAL_BURST * CLASS_REVERSAL_COST;
+        self.borrower != Some(class.other())
+            || self.class_reversals.can_spend(self.allocations, CLASS_REVERSAL_COST, capacity)
+    }
+
+    pub fn count_borrowing(&mut self, class: Class) {
+        if self.may_borrow(class) && self.borrower.replace(class) == Some(class.other()) {
+            self.class_reversals.spend(self.allocations, CLASS_REVERSAL_COST);
+        }
     }
 
     pub fn may_wait_globally(&self) -> bool {

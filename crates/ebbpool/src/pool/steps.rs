@@ -145,7 +145,11 @@ impl<'a> Steps<'a> {
         let Job { request, owner, config, demand, .. } = self.job;
         let State { streams, free_list, backing, .. } = &*self.state;
         let (held, small_bytes) = (backing.held(), backing.totals().small_bytes);
-        if self.grows_freely && held + request.len <= config.separate_classes_limit(demand) {
+        let apart = match self.state.demand.may_borrow(request.class) {
+            true => config.separate_classes_limit(demand),
+            false => self.no_wait_limit(),
+        };
+        if self.grows_freely && held + request.len <= apart {
             return Ok(None);
         }
         let (other, mut slots) = (request.class.other(), steal::candidates(streams, owner, request));
@@ -153,6 +157,9 @@ impl<'a> Steps<'a> {
         let central = free_list.ranges(RangeFilter::new(owner, other, FRAGMENT_BYTES).with_waits()).map(Range::len);
         let idle = slots.iter().map(|&slot| steal::idle_bytes(streams, slot, other)).chain(central).sum();
         let is_much = !self.grows_freely || config.should_use_other_class(request, idle, held, small_bytes);
+        if is_much {
+            self.state.demand.count_borrowing(request.class);
+        }
         if self.would_pin {
             attempt!(self.take_back_pages(slots, &[Class::Large]));
             return if is_much { self.stop_to_release_large(None) } else { Ok(None) };

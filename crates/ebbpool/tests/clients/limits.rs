@@ -1,5 +1,10 @@
 //! A library's own limit and figures.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use ebbpool::Collection;
 use ebbpool::internal::ClientStats;
 
 use crate::rig::{Dice, Rig, out_of_memory};
@@ -12,6 +17,7 @@ cases!(on [sim]:
     what_another_library_caches_or_pins_does_not_count_against_a_limit,
     lowering_a_limit_releases_what_is_idle,
     held_less_live_counts_nobody_elses_live_bytes,
+    a_library_that_needs_no_collector_is_spared_one_that_has_just_found_nothing,
 );
 
 fn a_limit_bounds_what_is_held_and_makes_no_other_library_fail(rig: &Rig) {
@@ -121,4 +127,25 @@ fn aliases_do_not_pile_up_at_a_limit_where_captures_are_not_watched() {
         }
         assert!(mappings.iter().max().unwrap() < &(2 * mappings[..1000].iter().max().unwrap()));
     });
+}
+
+fn a_library_that_needs_no_collector_is_spared_one_that_has_just_found_nothing(rig: &Rig) {
+    let (pool, sim, count) = (rig.pool_within(GIB), rig.simulator().unwrap().clone(), Arc::new(AtomicU64::new(0)));
+    let ([spared], [other], counter) = (library(rig, &pool), library(rig, &pool), count.clone());
+    spared.client.spare_collections();
+    let _kept = spared.filled(rig, 600 * MIB);
+    let collector = move |collection| {
+        if collection == Collection::Full {
+            counter.fetch_add(1, Relaxed);
+            sim.advance(Duration::from_millis(1));
+        }
+    };
+    pool.on_collect(collector).unwrap();
+    let fail = |lane: &crate::Lane| {
+        out_of_memory(lane.allocate(600 * MIB));
+        count.load(Relaxed)
+    };
+    assert_eq!([&spared, &spared, &spared, &other].map(fail), [1, 1, 1, 2]);
+    rig.advance(1.0);
+    assert_eq!([&spared, &spared].map(fail), [3, 3]);
 }

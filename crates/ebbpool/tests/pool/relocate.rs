@@ -198,7 +198,7 @@ fn a_full_device_packs_into_the_holes_that_it_has() {
     for (largest, chunked) in [(MIB, false), (4 * MIB, false), (16 * MIB, false), (4 * MIB, true)] {
         Rig::sim(|rig| {
             let (pool, stream) = (rig.builder().legacy_ipc(chunked).build().unwrap(), rig.stream());
-            pool.free(pool.allocate(GIB, &stream).unwrap(), &stream).unwrap();
+            pool.free(pool.allocate(if chunked { GIB / 4 } else { GIB }, &stream).unwrap(), &stream).unwrap();
             let mut kept = rig.survivors(&pool, GIB, largest, &stream);
             let before = pool.trim(0).unwrap().held_bytes;
             let _crowd = rig.crowd(0);

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use ebbpool::{Block, Stats, Stream};
+use ebbpool::{Block, Pool, Stats, Stream};
 use ebbpool_trace::{Action, ReadOptions, Trace, Workload};
 
 use crate::MIB;
@@ -14,11 +14,17 @@ cases!(on [sim]:
     several_streams_hold_little_and_their_fourth_pass_makes_only_fences,
     a_churn_of_long_blocks_soon_stops_mapping_aliases,
     streams_that_take_turns_with_one_block_soon_stop_taking_it_from_each_other,
+    size_classes_that_take_turns_soon_stop_taking_memory_from_each_other,
+    every_limit_a_little_above_the_peak_serves_pass_after_pass,
 );
 
 /// The statistics after each of `PASSES` of `trace`.
 fn passes<const PASSES: usize>(rig: &Rig, trace: &Trace) -> [Stats; PASSES] {
-    let (pool, streams) = (rig.pool(), Vec::from_iter((0..trace.figures().streams).map(|_| rig.stream())));
+    passes_in(rig, &rig.pool(), trace)
+}
+
+fn passes_in<const PASSES: usize>(rig: &Rig, pool: &Pool, trace: &Trace) -> [Stats; PASSES] {
+    let streams = Vec::from_iter((0..trace.figures().streams).map(|_| rig.stream()));
     let passes = [(); PASSES].map(|()| {
         let mut slots: Vec<Option<(Block, &Stream)>> = (0..trace.slots()).map(|_| None).collect();
         for op in trace.ops() {
@@ -65,7 +71,7 @@ fn a_recorded_trace_holds_little_and_its_third_pass_makes_no_driver_call(rig: &R
         let trace = recorded(name);
         let (passes, peak) = (passes::<4>(rig, &trace), trace.figures().peak_live_bytes);
         assert_eq!(later_calls(&passes[1..]), [(0, 0); 2], "{name}");
-        assert!(passes[3].peak_held_bytes <= peak + peak / 50 + 64 * MIB, "{name}: {:?}", passes[3]);
+        assert!(passes[3].peak_held_bytes <= peak + peak / 20, "{name}: {:?}", passes[3]);
     }
 }
 
@@ -95,5 +101,30 @@ fn streams_that_take_turns_with_one_block_soon_stop_taking_it_from_each_other(ri
             pool.stats().driver_calls
         };
         assert_eq!(turns(), turns(), "{count} streams, {size} bytes");
+    }
+}
+
+fn size_classes_that_take_turns_soon_stop_taking_memory_from_each_other(rig: &Rig) {
+    let (pool, stream) = (rig.pool(), rig.stream());
+    let _weights = pool.allocate(4096 * MIB, &stream).unwrap();
+    let turns = || {
+        for size in [MIB, 20 * MIB].into_iter().cycle().take(8) {
+            let blocks = Vec::from_iter((0..900 * MIB / size).map(|_| pool.allocate(size, &stream).unwrap()));
+            blocks.into_iter().for_each(|block| pool.free(block, &stream).unwrap());
+        }
+        pool.stats().driver_calls
+    };
+    assert_eq!(turns(), turns());
+    assert!(pool.stats().held_bytes >= (4096 + 1800) * MIB, "each class has its own memory");
+}
+
+fn every_limit_a_little_above_the_peak_serves_pass_after_pass(rig: &Rig) {
+    for (name, step) in [("gpt2-train", 3), ("cupy-analytics", 1)] {
+        let trace = recorded(name);
+        let peak = trace.figures().peak_live_bytes;
+        for thousandths in (20..30).step_by(2 * step) {
+            let limit = peak + peak / 1000 * thousandths + 32 * MIB;
+            assert!(passes_in::<3>(rig, &rig.pool_within(limit), &trace)[2].peak_held_bytes <= limit);
+        }
     }
 }

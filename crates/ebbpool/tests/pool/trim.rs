@@ -30,7 +30,7 @@ fn figures(trimmed: Trimmed) -> [u64; 4] {
 
 fn a_trim_stops_at_what_it_is_to_keep(rig: &Rig) {
     let (pool, stream) = (rig.quiet_pool(), rig.stream());
-    rig.free_busy(&pool, pool.allocate(256 * MIB, &stream).unwrap(), &stream);
+    rig.grow(&pool, 8, &stream);
     assert_eq!(figures(pool.trim(u64::MAX).unwrap()), [0, 256 * MIB, 0, 0]);
     assert_eq!(figures(pool.trim(256 * MIB).unwrap()), [0, 256 * MIB, 0, 0]);
     assert_eq!(figures(pool.trim(128 * MIB).unwrap()), [128 * MIB, 128 * MIB, 0, 0]);

@@ -19,9 +19,15 @@ impl Rig {
         kept.into_iter().map(|block| self.fill(block, stream)).collect()
     }
 
-    /// Grows the pool by `count` times 32 MiB at once, so in its largest handles, and leaves 3 MiB live in each 32.
+    /// Grows the pool by `count` handles of 32 MiB, and leaves them free.
+    pub fn grow(&self, pool: &Pool, count: u64, stream: &Stream) {
+        let blocks: Vec<_> = (0..count).map(|_| pool.allocate(32 * MIB, stream).unwrap()).collect();
+        blocks.into_iter().for_each(|block| _ = self.free_busy(pool, block, stream));
+    }
+
+    /// As `grow`, and leaves 3 MiB live in each handle.
     pub fn sparse(&self, pool: &Pool, count: u64, stream: &Stream) -> Vec<Filled> {
-        pool.free(pool.allocate(count * 32 * MIB, stream).unwrap(), stream).unwrap();
+        self.grow(pool, count, stream);
         let pair = |_| (self.filled(pool, 3 * MIB, stream), pool.allocate(29 * MIB, stream).unwrap());
         let (kept, freed): (Vec<_>, Vec<_>) = (0..count).map(pair).unzip();
         freed.into_iter().for_each(|block| _ = self.free_busy(pool, block, stream));
