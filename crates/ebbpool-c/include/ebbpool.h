@@ -30,6 +30,10 @@
 // In `flags`: even the stream that allocated a block gets it again only after all that work, as after `cudaFree`.
 #define EBBPOOL_REUSE_AFTER_DEVICE 1
 
+// In `flags`: the library's own allocator runs no garbage collector. So after a full collection that has freed nothing,
+// its requests fail without another for a while, and a search for the largest size that fits stays quick.
+#define EBBPOOL_SPARE_COLLECTIONS 2
+
 // A memory pool on one device. Any thread may use it. It is reference-counted, and each buffer holds a reference.
 typedef struct ebbpool_pool ebbpool_pool;
 
@@ -163,6 +167,17 @@ typedef void (*ebbpool_capture_listener)(bool begins, void *user);
 // Unless `ebbpool_watch_captures` has been called, that happens only in a trim, or when a request would otherwise fail.
 // The host then waits as `cudaFree` does, which ends no capture.
 typedef uint32_t ebbpool_client;
+
+// A block that the caller keeps track of, which spares the pool a table lookup at each call. It may be moved, and must be
+// freed only once. With `unlisted` at 0, it stands for any pointer of the client.
+typedef struct {
+  // Its address, or NULL if it is empty.
+  void *pointer;
+  // Whether `state` is the only record of it.
+  bool unlisted;
+  // The pool's.
+  uint64_t state[4];
+} ebbpool_block;
 
 // A client's statistics at one moment.
 typedef struct {
@@ -451,6 +466,20 @@ ebbpool_status ebbpool_client_allocate(const ebbpool_pool *pool,
                                        ebbpool_stream stream,
                                        ebbpool_graph_pool graph_pool,
                                        void **out);
+
+// As `ebbpool_client_allocate`, and faster. Free the result with `ebbpool_client_free_block`.
+ebbpool_status ebbpool_client_allocate_block(const ebbpool_pool *pool,
+                                             ebbpool_client client,
+                                             size_t size,
+                                             ebbpool_stream stream,
+                                             ebbpool_graph_pool graph_pool,
+                                             ebbpool_block *out);
+
+// Frees `block` as `ebbpool_client_free` does with no other streams. If that fails, the block is still live.
+ebbpool_status ebbpool_client_free_block(const ebbpool_pool *pool, ebbpool_client client, ebbpool_block *block);
+
+// Enters `block` in the pool's table, so that the client's functions that take a pointer accept it.
+ebbpool_status ebbpool_client_list_block(const ebbpool_pool *pool, ebbpool_block *block);
 
 // As `ebbpool_graph_allocate_at`, for a client.
 ebbpool_status ebbpool_client_allocate_at(const ebbpool_pool *pool,
