@@ -95,9 +95,11 @@ class Ledger {
 
   Block find(void *pointer) {
     std::unique_lock lock(mutex_);
-    if (const auto found = blocks_.find(pointer); found != blocks_.end()) return found->second;
+    const auto found = blocks_.find(pointer);
+    const auto block = found == blocks_.end() ? std::nullopt : std::optional(found->second);
     lock.unlock();
-    TORCH_CHECK(false, pointer, " was not allocated by PyTorch from ebbpool: clone the tensor");
+    TORCH_CHECK(block, pointer, " was not allocated by PyTorch from ebbpool: clone the tensor");
+    return *block;
   }
 
   std::vector<Block> all() {
