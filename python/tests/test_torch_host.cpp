@@ -342,11 +342,12 @@ ebbpool_status __wrap_ebbpool_client_free(const ebbpool_pool *owner, ebbpool_cli
   return has_faulted ? EBBPOOL_DRIVER_ERROR : __real_ebbpool_client_free(owner, client, pointer, streams, count);
 }
 
-ebbpool_status __real_ebbpool_client_free_block(const ebbpool_pool *owner, ebbpool_client client, ebbpool_block *block);
+ebbpool_status __real_ebbpool_client_free_block(const ebbpool_pool *owner, ebbpool_client client, ebbpool_block *block,
+                                                ebbpool_blocking blocking);
 
-ebbpool_status __wrap_ebbpool_client_free_block(const ebbpool_pool *owner, ebbpool_client client,
-                                                ebbpool_block *block) {
-  return has_faulted ? EBBPOOL_DRIVER_ERROR : __real_ebbpool_client_free_block(owner, client, block);
+ebbpool_status __wrap_ebbpool_client_free_block(const ebbpool_pool *owner, ebbpool_client client, ebbpool_block *block,
+                                                ebbpool_blocking blocking) {
+  return has_faulted ? EBBPOOL_DRIVER_ERROR : __real_ebbpool_client_free_block(owner, client, block, blocking);
 }
 
 void ebbpool_python_adopt(const ebbpool_pool *adopted) { pool = adopted; }

@@ -168,6 +168,10 @@ typedef void (*ebbpool_capture_listener)(bool begins, void *user);
 // The host then waits as `cudaFree` does, which ends no capture.
 typedef uint32_t ebbpool_client;
 
+// Must call `work(argument)` once, on this thread. A language can give up its global lock around that: the rest of the
+// call runs no hook, does not reach the driver, and waits for no thread that does. NULL runs the work as it is.
+typedef void (*ebbpool_blocking)(void (*work)(void *argument), void *argument);
+
 // A block that the caller keeps track of, which spares the pool a table lookup at each call. It may be moved, and must be
 // freed only once. With `unlisted` at 0, it stands for any pointer of the client.
 typedef struct {
@@ -197,10 +201,6 @@ typedef struct {
 // A buffer knows the streams that it is used on. Each use waits for those before it that it conflicts with, and the
 // memory is reused only after them all. For a stream that is not attached, those are waits for the whole device.
 typedef uint64_t ebbpool_buffer;
-
-// Must call `work(argument)` once, on this thread. A language can give up its global lock around that: the rest of the
-// call runs no hook, does not reach the driver, and waits for no thread that does. NULL runs the work as it is.
-typedef void (*ebbpool_blocking)(void (*work)(void *argument), void *argument);
 
 // What a buffer is.
 typedef struct {
@@ -467,16 +467,22 @@ ebbpool_status ebbpool_client_allocate(const ebbpool_pool *pool,
                                        ebbpool_graph_pool graph_pool,
                                        void **out);
 
-// As `ebbpool_client_allocate`, and faster. Free the result with `ebbpool_client_free_block`.
+// As `ebbpool_client_allocate`, and faster, with whatever may block done through `blocking`. Free the result with
+// `ebbpool_client_free_block`.
 ebbpool_status ebbpool_client_allocate_block(const ebbpool_pool *pool,
                                              ebbpool_client client,
                                              size_t size,
                                              ebbpool_stream stream,
                                              ebbpool_graph_pool graph_pool,
+                                             ebbpool_blocking blocking,
                                              ebbpool_block *out);
 
-// Frees `block` as `ebbpool_client_free` does with no other streams. If that fails, the block is still live.
-ebbpool_status ebbpool_client_free_block(const ebbpool_pool *pool, ebbpool_client client, ebbpool_block *block);
+// Frees `block` as `ebbpool_client_free` does with no other streams, with whatever may block done through `blocking`. If
+// that fails, the block is still live.
+ebbpool_status ebbpool_client_free_block(const ebbpool_pool *pool,
+                                         ebbpool_client client,
+                                         ebbpool_block *block,
+                                         ebbpool_blocking blocking);
 
 // Enters `block` in the pool's table, so that the client's functions that take a pointer accept it.
 ebbpool_status ebbpool_client_list_block(const ebbpool_pool *pool, ebbpool_block *block);

@@ -6,9 +6,8 @@ use std::mem::MaybeUninit;
 use ebbpool_capi::*;
 use pyo3::prelude::*;
 
-use crate::package;
 use crate::pool::{Fields, Pool, PoolRef, fetch_struct, fields};
-use crate::status::{check, fetch, run};
+use crate::status::{check, fetch, fetch_attached, run, without_gil_for_library};
 
 /// The client of this name in `pool`. With `after_device`, its frees are as `cudaFree`'s.
 #[pyclass(frozen, module = "ebbpool._native")]
@@ -18,9 +17,10 @@ pub struct Client {
 }
 
 impl Client {
-    /// The `_key` of its pool.
-    pub fn pool_key(&self) -> usize {
-        self.pool.key()
+    /// Whether its pool is the default one of the current device, if that can be told at once.
+    pub fn is_in_default_pool(&self, py: Python<'_>) -> PyResult<bool> {
+        // SAFETY: we hold a reference to the pool.
+        fetch_attached(py, |_, out| unsafe { ebbpool_is_default_pool(self.pool.get(), Some(out)) })
     }
 }
 
@@ -38,14 +38,17 @@ impl Client {
     /// `stream` must be alive.
     pub fn allocate(this: &Bound<'_, Self>, size: usize, stream: usize) -> PyResult<Block> {
         let (py, Self { pool, client }) = (this.py(), this.get());
-        // SAFETY: the stream is the caller's to vouch for, and the result starts as null.
-        let (status, ptr) = py.detach(|| unsafe {
-            let mut out = MaybeUninit::zeroed();
-            let status = ebbpool_client_allocate(pool.get(), *client, size, 1, stream as _, 0, Some(&mut out));
-            (status, out.assume_init() as usize)
-        });
-        // Not through `fetch`, as the caller is a framework.
-        check(py, status).map(|()| Block { client: this.clone().unbind(), ptr, size })
+        let mut out = MaybeUninit::uninit();
+        // SAFETY: the stream is the caller's to vouch for, we have the GIL, and a call that succeeds writes `out`.
+        let memory = unsafe {
+            let blocking: ebbpool_blocking = Some(without_gil_for_library);
+            check(
+                py,
+                ebbpool_client_allocate_block(pool.get(), *client, size, stream as _, 0, blocking, Some(&mut out)),
+            )?;
+            out.assume_init()
+        };
+        Ok(Block { client: this.clone().unbind(), ptr: memory.pointer as usize, size, memory: Memory(memory) })
     }
 
     fn stats(&self, py: Python<'_>) -> PyResult<Fields> {
@@ -74,13 +77,22 @@ pub struct Block {
     pub ptr: usize,
     #[pyo3(get)]
     size: usize,
+    memory: Memory,
 }
+
+struct Memory(ebbpool_block);
+
+// SAFETY: its pointer is never followed here, and any thread may free a block.
+unsafe impl Send for Memory {}
+// SAFETY: a shared one is not used.
+unsafe impl Sync for Memory {}
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let (Client { pool, client }, pointer) = (self.client.get(), self.ptr);
-        // SAFETY: we hold a reference to the pool. There is nobody to tell of a failure.
-        let free = || _ = unsafe { ebbpool_client_free(pool.get(), *client, pointer as _, std::ptr::null(), 0) };
-        package::detached(free);
+        let (Client { pool, client }, memory) = (self.client.get(), &mut self.memory.0);
+        // SAFETY: we hold a reference to the pool, and the GIL is given up only where it is held. There is nobody to tell
+        // of a failure.
+        let mut free = |blocking| _ = unsafe { ebbpool_client_free_block(pool.get(), *client, Some(memory), blocking) };
+        Python::try_attach(|_| free(Some(without_gil_for_library))).unwrap_or_else(|| free(None));
     }
 }

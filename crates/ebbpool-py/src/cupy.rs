@@ -11,7 +11,6 @@ use pyo3::types::PyTuple;
 
 use crate::client::Client;
 use crate::package::call_object;
-use crate::pool::default_address;
 
 /// What the allocator calls, as attributes of one object.
 #[derive(FromPyObject)]
@@ -30,8 +29,8 @@ struct Parts {
 #[pyclass(frozen, module = "ebbpool._native")]
 pub struct CupyAllocator {
     parts: Parts,
-    /// The last one. The lock is taken only with the GIL.
-    client: Mutex<Option<Py<Client>>>,
+    /// The last one, with its device. The lock is taken only with the GIL.
+    client: Mutex<Option<(i32, Py<Client>)>>,
 }
 
 #[pymethods]
@@ -61,14 +60,15 @@ impl CupyAllocator {
 impl CupyAllocator {
     fn client<'py>(&self, device: i32, just_device: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, Client>> {
         let py = just_device.py();
-        let last = locked(&self.client).as_ref().map(|client| client.bind(py).clone());
-        let default = default_address(py, device)?;
-        if let Some(client) = last.filter(|client| client.get().pool_key() == default) {
+        let last = locked(&self.client).as_ref().filter(|last| last.0 == device).map(|last| last.1.bind(py).clone());
+        if let Some(client) = last
+            && client.get().is_in_default_pool(py)?
+        {
             return Ok(client);
         }
         let client = call_object(self.parts.client.bind(py), just_device)?.cast_into::<Client>()?;
         // Dropping the one before may give up the GIL, so it comes after the lock is let go.
-        let _before = locked(&self.client).replace(client.clone().unbind());
+        let _before = locked(&self.client).replace((device, client.clone().unbind()));
         Ok(client)
     }
 

@@ -42,11 +42,23 @@ pub fn fetch_attached<T: Default>(
 /// This thread has the GIL, and `work` takes `argument`.
 pub unsafe extern "C" fn without_gil(work: unsafe extern "C" fn(*mut c_void), argument: *mut c_void) {
     let argument = argument as usize;
+    // SAFETY: the caller's contract.
+    unsafe { detached(|| hooks::own_call(|| work(argument as *mut c_void))) }
+}
+
+/// As [`without_gil`], whose contract it has, for a library's call. That may hold locks, so no hook runs on its thread.
+pub unsafe extern "C" fn without_gil_for_library(work: unsafe extern "C" fn(*mut c_void), argument: *mut c_void) {
+    let argument = argument as usize;
+    // SAFETY: the caller's contract.
+    unsafe { detached(|| work(argument as *mut c_void)) }
+}
+
+/// # Safety
+/// This thread has the GIL.
+unsafe fn detached(work: impl FnOnce() + Send) {
     // SAFETY: the caller's contract. The work stays on this thread. PyO3's own guard against the end of a daemon thread
     // does not run once it is inlined into a C function.
-    package::park_if_ended(|| unsafe {
-        Python::assume_attached().detach(|| hooks::own_call(|| work(argument as *mut c_void)))
-    });
+    package::park_if_ended(|| unsafe { Python::assume_attached().detach(work) });
 }
 
 /// Makes a call with the GIL released.

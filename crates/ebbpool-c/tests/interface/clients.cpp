@@ -65,15 +65,22 @@ TEST(a_block_that_the_caller_keeps_is_freed_once_by_either_way) {
   const Library library(rig, "library");
   // The first takes the slow path, which lists it.
   ebbpool_block blocks[4];
-  for (ebbpool_block& block : blocks) OK(ebbpool_client_allocate_block(rig.pool, library.client, 1, nullptr, 0, &block));
+  static int blocked;
+  blocked = 0;
+  const ebbpool_blocking counting = [](void (*work)(void*), void* argument) { ++blocked, work(argument); };
+  for (ebbpool_block& block : blocks) {
+    OK(ebbpool_client_allocate_block(rig.pool, library.client, 1, nullptr, 0, counting, &block));
+  }
+  CHECK(blocked == 1);
   CHECK(!blocks[0].unlisted && blocks[1].unlisted && blocks[1].pointer != blocks[2].pointer);
   INVALID(library.free(blocks[1].pointer), "not a live pointer");
   OK(ebbpool_client_list_block(rig.pool, &blocks[1]));
   OK(library.free(blocks[1].pointer));
   OK(ebbpool_client_list_block(rig.pool, &blocks[2]));
-  for (int index : {0, 2, 3}) OK(ebbpool_client_free_block(rig.pool, library.client, &blocks[index]));
+  for (int index : {0, 2, 3}) OK(ebbpool_client_free_block(rig.pool, library.client, &blocks[index], counting));
+  CHECK(blocked == 3);
   for (ebbpool_block& block : blocks) {
-    INVALID(ebbpool_client_free_block(rig.pool, library.client, &block), "not a live pointer");
+    INVALID(ebbpool_client_free_block(rig.pool, library.client, &block, nullptr), "not a live pointer");
   }
   CHECK(library.stats().live_bytes == 0);
 }

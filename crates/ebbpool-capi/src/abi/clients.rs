@@ -6,6 +6,7 @@ use std::mem::{MaybeUninit, transmute};
 use ebbpool::internal::Reuse;
 use ebbpool::{After, Block, Stream};
 
+use crate::abi::blocking::{ebbpool_blocking, through};
 use crate::abi::entry::{entry, non_null, streams_at, string, usable, write_versioned};
 use crate::abi::graphs::ebbpool_graph_pool;
 use crate::runtime::clients::ClientEntry;
@@ -154,7 +155,8 @@ unsafe fn try_allocate(
     client.core().try_allocate(size as u64, align as u64, on)
 }
 
-/// As `ebbpool_client_allocate`, and faster. Free the result with `ebbpool_client_free_block`.
+/// As `ebbpool_client_allocate`, and faster, with whatever may block done through `blocking`. Free the result with
+/// `ebbpool_client_free_block`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_client_allocate_block(
     pool: Option<&ebbpool_pool>,
@@ -162,38 +164,44 @@ pub unsafe extern "C" fn ebbpool_client_allocate_block(
     size: usize,
     stream: ebbpool_stream,
     graph_pool: ebbpool_graph_pool,
+    blocking: ebbpool_blocking,
     out: Option<&mut MaybeUninit<ebbpool_block>>,
 ) -> ebbpool_status {
     // SAFETY: the caller's contract. A block is four words with no padding, and has no destructor.
-    entry!(ebbpool_client_allocate_block(pool, client, size, stream, graph_pool, out) { unsafe {
-        let (open, out) = (non_null(pool, "pool")?, non_null(out, "out")?);
-        if graph_pool == 0 && let Some(block) = try_allocate(open, open.clients().get(client)?, size, 1, stream) {
+    entry!(ebbpool_client_allocate_block(pool, client, size, stream, graph_pool, blocking, out) { unsafe {
+        let (pool, out) = (non_null(pool, "pool")?, non_null(out, "out")?);
+        let client = pool.clients().get(client)?;
+        if graph_pool == 0 && let Some(block) = try_allocate(pool, client, size, 1, stream) {
             let pointer = block.address() as *mut c_void;
             out.write(ebbpool_block { pointer, unlisted: true, state: transmute::<Block, [u64; 4]>(block) });
             return Ok(());
         }
-        let pointer = allocate_slow(open, open.clients().get(client)?, (size, 1), stream, graph_pool)?;
+        let pointer = through(blocking, move || allocate_slow(pool, client, (size, 1), stream, graph_pool))?;
         out.write(ebbpool_block { pointer, unlisted: false, state: [0; 4] });
         Ok(())
     }})
 }
 
-/// Frees `block` as `ebbpool_client_free` does with no other streams. If that fails, the block is still live.
+/// Frees `block` as `ebbpool_client_free` does with no other streams, with whatever may block done through `blocking`. If
+/// that fails, the block is still live.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_client_free_block(
     pool: Option<&ebbpool_pool>,
     client: ebbpool_client,
     block: Option<&mut ebbpool_block>,
+    blocking: ebbpool_blocking,
 ) -> ebbpool_status {
-    entry!(ebbpool_client_free_block(pool, client, block) {
+    // SAFETY: the caller's contract.
+    entry!(ebbpool_client_free_block(pool, client, block, blocking) { unsafe {
         let (pool, kept) = (non_null(pool, "pool")?, non_null(block, "block")?);
-        let client = pool.clients().get(client)?.core();
-        // SAFETY: the caller's contract.
-        match unsafe { take_unlisted(kept) } {
-            Some(block) => client.free(block, After::Streams(&[])).map_err(|failed| pool.reinsert(failed, None)),
-            None => pool.free_with(kept.pointer, None, |block| client.free(block, After::Streams(&[]))),
+        let (client, pointer) = (pool.clients().get(client)?.core(), kept.pointer);
+        let free = move |block| client.free(block, After::Streams(&[]));
+        match take_unlisted(kept).map(|block| client.try_free(block)) {
+            Some(None) => Ok(()),
+            Some(Some(block)) => through(blocking, move || free(block).map_err(|failed| pool.reinsert(failed, None))),
+            None => through(blocking, move || pool.free_with(pointer, None, free)),
         }
-    })
+    }})
 }
 
 /// Enters `block` in the pool's table, so that the client's functions that take a pointer accept it.

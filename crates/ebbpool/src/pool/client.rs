@@ -51,10 +51,16 @@ impl Client {
         unsafe { Stream::of_client(self.device(), raw, self.caller, false) }
     }
 
-    /// The fast path of `allocate` alone.
+    /// The fast path of `allocate` alone. It never waits.
     #[inline(always)]
     pub fn try_allocate(&self, size: u64, align: u64, stream: &Stream) -> Option<Block> {
-        if is_always_aligned(align) { self.pool.arenas().try_allocate::<true>(rounded(size), stream) } else { None }
+        if is_always_aligned(align) { self.pool.arenas().try_allocate::<false>(rounded(size), stream) } else { None }
+    }
+
+    /// The fast path of `free` with no other streams. It never waits, and gives back a block that it could not free.
+    #[inline(always)]
+    pub fn try_free(&self, block: Block) -> Option<Block> {
+        (!self.pool.arenas().try_free::<false>(&block, None)).then_some(block)
     }
 
     /// Allocates on one of this client's streams, at a multiple of `align`, in `graph_pool` if there is one.

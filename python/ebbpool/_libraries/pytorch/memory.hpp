@@ -63,8 +63,8 @@ class Memory {
     const ebbpool_stream handle = on.streams.attach(stream);
     const ebbpool_graph_pool graph_pool = on.graph_pools.route(static_cast<cudaStream_t>(handle)).value_or(0);
     Block block{{}, size, stream, graph_pool};
-    const ebbpool_status status =
-        ebbpool_client_allocate_block(on.pool.get(), on.pool.client(), size, handle, graph_pool, &block.memory);
+    const ebbpool_status status = ebbpool_client_allocate_block(on.pool.get(), on.pool.client(), size, handle,
+                                                                graph_pool, nullptr, &block.memory);
     if (status != EBBPOOL_OK) fail(on, size, status);
     ledger.add(block);
     on.reports.changed(block.pointer(), block.size());

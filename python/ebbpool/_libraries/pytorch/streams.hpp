@@ -47,7 +47,7 @@ class Streams {
 
   void free(Block &block, const Users &users) {
     if (!users.empty()) return free_after(block, users);
-    check(ebbpool_client_free_block(pool_.get(), pool_.client(), &block.memory), "free a tensor");
+    check(ebbpool_client_free_block(pool_.get(), pool_.client(), &block.memory, nullptr), "free a tensor");
   }
 
  private:
