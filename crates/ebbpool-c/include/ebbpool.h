@@ -287,6 +287,9 @@ ebbpool_status ebbpool_default_pool(int32_t device, ebbpool_pool **out);
 // This never blocks, so it is the fast way to check a pool that you have kept.
 ebbpool_status ebbpool_is_default_pool(const ebbpool_pool *pool, bool *out);
 
+// As `ebbpool_is_default_pool`, for the pool's own device, whether that is current or not.
+ebbpool_status ebbpool_is_default_of_its_device(const ebbpool_pool *pool, bool *out);
+
 // Makes `pool` the default one of its device. What came from the one before must still be freed there.
 ebbpool_status ebbpool_set_default_pool(const ebbpool_pool *pool);
 

@@ -17,10 +17,10 @@ pub struct Client {
 }
 
 impl Client {
-    /// Whether its pool is the default one of the current device, if that can be told at once.
+    /// Whether its pool is still its device's default one.
     pub fn is_in_default_pool(&self, py: Python<'_>) -> PyResult<bool> {
         // SAFETY: we hold a reference to the pool.
-        fetch_attached(py, |_, out| unsafe { ebbpool_is_default_pool(self.pool.get(), Some(out)) })
+        fetch_attached(py, |_, out| unsafe { ebbpool_is_default_of_its_device(self.pool.get(), Some(out)) })
     }
 }
 

@@ -25,27 +25,34 @@ struct Parts {
     translate: Py<PyAny>,
 }
 
-/// A function from a size to a `cupy.cuda.MemoryPointer`.
+/// What is kept from one allocation to the next on the same device.
+struct OnDevice {
+    number: i32,
+    client: Py<Client>,
+    /// The number, as the arguments of a call.
+    just_device: Py<PyTuple>,
+}
+
 #[pyclass(frozen, module = "ebbpool._native")]
 pub struct CupyAllocator {
     parts: Parts,
-    /// The last one, with its device. The lock is taken only with the GIL.
-    client: Mutex<Option<(i32, Py<Client>)>>,
+    /// The lock is taken only with the GIL.
+    last: Mutex<Option<OnDevice>>,
 }
 
 #[pymethods]
 impl CupyAllocator {
     #[new]
     fn new(parts: Parts) -> Self {
-        Self { parts, client: Mutex::default() }
+        Self { parts, last: Mutex::default() }
     }
 
+    /// Gives a `cupy.cuda.MemoryPointer`. A method is called with no tuple of arguments, unlike an object.
     #[pyo3(signature = (size, /))]
-    fn __call__<'py>(&self, py: Python<'py>, size: usize) -> PyResult<Bound<'py, PyAny>> {
+    fn allocate<'py>(&self, py: Python<'py>, size: usize) -> PyResult<Bound<'py, PyAny>> {
         let parts = &self.parts;
         let device = call_object(parts.current_device.bind(py), &PyTuple::empty(py))?;
-        let just_device = (&device,).into_pyobject(py)?;
-        let client = self.client(device.extract()?, &just_device)?;
+        let (client, just_device) = self.on_device(&device)?;
         // The object keeps the stream alive meanwhile.
         let stream = call_object(parts.current_stream.bind(py), &just_device)?;
         let block = Client::allocate(&client, size, stream.getattr(intern!(py, "ptr"))?.extract()?);
@@ -58,18 +65,22 @@ impl CupyAllocator {
 }
 
 impl CupyAllocator {
-    fn client<'py>(&self, device: i32, just_device: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, Client>> {
-        let py = just_device.py();
-        let last = locked(&self.client).as_ref().filter(|last| last.0 == device).map(|last| last.1.bind(py).clone());
-        if let Some(client) = last
-            && client.get().is_in_default_pool(py)?
+    fn on_device<'py>(&self, device: &Bound<'py, PyAny>) -> PyResult<(Bound<'py, Client>, Bound<'py, PyTuple>)> {
+        let (py, number) = (device.py(), device.extract()?);
+        let bind = |last: &OnDevice| (last.client.bind(py).clone(), last.just_device.bind(py).clone());
+        let last = locked(&self.last).as_ref().filter(|last| last.number == number).map(bind);
+        if let Some(last) = last
+            && last.0.get().is_in_default_pool(py)?
         {
-            return Ok(client);
+            return Ok(last);
         }
-        let client = call_object(self.parts.client.bind(py), just_device)?.cast_into::<Client>()?;
+        let just_device = (device,).into_pyobject(py)?;
+        let client = call_object(self.parts.client.bind(py), &just_device)?.cast_into::<Client>()?.unbind();
+        let new = OnDevice { number, client, just_device: just_device.unbind() };
+        let bound = bind(&new);
         // Dropping the one before may give up the GIL, so it comes after the lock is let go.
-        let _before = locked(&self.client).replace((device, client.clone().unbind()));
-        Ok(client)
+        let _before = locked(&self.last).replace(new);
+        Ok(bound)
     }
 
     #[cold]

@@ -32,7 +32,7 @@ def install(module: ModuleType) -> None:
             client=clients.of,
             translate=functools.partial(_translate, cuda.memory.OutOfMemoryError),
         )
-    )
+    ).allocate
     pool = memory_pool(module, allocator, clients)
     cuda.set_allocator(allocator)
     vars(module)["_default_memory_pool"] = pool

@@ -53,8 +53,10 @@ TEST(threads_get_one_default_pool_until_another_is_set) {
   for (ebbpool_pool* pool : found) CHECK(pool == found[0] && ebbpool_pool_release(pool) == EBBPOOL_OK);
   const Rig rig;
   const auto is_default = [](const ebbpool_pool* pool) {
-    bool is;
+    bool is, is_of_its_device;
     OK(ebbpool_is_default_pool(pool, &is));
+    OK(ebbpool_is_default_of_its_device(pool, &is_of_its_device));
+    CHECK(is == is_of_its_device);
     return is;
   };
   OK(ebbpool_pool_retain(found[0]));

@@ -41,6 +41,19 @@ pub unsafe extern "C" fn ebbpool_is_default_pool(
     })
 }
 
+/// As `ebbpool_is_default_pool`, for the pool's own device, whether that is current or not.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_is_default_of_its_device(
+    pool: Option<&ebbpool_pool>,
+    out: Option<&mut MaybeUninit<bool>>,
+) -> ebbpool_status {
+    entry!(ebbpool_is_default_of_its_device(pool, out) {
+        let (pool, out) = (non_null(pool, "pool")?, non_null(out, "out")?);
+        out.write(pool.is_default() && !pool.is_inherited());
+        Ok(())
+    })
+}
+
 /// Makes `pool` the default one of its device. What came from the one before must still be freed there.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_set_default_pool(pool: Option<&ebbpool_pool>) -> ebbpool_status {
