@@ -46,8 +46,9 @@ impl ArenaTable {
     /// The fast free, on `stream` or else on the block's own. If this returns `true`, the caller must drop `block`.
     #[inline(always)]
     pub fn try_free<const WAIT: bool>(&self, block: &Block, stream: Option<&Stream>) -> bool {
-        let arena = self.enter::<WAIT>(stream.map_or(block.owner.slot(), Stream::slot));
-        arena.is_some_and(|mut arena| arena.try_free(stream.map(Stream::key), block))
+        // A closure here would not be inlined.
+        let Some(mut arena) = self.enter::<WAIT>(stream.map_or(block.owner.slot(), Stream::slot)) else { return false };
+        arena.try_free(stream.map(Stream::key), block)
     }
 
     #[inline(always)]

@@ -27,7 +27,7 @@ inline void check(ebbpool_status status, const char *action) {
 
 // For what destructors call. Only the first failure is told, as a fault on the device makes every later free fail.
 template <class Action>
-void without_throwing(Action action) noexcept {
+[[gnu::always_inline]] inline void without_throwing(Action action) noexcept {
   static std::atomic<bool> told{false};
   const auto tell = [](const char *message) {
     if (!told.exchange(true)) std::fprintf(stderr, "warning: %s\n", message);

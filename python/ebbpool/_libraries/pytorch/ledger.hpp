@@ -66,13 +66,13 @@ struct Totals {
 
 class Ledger {
  public:
-  void add(const Block &block) {
+  [[gnu::always_inline]] void add(const Block &block) {
     const std::lock_guard lock(mutex_);
     count(block, [](Stat &stat, size_t amount) { stat.increase(amount); });
     blocks_.emplace(block.pointer(), block);
   }
 
-  std::optional<Block> remove(void *pointer, Users &users) {
+  [[gnu::always_inline]] std::optional<Block> remove(void *pointer, Users &users) {
     const std::lock_guard lock(mutex_);
     const auto found = blocks_.find(pointer);
     if (found == blocks_.end()) return std::nullopt;

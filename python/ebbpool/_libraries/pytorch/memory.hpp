@@ -50,7 +50,7 @@ class Memory {
 
   int device_count() const { return device_count_.load(); }
 
-  Device &device(c10::DeviceIndex index) {
+  [[gnu::always_inline]] Device &device(c10::DeviceIndex index) {
     TORCH_CHECK(index >= 0 && index < device_count(), "there is no device ", int{index}, " among the ", device_count(),
                 " that PyTorch has started");
     return *devices_[index];

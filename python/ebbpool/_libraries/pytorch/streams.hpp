@@ -28,7 +28,7 @@ class Streams {
  public:
   explicit Streams(Pool &pool) : pool_(pool) {}
 
-  ebbpool_stream attach(c10::cuda::CUDAStream stream) {
+  [[gnu::always_inline]] ebbpool_stream attach(c10::cuda::CUDAStream stream) {
     cudaStream_t handle = stream.stream();
     if (handle && !is_external(stream) && !attached_[stream.id()].load()) {
       check(ebbpool_client_attach(pool_.get(), pool_.client(), handle), "attach a stream");
@@ -39,13 +39,13 @@ class Streams {
   }
 
   // The stream that is current at a free counts as recorded. An external one may be gone by then.
-  void add_current_user(const Block &block, Users &users) const {
+  [[gnu::always_inline]] void add_current_user(const Block &block, Users &users) const {
     if (!any_attached_.load()) return;
     const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream(block.device());
     if (!is_external(current)) add_user(users, block, current);
   }
 
-  void free(Block &block, const Users &users) {
+  [[gnu::always_inline]] void free(Block &block, const Users &users) {
     if (!users.empty()) return free_after(block, users);
     check(ebbpool_client_free_block(pool_.get(), pool_.client(), &block.memory, nullptr), "free a tensor");
   }
