@@ -95,10 +95,9 @@ pub const GLOBAL_WAIT_COST: u64 = 512;
 
 /// Less than this is not worth disturbing another stream for, unless the pool is short.
 pub const MIN_STEAL_BYTES: u64 = 8 * MIB;
-/// A steal takes as long as a hundred fast operations, and the victim may steal back. It costs this many allocations for
-/// each time that the request fits in demand, as a small one saves the least, up to the maximum, out of the budget.
-pub const STEAL_COST: u64 = 4;
-pub const MAX_STEAL_COST: u64 = 32;
+/// A steal takes as long as this many fast operations, and the victim may steal back. So it costs as many allocations.
+pub const STEAL_COST: u64 = 128;
+/// A stream that has spent this on steals grows instead, up to the no-wait limit.
 pub const STEAL_BUDGET: u64 = 512;
 /// Another thread's stream counts as idle after this many censuses for each stream. Fewer would mistake a thread that is
 /// only queuing for the state lock.

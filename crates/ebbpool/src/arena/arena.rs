@@ -16,7 +16,7 @@ use crate::resource::{Block, ResourceId};
 use crate::stream::{
     EventPool, Fence, FenceSource, Fencing, Identity, OwnerId, Registration, Reuse, Running, Stream, Timeline,
 };
-use crate::tuning::{REBALANCE_CHECKS, STEAL_BUDGET};
+use crate::tuning::{REBALANCE_CHECKS, STEAL_BUDGET, STEAL_COST};
 
 /// The stream that an arena now serves.
 struct Binding {
@@ -284,12 +284,12 @@ impl Arena {
         Some(&mut self.binding.as_mut()?.thread)
     }
 
-    pub fn try_spend_steal_budget(&mut self, cost: u64) -> bool {
+    pub fn try_spend_steal_budget(&mut self) -> bool {
         let now = self.counters.allocations;
         let budget = self.binding.as_mut().map(|binding| &mut binding.steal_budget);
         budget
-            .filter(|budget| budget.can_spend(now, cost, STEAL_BUDGET))
-            .map(|budget| budget.spend(now, cost))
+            .filter(|budget| budget.can_spend(now, STEAL_COST, STEAL_BUDGET))
+            .map(|budget| budget.spend(now, STEAL_COST))
             .is_some()
     }
 

@@ -15,8 +15,7 @@ use crate::policy::{CLIENT_ALIGN, Class, ClassLimits};
 use crate::stream::Fence;
 use crate::tlsf::MIN_ALIGN;
 use crate::tuning::{
-    BRIEF_WAIT, BUSY_REMAP_FACTOR, EXCHANGE_DIVISOR, FEW_STREAMS, FRAGMENT_BYTES, MANY_STREAMS_DIVISOR, MAX_STEAL_COST,
-    STEAL_COST,
+    BRIEF_WAIT, BUSY_REMAP_FACTOR, EXCHANGE_DIVISOR, FEW_STREAMS, FRAGMENT_BYTES, MANY_STREAMS_DIVISOR,
 };
 
 /// Returns from the caller if this found a block.
@@ -131,8 +130,7 @@ impl<'a> Steps<'a> {
         if victims.is_empty() {
             return Ok(None);
         }
-        let cost = MAX_STEAL_COST.min(STEAL_COST * (demand / request.len));
-        if !streams.arenas().lock(owner.slot()).try_spend_steal_budget(cost) {
+        if !streams.arenas().lock(owner.slot()).try_spend_steal_budget() {
             attempt!(self.grow_to_no_wait_limit());
         }
         self.flush(victims, &[request.class], own_class.min, |_, range| range.overlap(span).is_some());

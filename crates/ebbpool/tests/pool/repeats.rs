@@ -79,8 +79,8 @@ fn several_streams_hold_little_and_their_fourth_pass_makes_only_fences(rig: &Rig
     let trace = recorded("cupy-streams");
     let (passes, peak) = (passes::<8>(rig, &trace), trace.figures().peak_live_bytes);
     let calls = later_calls(&passes[2..]);
-    assert!(calls.iter().all(|&(memory, fences)| memory == 0 && fences < 500), "{calls:?}");
-    assert!(passes[7].peak_held_bytes <= peak + peak / 50 + (64 + 3 * 128) * MIB, "{:?}", passes[7]);
+    assert!(calls.iter().all(|&(memory, fences)| memory == 0 && fences < 200), "{calls:?}");
+    assert!(passes[7].peak_held_bytes <= peak / 10 * 13 + 96 * MIB, "{:?}", passes[7]);
 }
 
 fn a_churn_of_long_blocks_soon_stops_mapping_aliases(rig: &Rig) {
