@@ -7,16 +7,16 @@ from types import ModuleType
 from . import _nccl, _skip, _unhooked
 from ._errors import Error
 from ._import_hook import Finder
+from ._libraries import LIBRARIES
 
-# The module to wait for, and the library's name, which is that of our module in `_libraries`.
-_LIBRARIES = {"torch": "torch", "cupy": "cupy", "numba.cuda": "numba", "rmm": "rmm"}
+_LIBRARIES = {library.module: library.name for library in LIBRARIES}
 
 _hooked: dict[str, object] = {}
 _skipped: frozenset[str] = frozenset()
 
 
 def install() -> None:
-    """Puts PyTorch, CuPy, Numba and RMM on the default pool of each device.
+    """Puts PyTorch, CuPy, Numba, RMM and cuda.core on the default pool of each device.
 
     Call it before they use the GPU. It hooks those that are imported already, and the others when
     they are, except any that `EBBPOOL_SKIP` names. It imports none of them and does not start CUDA,
@@ -59,14 +59,21 @@ def _hook(name: str, module: ModuleType) -> str | None:
     if _hooked.setdefault(name, claim) is not claim:
         return None
     try:
-        importlib.import_module(f"._libraries.{_LIBRARIES[name]}", __package__).install(module)
+        hook(_LIBRARIES[name], module)
     except BaseException as error:
         del _hooked[name]
         if not isinstance(error, Exception):
             raise
-        cause = str(error) if isinstance(error, Error) else repr(error)
-        return f"{name} is not on ebbpool, and keeps its own allocator: {cause}"
+        return f"{name} is not on ebbpool, and keeps its own allocator: {cause_of(error)}"
     return None
+
+
+def hook(library: str, module: ModuleType) -> None:
+    importlib.import_module(f"._libraries.{library.replace('.', '_')}", __package__).install(module)
+
+
+def cause_of(error: Exception) -> str:
+    return str(error) if isinstance(error, Error) else repr(error)
 
 
 _finder = Finder(_LIBRARIES, _after_import)

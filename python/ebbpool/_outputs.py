@@ -1,12 +1,15 @@
 """The names of the logs and pages of one `ebbpool run`."""
 
+import contextlib
 import glob
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ._program import SOURCE_SUFFIXES
+
 _DESCRIPTOR = re.compile(r"/dev/std(out|err)|(/dev|/proc/self)/fd/\d+")
-_SOURCES = (".py", ".pyc", ".pyw", ".ipynb")
+_PAGE_START = b"<!doctype html>"
 
 
 def is_stream(path: Path) -> bool:
@@ -18,25 +21,52 @@ def tagged(path: Path, tag: object) -> Path:
     return path.with_name(f"{path.stem}.{tag}{path.suffix}")
 
 
-def expansions(log: Path) -> list[Path]:
-    """The existing files that a log's name can stand for, on any device."""
-    pattern = glob.escape(str(log)).replace("{device}", "[0-9]*")
-    # Not `Path.glob`, which takes no absolute pattern.
-    return [Path(name) for name in glob.glob(pattern)]  # noqa: PTH207
-
-
-def would_destroy(path: Path, program: Sequence[str]) -> str | None:
-    """What writing `path` would overwrite of the command `program`, if anything."""
-    if is_stream(path) or not path.exists():
+def conflict(what: str, name: Path, command: Sequence[str]) -> str | None:
+    """The file that a "log" or a "report" of this `name` must not replace, and why, if any."""
+    if is_stream(name):
         return None
-    if path.suffix in _SOURCES:
+    named = _possible_files(command)
+    for path in _existing(name):
+        if use := _use_of(path, named):
+            return f"{path}, which is {use}"
+    # A command may read files that it does not name. The C library guards a log in the same way.
+    if what == "report" and name.exists() and not _may_be_a_report(name):
+        return f"{name}, which is not a report"
+    return None
+
+
+def _existing(name: Path) -> list[Path]:
+    """The files that `name` can stand for, in any process and on any device."""
+    names = [name, tagged(name, "{pid}"), tagged(name, "gpu{device}")]
+    patterns = [re.sub(r"\{(pid|device)\}", "[0-9]*", glob.escape(str(each))) for each in names]
+    # Not `Path.glob`, which takes no absolute pattern.
+    found = {file for pattern in patterns for file in glob.glob(pattern)}  # noqa: PTH207
+    return [path for path in map(Path, sorted(found)) if path.is_file()]
+
+
+def _possible_files(command: Sequence[str]) -> set[str]:
+    """Also those in `--input=FILE`, `-iFILE`, `@FILE`, `FILE,FILE` and a shell's command line."""
+    parts = {part for word in command for part in re.split(r"""[\s=,:;@<>|&()'"]+""", word)}
+    short = {word[2:] for word in command if word.startswith("-")}
+    return {*command, *(word.partition("=")[2] for word in command), *parts, *short}
+
+
+def _use_of(path: Path, named: set[str]) -> str | None:
+    if path.suffix in (*SOURCE_SUFFIXES, ".ipynb"):
         return "a Python source"
-    named = {part for word in program for part in (word, word.partition("=")[2])}
     if any(_is_same(path, name) for name in named):
         return "the program's script or one of its arguments"
     streams = {"/dev/stdin": "input", "/dev/stdout": "output", "/dev/stderr": "error"}
     same = (what for name, what in streams.items() if _is_same(path, name))
     return next((f"the program's standard {what}" for what in same), None)
+
+
+def _may_be_a_report(path: Path) -> bool:
+    if path.suffix in (".html", ".htm"):
+        return True
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(_PAGE_START)) in (b"", _PAGE_START)
+    return False
 
 
 def _is_same(path: Path, name: str) -> bool:

@@ -1,16 +1,19 @@
-"""`ebbpool run`. The process becomes a plain `python`, which finds `_startup` on its path."""
+"""`ebbpool run`. The process becomes the program, and each Python finds `_startup` on its path."""
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
 
-from . import _skip
-from ._outputs import expansions, is_stream, would_destroy
+from . import _native, _program, _skip
+from ._libraries import LIBRARIES
+from ._outputs import conflict, is_stream
 from ._pages import Pages
 from ._pool import Pool
-from ._run_variables import DIRECTORY, FIRST_PROCESS, LIMIT, LOG, REPORT, STATS
+from ._run_variables import DIRECTORY, FIRST_PROCESS, LIMIT, LOG, MODULES, REPORT, STATS, VERSION
+from ._stderr import say
 
 _STARTUP = str(Path(__file__).absolute().with_name("_startup"))
 
@@ -18,18 +21,22 @@ _STARTUP = str(Path(__file__).absolute().with_name("_startup"))
 def main(arguments: list[str]) -> int:
     """Returns only if the program cannot be started."""
     parser = _parser()
-    ours, program = _split(arguments)
+    ours, words = _split(arguments)
     options = parser.parse_args(ours)
-    if program in ([], ["-m"], ["--"]):
-        parser.error("give a script, or -m and a module")
     options.log = options.log or os.environ.get(LOG)
-    _check_outputs(parser, options, program)
     if os.pathsep in _STARTUP:
         parser.error(f"PYTHONPATH cannot name {_STARTUP}: call ebbpool.install() in the program")
     try:
-        skipped = _skip.skipped().union(*options.skip)
+        program = _program.find(words)
+        _check_outputs(options, program)
+        skipped = _skip.skipped(*options.skip)
     except ValueError as error:
         parser.error(str(error))
+    if not program.is_python:
+        say(
+            f"{program.arguments[0]} is not a Python program, so only the Python processes that it "
+            "starts with this environment are on the pool"
+        )
 
     try:
         variables = _environment(options, skipped)
@@ -39,30 +46,32 @@ def main(arguments: list[str]) -> int:
         if options.report:
             variables[DIRECTORY] = tempfile.mkdtemp(prefix="ebbpool-")
             Pages(Path(variables[REPORT]), Path(variables[DIRECTORY]), os.getpid()).watch()
-        os.execve(sys.executable, [sys.executable, *program], variables)
+        # Python ignores these, and the program would inherit that.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        os.execve(program.file, program.arguments, variables)
     except OSError as error:
-        print(f"error: cannot start {sys.executable}: {error}", file=sys.stderr)
+        is_orphan = isinstance(error, FileNotFoundError) and error.filename == program.file
+        cause = "its interpreter does not exist" if is_orphan else error
+        print(f"error: cannot start {program.file}: {cause}", file=sys.stderr)
         return 3
 
 
-def _check_outputs(
-    parser: argparse.ArgumentParser, options: argparse.Namespace, program: list[str]
-) -> None:
+def _check_outputs(options: argparse.Namespace, program: _program.Program) -> None:
     outputs = {what: Path(name) for what in ("log", "report") if (name := getattr(options, what))}
     if len({path.resolve() for path in outputs.values()}) < len(outputs):
-        parser.error("--report and --log name the same file")
+        raise ValueError("--report and --log name the same file")
     for what, name in outputs.items():
-        for path in expansions(name) if what == "log" else [name]:
-            if victim := would_destroy(path, program):
-                parser.error(
-                    f"the {what} would overwrite {path}, which is {victim}: choose another name"
-                )
+        if found := conflict(what, name, [program.file, *program.arguments[1:]]):
+            raise ValueError(f"the {what} would overwrite {found}: choose another name")
 
 
 def _environment(options: argparse.Namespace, skipped: frozenset[str]) -> dict[str, str]:
     variables = dict(os.environ)
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.getenv("PYTHONPATH")]))
     variables[FIRST_PROCESS] = str(os.getpid())
+    variables[VERSION] = _native.version()
+    variables[MODULES] = ",".join(each.module for each in LIBRARIES if each.name not in skipped)
     if options.limit is not None:
         variables[LIMIT] = options.limit
     if skipped:
@@ -80,10 +89,11 @@ def _environment(options: argparse.Namespace, skipped: frozenset[str]) -> dict[s
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ebbpool run",
-        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS]...",
-        description="Run a Python program, and the Python processes that it starts, with PyTorch, "
-        "CuPy, Numba and RMM on one pool a device. The exit status is the program's, or 3 if a "
-        "library that cannot be hooked would escape the limit, the log or the report.",
+        usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS]...",
+        description="Run a Python script, a module, or a command such as torchrun or pytest, with "
+        "PyTorch, CuPy, Numba, RMM and cuda.core on one pool a device in each Python process. The "
+        "exit status is the program's, or 3 if its Python lacks this ebbpool, or if a library that "
+        "cannot be hooked would escape the limit, the log or the report.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -109,15 +119,7 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="print each pool's statistics on standard error at exit",
     )
-    parser.add_argument(
-        "--skip",
-        metavar="LIBRARY",
-        type=_libraries,
-        action="append",
-        default=[],
-        help="leave torch, cupy, numba or rmm on its own allocator, or with `driver` do not stand "
-        "in front of the CUDA driver. It may be repeated",
-    )
+    _skip.add_option(parser)
     return parser
 
 
@@ -144,13 +146,6 @@ def _size(text: str) -> str:
     finally:
         os.environ.update(hidden)
     return text
-
-
-def _libraries(text: str) -> frozenset[str]:
-    try:
-        return _skip.parse(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _destination(text: str) -> str:

@@ -1,9 +1,23 @@
 """Messages for the user, which no warning filter can hide."""
 
 import contextlib
+import fcntl
 import os
 import sys
+from pathlib import Path
 from typing import NoReturn
+
+
+def _identity(descriptor: int) -> tuple[int, int, int] | None:
+    """The file, and whether it is open to read, to write or both."""
+    try:
+        status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino, flags & os.O_ACCMODE
+
+
+_STDERR = _identity(2)
 
 
 def say(*lines: str) -> None:
@@ -20,9 +34,18 @@ def die(status: int, line: str) -> NoReturn:
                 if stream:
                     stream.flush()
         # Not `sys.stderr`, which may be a buffer that nobody will now read.
-        os.write(2, _signed(f"error: {line}").encode(errors="backslashreplace"))
+        for descriptor in {2, _first_stderr()}:
+            with contextlib.suppress(OSError):
+                os.write(descriptor, _signed(f"error: {line}").encode(errors="backslashreplace"))
     finally:
         os._exit(status)
+
+
+def _first_stderr() -> int:
+    """A program that captures descriptor 2, as pytest does, keeps a copy of the original."""
+    descriptors = [2, *(int(entry.name) for entry in Path("/proc/self/fd").glob("*"))]
+    given = (each for each in descriptors if _STDERR and _identity(each) == _STDERR)
+    return next(given, 2)
 
 
 def _signed(line: str) -> str:

@@ -1,8 +1,28 @@
 """One module a library. Its `install` takes the imported library, and must not start CUDA."""
 
 import re
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
 
 from .._errors import Error
+
+
+class Library(NamedTuple):
+    # What `--skip` takes. With `_` for a dot, it names our module here.
+    name: str
+    # The module to wait for.
+    module: str
+    # Whether this build or configuration of it uses CUDA. If not, its `install` does nothing.
+    uses_cuda: Callable[[ModuleType], bool] = lambda _: True
+
+
+LIBRARIES = (
+    Library("torch", "torch", lambda torch: torch.version.cuda is not None),
+    Library("cupy", "cupy", lambda cupy: not cupy.cuda.runtime.is_hip),
+    Library("numba", "numba.cuda", lambda cuda: not cuda.config.ENABLE_CUDASIM),
+    Library("rmm", "rmm"),
+)
 
 
 def release(version: str) -> tuple[int, ...]:
