@@ -21,7 +21,7 @@ from ._errors import Error
 from ._outputs import is_stream, tagged
 from ._pool import Pool
 from ._run_variables import DIRECTORY, FIRST_PROCESS, REPORT
-from ._stderr import say
+from ._stderr import say_at_exit
 
 _POLL_SECONDS = 0.05
 # For workers that get the signal just after the first process does.
@@ -59,7 +59,7 @@ class Pages:
                 page = pool.report(draft).html.encode()
                 self._publish(page, first, None if pool is pools[0] else f"gpu{pool.device}")
             except (Error, OSError, ValueError) as error:
-                say(f"there is no report: {error}")
+                say_at_exit(f"there is no report: {error}")
         for entry in entries:
             entry.unlink(missing_ok=True)
         return True
@@ -79,7 +79,9 @@ class Pages:
                     any_used = True
                     self._write_from(entry, is_dead=is_dead)
             except OSError as error:
-                say(f"process {_process_of(entry)} left a log, but there is no report: {error}")
+                say_at_exit(
+                    f"process {_process_of(entry)} left a log, but there is no report: {error}"
+                )
             entry.unlink(missing_ok=True)
         return any_used
 
@@ -91,7 +93,9 @@ class Pages:
         if done.returncode:
             raise OSError(os.fsdecode(done.stderr).strip())
         if is_dead:
-            say(f"process {_process_of(entry)} left a log, and did not live to write its report")
+            say_at_exit(
+                f"process {_process_of(entry)} left a log, and did not live to write its report"
+            )
         self._publish(draft.read_bytes(), entry, None)
 
     def _publish(self, page: bytes, entry: Path, tag: str | None) -> None:
@@ -106,7 +110,7 @@ class Pages:
             raise OSError(f"{self.path} is the first process's")
         with file.open("ab" if is_stream(file) else "wb") as output:
             output.write(page)
-        say(f"the report is {file}")
+        say_at_exit(f"the report is {file}")
 
     def _take(self, page: Path, entry: Path) -> bool:
         """An entry gets its name again, so a page that a kill cut short is replaced."""

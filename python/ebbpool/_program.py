@@ -47,7 +47,7 @@ def find(words: list[str]) -> Program:
             f"{name} would not be on the pool, as Python's option -{option} hides ebbpool from it: "
             + (advice or "leave the option out")
         )
-    return Program(file, [shown, *rest], is_python=python < max(len(interpreter), 1))
+    return Program(file, [shown, *rest], is_python=python <= len(interpreter))
 
 
 def _is_script(name: str) -> bool:
@@ -63,8 +63,8 @@ def _is_script(name: str) -> bool:
         return False
     if not (interpreter := _interpreter(name)):
         return True
-    # Such as `venv/bin/torchrun`, which belongs to the Python in its first line.
-    is_command = os.sep in name and os.access(name, os.X_OK)
+    # Such as `venv/bin/torchrun`, which belongs to a certain Python. With `env`, any will do.
+    is_command = os.sep in name and os.access(name, os.X_OK) and _is_python(interpreter[0])
     return any(map(_is_python, interpreter)) and not is_command
 
 

@@ -34,8 +34,8 @@ def main(arguments: list[str]) -> int:
         parser.error(str(error))
     if not program.is_python:
         say(
-            f"{program.arguments[0]} is not a Python program, so only the Python processes that it "
-            "starts with this environment are on the pool"
+            f"{program.file} is not a Python program, so only the Python processes that it starts "
+            "with this environment are on the pool"
         )
 
     try:

@@ -16,9 +16,9 @@ from ._outputs import is_stream, tagged
 from ._pages import Pages
 from ._pool import Pool
 from ._run_variables import FIRST_PROCESS, LOG, STATS
-from ._stderr import die, say
+from ._stderr import die, say_at_exit
 
-_UNUSED = "nothing was allocated from a default pool"
+_UNUSED = "nothing was allocated from a default pool in this process"
 
 # The logs of the program that this process ran before an `exec`.
 _earlier: set[Path] = set()
@@ -77,12 +77,12 @@ def _finish() -> None:
         has_page = pages.write(pools, pages.entries(os.getpid()) - _earlier)
         if _is_first():
             if not has_page:
-                say(f"{_UNUSED} in this process, so it has no report")
+                say_at_exit(f"{_UNUSED}, so it has no report")
             pages.write_for_the_dead(_earlier)
     if os.environ.get(STATS):
         _print_stats()
     if pools and _denied_log:
-        say(f"this process has no log, as {_denied_log} is the first process's")
+        say_at_exit(f"this process has no log, as {_denied_log} is the first process's")
     _native.end_if_terminated()
 
 
@@ -101,7 +101,7 @@ def _print_stats() -> None:
     with _printing:
         if not _printed:
             _printed, lines = True, [_describe(pool) for pool in _used_pools()]
-            say(*(lines or ([_UNUSED] if _is_first() else [])))
+            say_at_exit(*(lines or ([_UNUSED] if _is_first() else [])))
 
 
 def _describe(pool: Pool) -> str:

@@ -26,6 +26,12 @@ def say(*lines: str) -> None:
         sys.stderr.write("".join(map(_signed, lines)))
 
 
+def say_at_exit(*lines: str) -> None:
+    """Not through `sys.stderr`, which nobody may read by now, as in a notebook's kernel."""
+    if sys.__stderr__:
+        _write(_first_stderr(), *lines)
+
+
 def die(status: int, line: str) -> NoReturn:
     """Ends the process, from any thread. The program could catch a `SystemExit`."""
     try:
@@ -35,8 +41,7 @@ def die(status: int, line: str) -> NoReturn:
                     stream.flush()
         # Not `sys.stderr`, which may be a buffer that nobody will now read.
         for descriptor in {2, _first_stderr()}:
-            with contextlib.suppress(OSError):
-                os.write(descriptor, _signed(f"error: {line}").encode(errors="backslashreplace"))
+            _write(descriptor, f"error: {line}")
     finally:
         os._exit(status)
 
@@ -46,6 +51,11 @@ def _first_stderr() -> int:
     descriptors = [2, *(int(entry.name) for entry in Path("/proc/self/fd").glob("*"))]
     given = (each for each in descriptors if _STDERR and _identity(each) == _STDERR)
     return next(given, 2)
+
+
+def _write(descriptor: int, *lines: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(descriptor, "".join(map(_signed, lines)).encode(errors="backslashreplace"))
 
 
 def _signed(line: str) -> str:

@@ -81,6 +81,22 @@ def test_the_first_process_of_a_command_has_the_outputs(start):
     assert "over 1 allocation" in Path("run.html").read_text()
 
 
+def test_a_wrapper_called_python_counts_as_python(start):
+    executable("bin/python", f'#!/bin/sh\nexec {sys.executable} "$@"')
+    done = start(SHOW, *LIMITED, "python", "main.py")
+    assert (done.returncode, done.stdout, done.stderr) == (0, HOOKED, "")
+
+
+def test_the_statistics_get_past_a_program_that_has_taken_over_standard_error(start):
+    program = """
+        import io, os, sys, ebbpool
+        original, sys.stderr = os.dup(2), io.StringIO()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        ebbpool.empty(3 << 20, "uint8")
+    """
+    assert "peak live 3.0 MiB" in start(program, *RUN, "--stats", "main.py").stderr
+
+
 def test_pytest_runs_also_from_an_environment_that_is_not_active(start, monkeypatch):
     if not Path(sys.executable).with_name("pytest").exists():
         pytest.skip("this environment has no pytest command")
@@ -97,11 +113,12 @@ def test_the_reason_for_ending_a_run_gets_past_the_capture_of_pytest(start):
     assert done.returncode == 3 and "CuPy 9.6.0 is too old" in done.stderr
 
 
-@pytest.mark.parametrize("script", ["a.py", "./a.py", "tool", "./plain", "app", "app.zip"])
+@pytest.mark.parametrize("script", ["a.py", "./a.py", "tool", "./plain", "./any", "app", "app.zip"])
 def test_a_script_runs_in_our_python_whatever_its_first_line_and_the_path_have(start, script):
     for name in ("a.py", "tool"):
         executable(name, f"#!/nowhere/python\n{SHOW}")
     executable("plain", SHOW)
+    executable("any", f"#!/usr/bin/env python2\n{SHOW}")
     executable("bin/tool", "#!/bin/sh\nexit 9")
     Path("app").mkdir()
     Path("app/__main__.py").write_text(SHOW)

@@ -31,7 +31,7 @@ def _start():  # type: () -> None
         _say("error: the program would not be on the pool", problem)
         # Python would go on after an exception here.
         os._exit(3)
-    elif sys.version_info[0] > 2:
+    elif sys.version_info[0] > 2:  # noqa: UP036
         sys.meta_path.insert(0, _Watcher(problem))
 
 
