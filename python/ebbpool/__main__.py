@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from . import _native, _run
+from . import _check, _native, _run
 
 
 def main() -> int:
@@ -13,6 +13,8 @@ def main() -> int:
     # Python's handler only sets a flag, which nothing would look at until the command had ended.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if sys.argv[1:2] == ["check"]:
+        return _check.main(sys.argv[2:])
     return _native.run_command(sys.argv[1:])
 
 

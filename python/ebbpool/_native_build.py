@@ -1,4 +1,4 @@
-"""Compiles the C++ pieces, which must match an installed library, on first use."""
+"""Compiles the hooks in C++, which must match an installed library, on first use."""
 
 import hashlib
 import os
@@ -37,6 +37,7 @@ def build(name: str, sources: Sequence[Path], flags: Sequence[str], key: str) ->
 
     `flags` follow the sources, so they may name libraries. `key` stands for whatever else the
     result depends on, such as a library's version. Headers beside the sources count by themselves.
+    The directories of `-isystem` do not count, as the machine that loads the result may lack them.
     """
     arguments = [
         *_DEFAULT_FLAGS,
@@ -45,23 +46,30 @@ def build(name: str, sources: Sequence[Path], flags: Sequence[str], key: str) ->
         *flags,
         str(library_path()),
     ]
-    digest = _digest(sources, [key, os.environ.get("CXX", ""), *arguments])
+    digest = _digest(sources, [key, *(word for word in arguments if word[:8] != "-isystem")])
     try:
-        return _native_cache.get(f"{name}-{digest}", lambda: _compile(name, arguments))
+        return _native_cache.get(
+            f"{name}-{digest}", lambda: _compile(name, arguments), os.environ.get("CXX", "")
+        )
     except OSError as error:
-        raise Error(f"cannot build ebbpool's piece for {name}: {error}") from error
+        raise Error(f"cannot build ebbpool's hook for {name}: {error}") from error
 
 
 def cuda_includes(major: int | None = None) -> list[Path]:
     """The directories of the CUDA runtime's headers, from NVIDIA's wheels or else a toolkit.
 
     Those of another `major` version come last, as one environment may hold CUDA 12 and 13.
+    A missing header is an error only when something has to be compiled.
     """
+    return list(dict.fromkeys(filter(None, _header_directories(major).values())))
+
+
+def _header_directories(major: int | None = None) -> dict[str, Path | None]:
     wheels = [
         found
         for pattern in _WHEEL_INCLUDES
         for entry in sys.path
-        for found in sorted(Path(entry).absolute().glob(pattern), reverse=True)
+        for found in reversed(_matches(entry, pattern))
     ]
     roots = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX")]
     if nvcc := shutil.which("nvcc"):
@@ -70,26 +78,29 @@ def cuda_includes(major: int | None = None) -> list[Path]:
         found
         for root in (*roots, "/usr/local/cuda")
         if root
-        for found in (Path(root, "include"), *sorted(Path(root).glob("targets/*/include")))
+        for found in (Path(root, "include"), *_matches(root, "targets/*/include"))
     ]
     places = wheels + toolkits
     if major is not None:
         places.sort(key=lambda path: _cuda_major(path) not in (major, None))
-    chosen = []
-    for header, wheel in _NEEDED_HEADERS.items():
-        holder = next((path for path in places if (path / header).is_file()), None)
-        if holder is None:
-            raise Error(
-                f"cannot find CUDA's header {header}: pip install {wheel}, "
-                "or set CUDA_HOME to a CUDA toolkit"
-            )
-        chosen.append(holder)
-    return list(dict.fromkeys(chosen))
+    return {
+        header: next((path for path in places if os.access(path / header, os.R_OK)), None)
+        for header in _NEEDED_HEADERS
+    }
+
+
+def _matches(directory: str, pattern: str) -> list[Path]:
+    """None if this user cannot enter the directory, which may be the home of an image's builder."""
+    try:
+        return sorted(Path(directory).absolute().glob(pattern))
+    except OSError:
+        return []
 
 
 def _cuda_major(include: Path) -> int | None:
     header = include / "cuda_runtime_api.h"
-    found = header.is_file() and re.search(rb"#define CUDART_VERSION +(\d+)", header.read_bytes())
+    text = header.read_bytes() if os.access(header, os.R_OK) else b""
+    found = re.search(rb"#define CUDART_VERSION +(\d+)", text)
     return int(found[1]) // 1000 if found else None
 
 
@@ -117,8 +128,8 @@ def _compiler(name: str) -> list[str]:
     else:
         problem = f"none of {', '.join(_COMPILERS)} is on the PATH"
     raise Error(
-        f"ebbpool needs a C++ compiler once, to build its piece for {name}, but {problem}. "
-        "Install g++, or set CXX"
+        f"ebbpool needs a C++ compiler once, to build its hook for {name}, but {problem}. "
+        "Install g++, set CXX, or build the hook ahead of time with `ebbpool check`"
     )
 
 
@@ -126,7 +137,7 @@ def _compile(name: str, arguments: list[str]) -> bytes:
     command = [*_compiler(name), *arguments]
     # Not in the cache, where others may be able to replace the file.
     with tempfile.TemporaryDirectory(prefix="ebbpool-") as folder:
-        output = Path(folder, "piece.so")
+        output = Path(folder, "hook.so")
         done = subprocess.run(
             [*command, "-o", str(output)],
             stdin=subprocess.DEVNULL,
@@ -137,7 +148,19 @@ def _compile(name: str, arguments: list[str]) -> bytes:
         )
         if done.returncode != 0:
             raise Error(
-                f"ebbpool's piece for {name} did not compile:\n"
+                _missing_header(done.stdout)
+                or f"ebbpool's hook for {name} did not compile:\n"
                 f"{shlex.join(command)}\n{done.stdout[:_MOST_OUTPUT]}"
             )
         return output.read_bytes()
+
+
+def _missing_header(complaint: str) -> str | None:
+    for header, directory in _header_directories().items():
+        # A complaint about what is in a header has its whole path.
+        if directory is None and re.search(rf"[ ']{re.escape(header)}[:']", complaint):
+            return (
+                f"cannot find CUDA's header {header}: pip install {_NEEDED_HEADERS[header]}, "
+                "or set CUDA_HOME to a CUDA toolkit"
+            )
+    return None

@@ -130,3 +130,11 @@ def test_the_headers_are_those_of_the_librarys_cuda_where_there_are_two(tmp_path
     monkeypatch.setattr("sys.path", [str(tmp_path)])
     assert cuda_includes(major=12) == [cuda12, triton]
     assert cuda_includes(major=13) == cuda_includes() == [cuda13]
+
+
+def test_a_missing_cuda_header_is_named_with_its_wheel(source, monkeypatch):
+    monkeypatch.setattr("ebbpool._native_build._NEEDED_HEADERS", {"crt/absent.h": "a-wheel"})
+    assert cuda_includes() == []
+    source.write_text("#include <crt/absent.h>")
+    with pytest.raises(ebbpool.Error, match=r"header crt/absent\.h: pip install a-wheel"):
+        build("piece", [source], [], "1")

@@ -32,13 +32,20 @@ pub enum Command {
     Report(ReportArgs),
     /// Time the pool on the random grid, on several streams and threads, and with many live blocks
     Bench(BenchArgs),
-    /// Run a Python program with PyTorch, CuPy, Numba and RMM on one pool (needs the Python package)
-    #[command(override_usage = "ebbpool run [OPTIONS] (SCRIPT | -m MODULE) [ARGS]...")]
+    /// Run a Python program or a command with its GPU libraries on one pool (needs the Python package)
+    #[command(override_usage = "ebbpool run [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS]...")]
     #[command(disable_help_flag = true)]
-    Run {
-        #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
-        arguments: Vec<OsString>,
-    },
+    Run(PythonArgs),
+    /// Say which installed libraries `run` would hook, and compile their hooks (needs the Python package)
+    #[command(disable_help_flag = true)]
+    Check(PythonArgs),
+}
+
+/// Those of a command that only the Python package has.
+#[derive(clap::Args)]
+pub struct PythonArgs {
+    #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
 }
 
 #[derive(clap::Args)]

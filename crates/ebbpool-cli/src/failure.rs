@@ -24,17 +24,17 @@ pub enum Failure {
     #[error("cannot write to standard output: {0}")]
     Output(io::Error),
     #[error(
-        "`run` is part of the Python package: with the Python that runs your program, run `python -m pip install .` in \
-         a checkout of ebbpool, and then `python -m ebbpool run`"
+        "`{0}` is part of the Python package: with the Python that runs your program, run `python -m pip install .` in \
+         a checkout of ebbpool, and then `python -m ebbpool {0}`"
     )]
-    NeedsPython,
+    NeedsPython(&'static str),
 }
 
 impl Failure {
     pub fn status(&self) -> u8 {
         match self {
             Self::Pool(ebbpool::Error::OutOfMemory(_)) => OUT_OF_MEMORY,
-            Self::Input(_) | Self::NeedsPython | Self::Pool(ebbpool::Error::InvalidArgument(_)) => USAGE,
+            Self::Input(_) | Self::NeedsPython(_) | Self::Pool(ebbpool::Error::InvalidArgument(_)) => USAGE,
             _ => OTHER,
         }
     }

@@ -60,7 +60,8 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         Command::Replay(args) => replay::run(args),
         Command::Report(args) => report::run(args),
         Command::Bench(args) => bench::run(args),
-        Command::Run { .. } => Err(Failure::NeedsPython),
+        Command::Run(_) => Err(Failure::NeedsPython("run")),
+        Command::Check(_) => Err(Failure::NeedsPython("check")),
     });
     match outcome {
         Ok(Ok(())) => DONE,

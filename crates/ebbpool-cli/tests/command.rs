@@ -354,9 +354,9 @@ fn only_immediate_release_thrashes() {
 }
 
 #[test]
-fn run_says_how_to_get_the_python_package() {
+fn run_and_check_say_how_to_get_the_python_package() {
     assert!(run("--help").stdout.contains("Run a Python program"));
-    for args in ["run", "run --help", "run --stats -m train --epochs 3"] {
+    for args in ["run", "run --help", "run --stats -m train --epochs 3", "check", "check --json"] {
         let outcome = run(args);
         assert_eq!(outcome.status, 2, "{args}");
         assert!(outcome.stderr.contains("pip install"), "{args}: {}", outcome.stderr);
