@@ -1,13 +1,12 @@
 """Standing in front of the driver, over stand-ins for the driver and for CuPy."""
 
-import re
-import subprocess
 import textwrap
 from pathlib import Path
 
 import pytest
 
-CORE = Path(__file__).parents[2] / "crates/ebbpool"
+import standin_driver
+
 STANDINS = Path(__file__).with_name("standins")
 
 START = """
@@ -97,17 +96,7 @@ QUICK_RELEASE = {"EBBPOOL_RELEASE": "immediate"}
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("driver")
-    calls = set(re.findall(r"\bcu[A-Z]\w+", (CORE / "src/driver/cuda/api.rs").read_text()))
-    rest = (f"__attribute__((weak)) int {call}(void) {{ return 801; }}\n" for call in calls)
-    (folder / "rest.c").write_text("".join(rest))
-    # As the real driver is linked.
-    flags = ["-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic,-soname,libcuda.so.1"]
-    sources = [CORE / "tests/process/libcuda.c", "rest.c"]
-    subprocess.run(["cc", *flags, *sources, "-o", "libcuda.so.1.0"], cwd=folder, check=True)
-    for name in ("libcuda.so", "libcuda.so.1"):
-        (folder / name).symlink_to("libcuda.so.1.0")
-    return folder
+    return standin_driver.build(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""CuPy, Numba and RMM on the pool. Each program of `gpu_programs` has a process of its own."""
+"""CuPy, Numba, RMM and cuda.core on the pool. Each of `gpu_programs` has a process of its own."""
 
 import importlib.util
 import os
@@ -84,6 +84,20 @@ def test_rmm(name):
 
 def test_rmm_can_be_taken_off_a_pool_with_no_limit():
     run("with_rmm.py", "reinitialize_warns", ["rmm"], limit=None)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "catch_and_retry",
+        "a_free_waits_for_the_stream_that_it_names",
+        "another_stream_waits_for_a_free",
+        "cupy_shares_a_buffer_and_the_pool",
+        "a_capture_survives_and_keeps_its_buffers",
+    ],
+)
+def test_cuda_core(name):
+    run("with_cuda_core.py", name, ["cuda", "cuda.core", "cupy"])
 
 
 def test_each_library_reuses_what_another_freed():

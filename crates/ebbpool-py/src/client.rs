@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use ebbpool_capi::*;
 use pyo3::prelude::*;
@@ -48,7 +49,13 @@ impl Client {
             )?;
             out.assume_init()
         };
-        Ok(Block { client: this.clone().unbind(), ptr: memory.pointer as usize, size, memory: Memory(memory) })
+        Ok(Block {
+            client: this.clone().unbind(),
+            ptr: memory.pointer as usize,
+            size,
+            memory: Memory(memory),
+            is_freed: AtomicBool::new(false),
+        })
     }
 
     fn stats(&self, py: Python<'_>) -> PyResult<Fields> {
@@ -69,7 +76,7 @@ impl Client {
     }
 }
 
-/// Memory that is freed when this is dropped.
+/// Memory that is freed when this is dropped, if not before.
 #[pyclass(frozen, module = "ebbpool._native")]
 pub struct Block {
     client: Py<Client>,
@@ -78,17 +85,50 @@ pub struct Block {
     #[pyo3(get)]
     size: usize,
     memory: Memory,
+    is_freed: AtomicBool,
 }
 
 struct Memory(ebbpool_block);
 
 // SAFETY: its pointer is never followed here, and any thread may free a block.
 unsafe impl Send for Memory {}
-// SAFETY: a shared one is not used.
+// SAFETY: a shared one is only read.
 unsafe impl Sync for Memory {}
+
+impl Block {
+    /// # Safety
+    /// `stream` is alive.
+    unsafe fn free_once(&self, stream: ebbpool_stream) -> ebbpool_status {
+        if self.is_freed.swap(true, Relaxed) {
+            return EBBPOOL_OK;
+        }
+        let (Client { pool, client }, mut memory) = (self.client.get(), ebbpool_block { ..self.memory.0 });
+        // SAFETY: we hold a reference to the pool, and the flag keeps the block's other copy from being used.
+        unsafe {
+            let listed = ebbpool_client_list_block(pool.get(), Some(&mut memory));
+            if listed != EBBPOOL_OK {
+                return listed;
+            }
+            ebbpool_client_free(pool.get(), *client, memory.pointer, &raw const stream, 1)
+        }
+    }
+}
+
+#[pymethods]
+impl Block {
+    /// Frees it now. Its own stream gets it again only after the work queued on `stream`, which must be alive. After a
+    /// failure it is never reused, as that work may still need it.
+    fn free_after(&self, py: Python<'_>, stream: usize) -> PyResult<()> {
+        // SAFETY: the stream is the caller's to vouch for.
+        run(py, || unsafe { self.free_once(stream as ebbpool_stream) })
+    }
+}
 
 impl Drop for Block {
     fn drop(&mut self) {
+        if *self.is_freed.get_mut() {
+            return;
+        }
         let (Client { pool, client }, memory) = (self.client.get(), &mut self.memory.0);
         // SAFETY: we hold a reference to the pool, and the GIL is given up only where it is held. There is nobody to tell
         // of a failure.

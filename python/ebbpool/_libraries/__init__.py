@@ -22,6 +22,7 @@ LIBRARIES = (
     Library("cupy", "cupy", lambda cupy: not cupy.cuda.runtime.is_hip),
     Library("numba", "numba.cuda", lambda cuda: not cuda.config.ENABLE_CUDASIM),
     Library("rmm", "rmm"),
+    Library("cuda.core", "cuda.core"),
 )
 
 
