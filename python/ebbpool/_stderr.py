@@ -1,15 +1,35 @@
 """Messages for the user, which no warning filter can hide."""
 
 import contextlib
+import fcntl
 import os
 import sys
+from pathlib import Path
 from typing import NoReturn
+
+
+def _identity(descriptor: int) -> tuple[int, int, int] | None:
+    """The file, and whether it is open to read, to write or both."""
+    try:
+        status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino, flags & os.O_ACCMODE
+
+
+_STDERR = _identity(2)
 
 
 def say(*lines: str) -> None:
     if lines and sys.stderr:
         # One write, as other processes share the stream.
         sys.stderr.write("".join(map(_signed, lines)))
+
+
+def say_at_exit(*lines: str) -> None:
+    """Not through `sys.stderr`, which nobody may read by now, as in a notebook's kernel."""
+    if sys.__stderr__:
+        _write(_first_stderr(), *lines)
 
 
 def die(status: int, line: str) -> NoReturn:
@@ -20,9 +40,22 @@ def die(status: int, line: str) -> NoReturn:
                 if stream:
                     stream.flush()
         # Not `sys.stderr`, which may be a buffer that nobody will now read.
-        os.write(2, _signed(f"error: {line}").encode(errors="backslashreplace"))
+        for descriptor in {2, _first_stderr()}:
+            _write(descriptor, f"error: {line}")
     finally:
         os._exit(status)
+
+
+def _first_stderr() -> int:
+    """A program that captures descriptor 2, as pytest does, keeps a copy of the original."""
+    descriptors = [2, *(int(entry.name) for entry in Path("/proc/self/fd").glob("*"))]
+    given = (each for each in descriptors if _STDERR and _identity(each) == _STDERR)
+    return next(given, 2)
+
+
+def _write(descriptor: int, *lines: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(descriptor, "".join(map(_signed, lines)).encode(errors="backslashreplace"))
 
 
 def _signed(line: str) -> str:
