@@ -64,7 +64,9 @@ impl Heap {
     #[inline(always)]
     pub fn classify(&self, request: Request) -> Request {
         let ClassLimits { small, short, short_blocks } = self.limits;
-        let is_small = request.size < if self.short_blocks < short_blocks { small } else { short };
+        // The first test is implied, and lets the compiler drop the rest from the path of a fast bin.
+        let is_small = request.size < FAST_BIN_BYTES
+            || request.size < if self.short_blocks < short_blocks { small } else { short };
         Request { class: if is_small { Class::Small } else { Class::Large }, ..request }
     }
 
@@ -103,12 +105,11 @@ impl Heap {
     #[inline(always)]
     pub fn take_quickly(&mut self, request: Request) -> Option<Placed> {
         debug_assert_eq!(request.align, MIN_ALIGN);
-        let [small, large] = &mut self.tlsfs;
         if request.size >= FAST_BIN_BYTES {
-            if request.class == Class::Large {
-                return large.take(request.len);
-            }
-        } else if let Some(placed) = self.fast_bins.take(small, request.size) {
+            return self.tlsfs[request.class as usize].take(request.len);
+        }
+        let small = &mut self.tlsfs[Class::Small as usize];
+        if let Some(placed) = self.fast_bins.take(small, request.size) {
             return Some(placed);
         }
         // Where a smaller pool would have run out and so consolidated, this one does too. Then blocks land alike in both.

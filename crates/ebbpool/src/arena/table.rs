@@ -53,7 +53,10 @@ impl ArenaTable {
 
     #[inline(always)]
     fn enter<const WAIT: bool>(&self, slot: usize) -> Option<ArenaGuard<'_>> {
-        let arena = self.get(slot).filter(|_| self.process.is_current())?;
+        if !self.process.is_current() {
+            return None;
+        }
+        let arena = self.get(slot)?;
         if WAIT { Some(arena.lock()) } else { arena.try_lock() }
     }
 
