@@ -15,7 +15,7 @@ VARIED_PASSES = 5
 # The most that is set of each block, on a trace with one stream. On the others, where fences decide
 # what can be reused, it is the whole block.
 VARIED_SET_MIB = 32
-SEVERAL_STREAMS = ("cupy-streams", "graph-train")
+SEVERAL_STREAMS = ("cupy-streams", "graph-train", "actor-learner", "cupy-imaging")
 COPY_MIB = 4096
 # A kind of stream and a number of threads. The controls have a pool for each thread.
 THREAD_CASES = ("raw:1", "raw:8", "attached:1", "attached:16", "shared:16")
@@ -103,7 +103,16 @@ TRACES = tuple(
 )
 HELD_OUT = tuple(
     Row("held-out", name, ROOT / "traces" / f"{name}.csv.xz")
-    for name in ("cupy-solver", "detector-train", "experts-train", "graph-train")
+    for name in (
+        "cupy-solver",
+        "detector-train",
+        "experts-train",
+        "graph-train",
+        "actor-learner",
+        "cupy-imaging",
+        "diffusion-sample",
+        "recommender-train",
+    )
 )
 EVERY_TRACE = (*TRACES, *HELD_OUT)
 # The others take up to half a minute a pass with immediate release.
