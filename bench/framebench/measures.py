@@ -81,7 +81,7 @@ def _bisect(worker: Worker) -> Outcome:
             break
         fits, fails = (fits, batch) if "failure" in outcome else (batch, fails)
     else:
-        outcome = {"batch": fits}
+        outcome = {"batch": fits if fits < _LARGEST_BATCH else f"{fits} or more"}
     worker.close()
     return outcome
 

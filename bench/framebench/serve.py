@@ -66,7 +66,9 @@ def main() -> None:
             reply = server.run(**json.loads(line))
         except Exception as error:
             reply = _failure(error)
-        server.release()
+        # After a fault on the device, that fails too.
+        if reply.get("failure", OUT_OF_MEMORY) == OUT_OF_MEMORY:
+            server.release()
         print(json.dumps(reply), file=replies, flush=True)
 
 

@@ -18,6 +18,7 @@ from typing import Any
 
 ROUNDS, CALLS = 15, 20_000
 ALLOCATORS = {"ebbpool": ["-m", "ebbpool", "run"], "own": []}
+_SETTINGS = "EBBPOOL_", "PYTORCH_", "CUPY_"
 
 
 def _load_timer(torch: Any) -> Any:
@@ -55,7 +56,11 @@ def _cases() -> dict[str, Callable[[], float]]:
 
 
 def _serve() -> None:
+    import torch
+
     cases = _cases()
+    if (torch.cuda.get_allocator_backend() == "ebbpool") != (sys.argv[1] == "ebbpool"):
+        raise SystemExit(f"PyTorch is not on the allocator {sys.argv[1]!r}")
     for _ in sys.stdin:
         print(json.dumps({name: case() for name, case in cases.items()}), flush=True)
 
@@ -67,11 +72,13 @@ def _round(worker: "subprocess.Popen[str]") -> dict[str, float]:
 
 
 def measure() -> list[dict[str, Any]]:
+    plain = {name: text for name, text in os.environ.items() if not name.startswith(_SETTINGS)}
     with ExitStack() as stack:
         workers = {
             name: stack.enter_context(
                 subprocess.Popen(
-                    [sys.executable, *runner, __file__],
+                    [sys.executable, *runner, __file__, name],
+                    env=plain,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     text=True,

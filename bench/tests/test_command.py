@@ -57,7 +57,7 @@ class CommandTest(unittest.TestCase):
         rows = load([self.folder / "out" / "results.json"])["limit"].rows
         self.assertEqual(
             [row["ebbpool"].get("failure") for row in rows.values()],
-            ["out of memory", "failed", "failed", "hung", *[None] * 6],
+            ["out of memory", "failed", "failed", "hung", *[None] * 10],
         )
         self.assertIn("a mark was overwritten", self.output.getvalue())
         self.assertIn("| llama-lora | hung |", (self.folder / "out" / "tables.md").read_text())
@@ -67,7 +67,7 @@ class CommandTest(unittest.TestCase):
         cases = f"*threads*) echo '{json.dumps(rates)}';; *latency*|*copy*) exit 3;;"
         self.assertEqual(self.measure("out", "threads,latency,copy", cases), 1)
         self.assertIn("16 threads | 25.00 |", (self.folder / "out" / "tables.md").read_text())
-        self.assertIn("ebbpool on latency gpt2-train and 10 more", self.output.getvalue())
+        self.assertIn("ebbpool on latency gpt2-train and 14 more", self.output.getvalue())
 
     def test_only_the_chosen_traces_are_run(self) -> None:
         self.assertEqual(self.measure("out", "held-out", "", "--traces", "graph-train"), 0)

@@ -481,7 +481,7 @@ ebbpool_status ebbpool_client_allocate_block(const ebbpool_pool *pool,
                                              ebbpool_block *out);
 
 // Frees `block` as `ebbpool_client_free` does with no other streams, with whatever may block done through `blocking`. If
-// that fails, the block is still live.
+// that fails, the block is still live, and otherwise it becomes empty.
 ebbpool_status ebbpool_client_free_block(const ebbpool_pool *pool,
                                          ebbpool_client client,
                                          ebbpool_block *block,

@@ -17,8 +17,8 @@ pub const FRAGMENT_BYTES: u64 = MIB / 2;
 /// Smaller blocks are kept together, on handles of one page, so that they pin no large handle. A model has little memory
 /// in them. At twice this size, the two classes hold 1% more than one would.
 pub const SMALL_BYTES: u64 = 2 * MIB;
-/// A block under two handles long is *short*. If only some of many survive, each pins up to a quarter of a handle. So the
-/// large class has no more of them than this part of the capacity has handles, and further ones join the small class.
+/// A block under two handles long is *short*. If only some of many survive, each pins about one handle. So the large class
+/// has no more of them than this part of the capacity has handles, and further ones join the small class.
 pub const PINNABLE_DIVISOR: u64 = 2;
 /// Up to this part above demand, the classes stay apart, as memory that changes class keeps changing back.
 pub const SEPARATE_CLASSES_DIVISOR: u64 = 16;
@@ -60,7 +60,7 @@ pub const CHUNK_BLOCKS: u64 = 16;
 pub const CHUNK_DIVISOR: u64 = 8;
 /// What an arena takes beyond the block that it needs, so that the next requests stay on the fast path.
 pub const SMALL_REFILL_BYTES: u64 = 2 * MIB;
-pub const LARGE_REFILL_BLOCKS: u64 = 4;
+pub const REFILL_BLOCKS: u64 = 4;
 /// Left free on the device by default, for libraries that allocate for themselves.
 pub const DEFAULT_HEADROOM: f64 = 0.01;
 

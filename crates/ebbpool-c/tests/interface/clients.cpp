@@ -77,11 +77,12 @@ TEST(a_block_that_the_caller_keeps_is_freed_once_by_either_way) {
   OK(ebbpool_client_list_block(rig.pool, &blocks[1]));
   OK(library.free(blocks[1].pointer));
   OK(ebbpool_client_list_block(rig.pool, &blocks[2]));
+  const Rig other;
+  CHECK(ebbpool_client_free_block(other.pool, Library(other, "library").client, &blocks[3], nullptr) != EBBPOOL_OK);
   for (int index : {0, 2, 3}) OK(ebbpool_client_free_block(rig.pool, library.client, &blocks[index], counting));
   CHECK(blocked == 3);
-  for (ebbpool_block& block : blocks) {
-    INVALID(ebbpool_client_free_block(rig.pool, library.client, &block, nullptr), "not a live pointer");
-  }
+  INVALID(ebbpool_client_free_block(rig.pool, library.client, &blocks[1], nullptr), "not a live pointer");
+  for (int index : {0, 2, 3}) CHECK(blocks[index].pointer == nullptr);
   CHECK(library.stats().live_bytes == 0);
 }
 

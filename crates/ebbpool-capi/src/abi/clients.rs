@@ -183,7 +183,7 @@ pub unsafe extern "C" fn ebbpool_client_allocate_block(
 }
 
 /// Frees `block` as `ebbpool_client_free` does with no other streams, with whatever may block done through `blocking`. If
-/// that fails, the block is still live.
+/// that fails, the block is still live, and otherwise it becomes empty.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_client_free_block(
     pool: Option<&ebbpool_pool>,
@@ -197,10 +197,16 @@ pub unsafe extern "C" fn ebbpool_client_free_block(
         let (client, pointer) = (pool.clients().get(client)?.core(), kept.pointer);
         let free = move |block| client.free(block, After::Streams(&[]));
         match take_unlisted(kept).map(|block| client.try_free(block)) {
-            Some(None) => Ok(()),
-            Some(Some(block)) => through(blocking, move || free(block).map_err(|failed| pool.reinsert(failed, None))),
-            None => through(blocking, move || pool.free_with(pointer, None, free)),
+            Some(None) => {}
+            Some(Some(block)) => through(blocking, move || free(block)).map_err(|failed| {
+                // It is as it was, even if this is not its pool.
+                kept.unlisted = true;
+                failed.error().clone()
+            })?,
+            None => through(blocking, move || pool.free_with(pointer, None, free))?,
         }
+        kept.pointer = std::ptr::null_mut();
+        Ok(())
     }})
 }
 

@@ -123,8 +123,7 @@ impl Config {
             Class::Small if self.fixed_chunk.is_some() => SMALL_REFILL_BYTES / request.len * request.len,
             _ if streams > FEW_STREAMS && request.len >= FAST_BIN_BYTES => 0,
             _ if streams > FEW_STREAMS => SMALL_REFILL_BYTES.min(request.len.saturating_mul(allocations)),
-            Class::Small => SMALL_REFILL_BYTES,
-            Class::Large => LARGE_REFILL_BLOCKS * request.len,
+            _ => SMALL_REFILL_BYTES.max(REFILL_BLOCKS * request.len),
         }
     }
 

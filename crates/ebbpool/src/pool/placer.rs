@@ -96,6 +96,13 @@ impl<'a> Placer<'a> {
         self.place_in(&runs)
     }
 
+    /// As `refill`, after all that `filter` admits has moved to the arena, so that the next requests need not come here.
+    pub fn take_all(&mut self, filter: RangeFilter) -> Found {
+        let runs = self.free_runs(filter);
+        self.move_to_arena(&runs)?;
+        self.place_in(&runs)
+    }
+
     /// Extends a free range, or else uses new pages alone, if held memory stays within `ceiling`.
     pub fn grow(&mut self, filter: RangeFilter, ceiling: u64) -> Found {
         let (Job { request, config, demand, .. }, runs) = (self.job, self.free_runs(filter));

@@ -13,7 +13,7 @@ use crate::central::{Batch, RangeFilter, transfer};
 use crate::policy::Class;
 use crate::resource::{Trimmed, Wait};
 use crate::stream::{Fence, OwnerId, Stream};
-use crate::tuning::{FRAGMENT_BYTES, MAX_HANDLE_BYTES, RELEASE_BATCH};
+use crate::tuning::{FRAGMENT_BYTES, HUGE_HANDLE_BYTES, RELEASE_BATCH};
 
 /// How much to release.
 #[derive(Debug, Clone, Copy)]
@@ -146,8 +146,9 @@ fn release_ready(guard: &mut StateGuard<'_>, goal: &mut Goal) -> Result<()> {
 /// Releases about `bytes` of large handles, so that pages for small blocks can take their place. It gives their fences
 /// `timeout` to pass. If it fails, the small blocks use those handles as they are.
 pub(super) fn exchange(guard: &mut StateGuard<'_>, bytes: u64, timeout: Option<Duration>) {
-    let class = Some(Class::Large);
-    let mut goal = Goal { least: bytes, most: bytes + MAX_HANDLE_BYTES, min: FRAGMENT_BYTES, class, released: 0 };
+    let backing = &guard.parts().backing;
+    let most = backing.excess_over(backing.floor()).min(bytes + HUGE_HANDLE_BYTES);
+    let mut goal = Goal { least: bytes, most, min: FRAGMENT_BYTES, class: Some(Class::Large), released: 0 };
     if release(guard, &mut goal, Wait::No).is_ok()
         && goal.released == 0
         && let Some(timeout) = timeout

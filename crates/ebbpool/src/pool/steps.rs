@@ -11,7 +11,7 @@ use super::{drain, quota};
 use crate::backing::{Backing, GrowthPlan};
 use crate::base::Range;
 use crate::central::{RangeFilter, steal, transfer};
-use crate::policy::{CLIENT_ALIGN, Class, ClassLimits};
+use crate::policy::{CLIENT_ALIGN, Class, ClassLimits, Release};
 use crate::stream::Fence;
 use crate::tlsf::MIN_ALIGN;
 use crate::tuning::{
@@ -115,7 +115,8 @@ impl<'a> Steps<'a> {
             .sum();
         let short_blocks = limits.short_blocks.saturating_sub(others).max(limits.short_blocks / 8);
         streams.arenas().lock(self.job.owner.slot()).heap().set_limits(ClassLimits { short_blocks, ..limits });
-        self.would_pin = self.job.request.class == Class::Small && limits.short > limits.small && self.grows_freely;
+        let can_exchange = limits.short > limits.small && self.grows_freely && config.release != Release::Never;
+        self.would_pin = self.job.request.class == Class::Small && can_exchange;
         if wanted > config.hard_limit { Err(Stop::OverLimit) } else { Ok(None) }
     }
 
@@ -338,7 +339,7 @@ impl<'a> Steps<'a> {
     fn take_back_pages(&mut self, slots: Vec<usize>, classes: &[Class]) -> Found {
         self.flush(slots, classes, FRAGMENT_BYTES, |backing, range| backing.class_of(range) == Class::Small);
         let pages = RangeFilter { class: None, may_pin: false, ..self.own_class };
-        self.placer().coalesce(pages)
+        self.placer().take_all(pages)
     }
 
     fn stop_to_release_large(&self, timeout: Option<Duration>) -> Found {

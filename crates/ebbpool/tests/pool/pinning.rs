@@ -1,6 +1,6 @@
 //! A few surviving blocks must not pin most of the device.
 
-use ebbpool::{Block, Pool, Stream};
+use ebbpool::{Block, Pool, Release, Stream};
 
 use crate::rig::{Dice, Rig, out_of_memory};
 use crate::{GIB, KIB, MIB};
@@ -43,6 +43,32 @@ fn small_blocks_do_not_settle_on_the_handles_that_a_huge_one_left() {
         pool.free(pool.allocate(28 * GIB, &stream).unwrap(), &stream).unwrap();
         free_unless(&pool, fill(&pool, 28 * GIB, &stream, || MIB), &stream, || count.next().unwrap() % 32 == 0);
         assert_eq!(pool.trim(0).unwrap().held_bytes, 28 * GIB / 16, "each pins one page");
+    });
+}
+
+#[test]
+fn on_a_full_device_the_longest_handles_make_room_for_pages() {
+    Rig::sim_of(CAPACITY, |rig| {
+        let (pool, stream, mut count) = (rig.pool(), rig.stream(), 0..);
+        let first = fill(&pool, 5 * GIB, &stream, || GIB);
+        let _others = rig.crowd(0);
+        free_unless(&pool, first, &stream, || false);
+        free_unless(&pool, fill(&pool, 4 * GIB, &stream, || MIB), &stream, || count.next().unwrap() % 128 == 0);
+        fill(&pool, 4 * GIB, &stream, || GIB);
+    });
+}
+
+#[test]
+fn handles_that_are_to_be_kept_are_not_exchanged_for_pages() {
+    Rig::sim_of(CAPACITY, |rig| {
+        for builder in [rig.builder().release(Release::Never), rig.builder().initial_size(8 * GIB)] {
+            let (pool, stream) = (builder.build().unwrap(), rig.stream());
+            free_unless(&pool, fill(&pool, 8 * GIB + 64 * MIB, &stream, || 64 * MIB), &stream, || false);
+            for _ in 0..8192 {
+                let _ = pool.allocate(MIB, &stream).unwrap();
+                assert!(pool.stats().held_bytes >= 8 * GIB);
+            }
+        }
     });
 }
 

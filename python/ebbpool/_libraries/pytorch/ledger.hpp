@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -51,12 +52,23 @@ inline void add_user(Users &users, const Block &block, c10::cuda::CUDAStream use
 class SpinLock {
  public:
   void lock() {
-    while (held_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+    if (held_.exchange(true, std::memory_order_acquire)) wait();
   }
 
   void unlock() { held_.store(false, std::memory_order_release); }
 
  private:
+  // Only a sleep lets a holder of lower priority run.
+  [[gnu::cold]] void wait() {
+    for (int tries = 0; held_.exchange(true, std::memory_order_acquire); ++tries) {
+      if (tries < 100) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(std::chrono::microseconds(50));
+      }
+    }
+  }
+
   std::atomic<bool> held_{false};
 };
 
