@@ -104,7 +104,7 @@ impl Arena {
         self.heap.free(block);
         // Work that starts from nothing then lands where it did the last time, and so needs no more memory.
         if self.counters.live == 0 {
-            self.heap.consolidate();
+            self.heap.restart();
             self.schedule_rebalance_check();
         }
     }

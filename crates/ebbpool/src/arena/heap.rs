@@ -33,6 +33,8 @@ pub(crate) type Placed = (u32, u64);
 pub(crate) struct Heap {
     limits: ClassLimits,
     short_blocks: u64,
+    /// The end of the last page that small blocks have reached since nothing was live.
+    reached: u64,
     tlsfs: [Tlsf; 2],
     fast_bins: FastBins,
     aliases: Aliases,
@@ -44,6 +46,7 @@ impl Heap {
         Self {
             limits: ClassLimits::PLAIN,
             short_blocks: 0,
+            reached: 0,
             tlsfs: [Tlsf::new(), Tlsf::new()],
             fast_bins: FastBins::new(),
             aliases: Aliases::default(),
@@ -86,8 +89,15 @@ impl Heap {
         &mut self.tlsfs[class as usize]
     }
 
+    /// With nothing live, later blocks land as they would in a new heap of the same ranges.
     #[inline(always)]
-    pub fn consolidate(&mut self) {
+    pub fn restart(&mut self) {
+        self.reached = 0;
+        self.consolidate();
+    }
+
+    #[inline(always)]
+    fn consolidate(&mut self) {
         self.fast_bins.consolidate(&mut self.tlsfs[Class::Small as usize]);
     }
 
@@ -105,16 +115,22 @@ impl Heap {
     #[inline(always)]
     pub fn take_quickly(&mut self, request: Request) -> Option<Placed> {
         debug_assert_eq!(request.align, MIN_ALIGN);
+        let [small, large] = &mut self.tlsfs;
         if request.size >= FAST_BIN_BYTES {
-            return self.tlsfs[request.class as usize].take(request.len);
-        }
-        let small = &mut self.tlsfs[Class::Small as usize];
-        if let Some(placed) = self.fast_bins.take(small, request.size) {
+            if request.class == Class::Large {
+                return large.take(request.len);
+            }
+        } else if let Some(placed) = self.fast_bins.take(small, request.size) {
             return Some(placed);
         }
         // Where a smaller pool would have run out and so consolidated, this one does too. Then blocks land alike in both.
-        let stays_in_page = |at: u64| (at - 1) / PAGE == (at + request.len - 1) / PAGE;
-        small.take_if(request.len, |top| self.fast_bins.is_empty() || stays_in_page(top))
+        small.take_if(request.len, |top| {
+            let is_allowed = top + request.len <= self.reached || self.fast_bins.is_empty();
+            if is_allowed {
+                self.reached = self.reached.max((top + request.len).next_multiple_of(PAGE));
+            }
+            is_allowed
+        })
     }
 
     #[inline(always)]
@@ -125,7 +141,15 @@ impl Heap {
 
     #[inline(never)]
     fn take_consolidated(&mut self, request: Request) -> Option<Placed> {
-        self.tlsf(request.class).take_aligned(request.len, request.align)
+        let placed = self.tlsf(request.class).take_aligned(request.len, request.align)?;
+        Some(self.reach(placed, request.len, request.class))
+    }
+
+    fn reach(&mut self, placed: Placed, len: u64, class: Class) -> Placed {
+        if class == Class::Small {
+            self.reached = self.reached.max((placed.1 + len).next_multiple_of(PAGE));
+        }
+        placed
     }
 
     #[inline(always)]
@@ -163,7 +187,8 @@ impl Heap {
     pub fn claim(&mut self, range: Range, class: Class) -> Placed {
         let tlsf = &mut self.tlsfs[class as usize];
         tlsf.list_free(range.len(), &mut self.listing);
-        (tlsf.claim(&self.listing, range), range.at)
+        let placed = (tlsf.claim(&self.listing, range), range.at);
+        self.reach(placed, range.len(), class)
     }
 
     /// Makes a slice live, all of whose pieces are free.

@@ -115,8 +115,7 @@ impl<'a> Steps<'a> {
             .sum();
         let short_blocks = limits.short_blocks.saturating_sub(others).max(limits.short_blocks / 8);
         streams.arenas().lock(self.job.owner.slot()).heap().set_limits(ClassLimits { short_blocks, ..limits });
-        let can_exchange = limits.short > limits.small && self.grows_freely && config.release != Release::Never;
-        self.would_pin = self.job.request.class == Class::Small && can_exchange;
+        self.would_pin = self.job.request.class == Class::Small && limits.short > limits.small && self.grows_freely;
         if wanted > config.hard_limit { Err(Stop::OverLimit) } else { Ok(None) }
     }
 
@@ -160,10 +159,12 @@ impl<'a> Steps<'a> {
             self.state.demand.count_borrowing(request.class);
         }
         if self.would_pin {
-            attempt!(self.take_back_pages(slots, &[Class::Large]));
-            return if is_much { self.stop_to_release_large(None) } else { Ok(None) };
-        } else if !is_much {
+            attempt!(self.take_back_pages(slots.clone(), &[Class::Large]));
+        }
+        if !is_much {
             return Ok(None);
+        } else if self.exchanges_handles() {
+            return self.stop_to_release_large(None);
         }
         self.flush(slots, &[other], FRAGMENT_BYTES, |_, _| true);
         let both_classes = RangeFilter { class: None, ..self.own_class };
@@ -218,7 +219,7 @@ impl<'a> Steps<'a> {
 
     /// Where the pool cannot grow, a small block first has wholly free large handles make room for its pages.
     fn exchange_handles(&mut self) -> Found {
-        if !self.would_pin {
+        if !self.exchanges_handles() {
             return Ok(None);
         }
         attempt!(self.take_back_pages(self.all_slots(), &Class::ALL));
@@ -340,6 +341,10 @@ impl<'a> Steps<'a> {
         self.flush(slots, classes, FRAGMENT_BYTES, |backing, range| backing.class_of(range) == Class::Small);
         let pages = RangeFilter { class: None, may_pin: false, ..self.own_class };
         self.placer().take_all(pages)
+    }
+
+    fn exchanges_handles(&self) -> bool {
+        self.would_pin && self.job.config.release != Release::Never
     }
 
     fn stop_to_release_large(&self, timeout: Option<Duration>) -> Found {
