@@ -103,13 +103,13 @@ fn a_small_block_in_a_large_handle_pins_the_rest_of_it() {
     let device = Sim::new(80 << 30).device();
     let (pool, stream) = (Pool::new(&device).unwrap(), Stream::new(&device).unwrap());
     pool.free(pool.allocate(96 * MIB, &stream).unwrap(), &stream).unwrap();
-    let [_lone, gap, _first, _second] = [1, 31, 2, 10].map(|size| pool.allocate(size * MIB, &stream).unwrap());
+    let [_lone, gap, _first, _second] = [3, 29, 4, 10].map(|size| pool.allocate(size * MIB, &stream).unwrap());
     pool.free(gap, &stream).unwrap();
     let data = data(&Report::of_pool("", &pool, None).unwrap());
     let pinning = &data["maps"][0]["pinning"];
     let rows = pinning["rows"].as_array().unwrap().iter();
     let found: Vec<_> = rows.map(|row| ["size", "pinned_bytes"].map(|key| row[key].as_u64().unwrap() / MIB)).collect();
-    assert_eq!(found, [[1, 31], [2, 10], [10, 10]]);
+    assert_eq!(found, [[3, 29], [4, 9], [10, 9]]);
     assert_eq!(pinning["total_bytes"], pool.trim(0).unwrap().pinned_bytes);
 }
 
