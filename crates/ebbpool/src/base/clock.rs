@@ -88,12 +88,17 @@ fn run(task: &Weak<dyn Task>, now: Duration) -> Option<Duration> {
     sleep
 }
 
-fn spawn(task: Weak<dyn Task>, flags: Arc<WakeFlags>) -> Result<JoinHandle<()>> {
+/// Starts a thread that calls the driver only inside [`unless_exiting`].
+pub(crate) fn start_thread(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
     static AT_EXIT: AtomicBool = AtomicBool::new(false);
     if !AT_EXIT.swap(true, SeqCst) {
         stop_tasks_at_exit();
     }
     THREADS_OF.store(std::process::id(), SeqCst);
+    thread::Builder::new().name(name.into()).spawn(body)
+}
+
+fn spawn(task: Weak<dyn Task>, flags: Arc<WakeFlags>) -> Result<JoinHandle<()>> {
     let body = move || {
         let mut sleep = None;
         loop {
@@ -104,7 +109,7 @@ fn spawn(task: Weak<dyn Task>, flags: Arc<WakeFlags>) -> Result<JoinHandle<()>> 
             sleep = unless_exiting(|| run(&task, Clock::Real.now())).flatten();
         }
     };
-    thread::Builder::new().name("ebbpool-release".into()).spawn(body).map_err(|error| {
+    start_thread("ebbpool-release", body).map_err(|error| {
         Error::Unavailable(format!("the release thread could not start ({error}): turn automatic release off"))
     })
 }
@@ -114,7 +119,8 @@ static RUNNING: AtomicUsize = AtomicUsize::new(0);
 /// The process that has the threads. A forked child has none to wait for.
 static THREADS_OF: AtomicU32 = AtomicU32::new(0);
 
-fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
+/// Does `work`, and holds up the exit meanwhile, unless that has begun.
+pub(crate) fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
     RUNNING.fetch_add(1, SeqCst);
     let result = (!EXITING.load(SeqCst)).then(work);
     RUNNING.fetch_sub(1, SeqCst);

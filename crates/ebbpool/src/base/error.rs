@@ -37,6 +37,17 @@ impl Error {
         Self::Driver(Box::new(DriverError { call, code, message: message.into(), device_full: false }))
     }
 
+    /// The failure of a call to the operating system, which set `errno` to `code`.
+    pub(crate) fn system(call: &'static str, code: i32) -> Self {
+        match code {
+            libc::ENOMEM => {
+                Self::driver(call, code, "no addresses or mappings left; see ulimit -v and vm.max_map_count")
+            }
+            libc::EMFILE | libc::ETOOMANYREFS => Self::driver(call, code, "no file descriptors left; see ulimit -n"),
+            _ => Self::driver(call, code, std::io::Error::from_raw_os_error(code).kind().to_string()),
+        }
+    }
+
     /// The driver's refusal for lack of memory, which the pool answers by moving pages.
     pub(crate) fn device_full(call: &'static str, code: i32) -> Self {
         let message = "the device is out of memory".into();

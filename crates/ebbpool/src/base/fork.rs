@@ -94,6 +94,43 @@ impl<T: Default> PerProcess<T> {
     }
 }
 
+/// Has every `fork` hold the lock of the [`PerProcess`] `$shared`, so that the child can pass its value to `$in_child`
+/// before `fork` returns there. That lock must never be held around foreign code. It gives a `Result<()>`.
+macro_rules! lock_across_forks {
+    ($shared:ident: $type:ty, $in_child:path) => {{
+        use std::cell::Cell;
+        use std::mem::ManuallyDrop;
+        use std::sync::atomic::{AtomicBool, Ordering};
+
+        use $crate::base::{Error, MutexGuard};
+
+        std::thread_local! {
+            /// The lock, while this thread forks. It has no destructor, so that a thread that is ending can fork too.
+            static FORKING: Cell<Option<ManuallyDrop<MutexGuard<'static, $type>>>> = const { Cell::new(None) };
+        }
+        extern "C" fn before_fork() {
+            FORKING.set(FORKING.take().or_else(|| Some(ManuallyDrop::new($shared.lock()))));
+        }
+        extern "C" fn in_parent() {
+            drop(FORKING.take().map(ManuallyDrop::into_inner));
+        }
+        /// The lock stays shut: the child has a value of its own.
+        extern "C" fn in_child() {
+            FORKING.take().inspect(|shared| $in_child(shared));
+        }
+        // Not a `Once`, which a fork could leave running for ever. The handlers may be registered twice.
+        static REGISTERED: AtomicBool = AtomicBool::new(false);
+        // SAFETY: they take only that lock, which no thread holds while it waits for another.
+        let register = || unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        match if REGISTERED.load(Ordering::Acquire) { 0 } else { register() } {
+            0 => Ok(REGISTERED.store(true, Ordering::Release)),
+            code => Err(Error::driver("pthread_atfork", code, "out of host memory")),
+        }
+    }};
+}
+
+pub(crate) use lock_across_forks;
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -19,7 +19,7 @@ pub use bytes::Bytes;
 pub(crate) use clock::{Clock, ManualClock, Task, Worker};
 pub use error::{DriverError, Error, OutOfMemory, Result};
 pub use fork::ProcessLocal;
-pub(crate) use fork::{PerProcess, Process};
+pub(crate) use fork::{PerProcess, Process, lock_across_forks};
 pub(crate) use range::{Range, RangeSet};
 pub(crate) use sync::{AtomicBool, AtomicU64, Condvar, Mutex, MutexGuard, RwLock, thread_local};
 pub(crate) use threads::enable_bias;

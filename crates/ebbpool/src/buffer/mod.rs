@@ -8,6 +8,7 @@ mod slice;
 #[cfg(feature = "cudarc")]
 pub(crate) mod arg;
 mod conveniences;
+mod ipc;
 mod region;
 #[cfg(doctest)]
 mod rules;

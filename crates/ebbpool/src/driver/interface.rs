@@ -6,7 +6,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Await, CaptureId, Event, Handle, Memory, Peer, PlainAllocDriver, RawStream, StreamId, Work};
+use super::{
+    Await, CaptureId, Event, ExportedHandle, Handle, Memory, Peer, PlainAllocDriver, RawStream, StreamId, Work,
+};
 use crate::base::{Error, Range, Result};
 
 pub(crate) trait Driver: PlainAllocDriver + Send + Sync {
@@ -43,6 +45,18 @@ pub(crate) trait Driver: PlainAllocDriver + Send + Sync {
     /// # Safety
     /// `range` must be one of the caller's mappings, and all work on it must be over.
     unsafe fn unmap(&self, range: Range) -> Result<()>;
+
+    /// Whether a handle that is created `shareable` can be exported.
+    fn can_export(&self) -> Result<bool> {
+        Ok(false)
+    }
+    fn export(&self, _handle: &Handle) -> Result<ExportedHandle> {
+        Err(Error::Unavailable("this backend cannot export memory".into()))
+    }
+    /// A handle to the same memory, which lasts until it is released, even if its exporter ends.
+    fn import(&self, _exported: ExportedHandle) -> Result<Handle> {
+        Err(Error::Unavailable("this backend cannot import memory".into()))
+    }
 
     /// Creates a stream that does not synchronize with the default stream.
     fn create_stream(&self) -> Result<RawStream>;

@@ -12,6 +12,8 @@ mod plain;
 pub(crate) mod sim;
 mod system;
 
+use std::os::fd::OwnedFd;
+
 use crate::base::Range;
 
 pub(crate) use captures::{CaptureListener, Captures};
@@ -43,6 +45,13 @@ impl Handle {
     pub fn len(&self) -> u64 {
         self.len
     }
+}
+
+/// A handle on its way to another process: `len` bytes of `file`, from `offset` on.
+pub(crate) struct ExportedHandle {
+    pub file: OwnedFd,
+    pub offset: u64,
+    pub len: u64,
 }
 
 /// A driver event.

@@ -31,12 +31,7 @@ pub(super) unsafe fn free(range: Range) -> Result<()> {
 
 /// Why `call`, this thread's last call to the system, failed.
 pub(super) fn last_error(call: &'static str) -> Error {
-    match errno() {
-        code @ libc::ENOMEM => {
-            Error::driver(call, code, "no addresses or mappings left; see ulimit -v and vm.max_map_count")
-        }
-        code => Error::driver(call, code, io::Error::from_raw_os_error(code).kind().to_string()),
-    }
+    Error::system(call, errno())
 }
 
 fn errno() -> i32 {

@@ -33,8 +33,8 @@ pub(super) fn allocate(pool: &PoolInner, size: u64, align: u64, stream: &Stream)
     from_arena.map_or_else(|| find_or_collect(pool, request, on), Ok).inspect(|_| pool.hooks().note_allocation())
 }
 
-/// A search, and while that finds no memory: the memory of finished graphs, a quick collection, a full one, and each
-/// callback, with another search after each.
+/// A search, and while that finds no memory: what other processes and finished graphs are done with, a quick collection, a
+/// full one, and each callback, with another search after each.
 #[cold]
 fn find_or_collect(pool: &PoolInner, request: Request, on: Running<'_>) -> Result<Block> {
     let find = || search::find_block(pool, request, on);
@@ -43,7 +43,7 @@ fn find_or_collect(pool: &PoolInner, request: Request, on: Running<'_>) -> Resul
     if oom(&outcome).is_none() || pool.device().captures().is_announced() {
         return outcome.inspect_err(|error| inspect::count_failure(pool, error));
     }
-    if drain::reap_graphs(pool.lock().parts()) {
+    if pool.collect_exports() | drain::reap_graphs(pool.lock().parts()) {
         outcome = find();
     }
     for _ in 0..ROUNDS {

@@ -89,6 +89,7 @@ impl Client {
     /// Waits for the whole device if this client has freed anything since its last trim, as `cudaFree` would have. Then
     /// it trims the pool.
     pub fn trim(&self) -> Result<Trimmed> {
+        self.pool.inner().collect_exports();
         let (mut guard, client) = (self.pool.lock()?, self.caller.client);
         let frees = guard.parts().streams.counters_of(client).frees;
         if frees != guard.parts().accounts.get(client).frees_at_trim {

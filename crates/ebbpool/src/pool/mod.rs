@@ -11,6 +11,7 @@ mod client_free;
 mod compact;
 mod decay;
 mod drain;
+mod exporting;
 mod free;
 mod graph_pool;
 mod graphs;
@@ -36,9 +37,10 @@ pub use graph_pool::GraphPool;
 pub use reports::{ClientStats, Compacted, Layout, Relocated, Span, SpanState, Stats};
 
 use crate::arena::ArenaTable;
-use crate::base::{OutOfMemory, Result};
+use crate::base::{OutOfMemory, Range, Result};
 use crate::driver::Device;
 use crate::gc::{Collection, HookId};
+use crate::ipc::{self, Import, IpcHandle, Owner, Pages};
 use crate::policy::{Config, Release};
 use crate::resource::{After, Block, FreeError, Resource, Trimmed, Wait};
 use crate::size::Size;
@@ -162,14 +164,15 @@ impl Pool {
     /// address changes. It first waits for all work on the device.
     ///
     /// A split copies the handle's live pages, and needs room for them under the limit and on the device. Where there
-    /// is none, the handle is skipped. Chunks cannot be split, so over an upstream this only trims.
+    /// is none, the handle is skipped, as is one with memory that is [exported](Self::export_ipc). Chunks cannot be split, so
+    /// over an upstream this only trims.
     ///
     /// An error leaves every block as it was, unless it is [`Error::Damaged`](crate::Error::Damaged).
     ///
     /// # Safety
     /// Until it returns, nothing may start to use the pool's memory: no new work on any stream or device, and no
     /// thread of the host. Work on a peer must be over. No live block may be registered with NCCL or for RDMA, or be
-    /// exported to another process, as those would keep using the old pages.
+    /// exported by other means, as those would keep using the old pages.
     ///
     /// ```
     /// # use ebbpool::{Device, Pool, Stream};
@@ -321,6 +324,7 @@ impl Pool {
         if peer == self.device() {
             return Ok(());
         }
+        self.0.inner().importer().share_with(peer);
         let mut guard = self.0.lock()?;
         guard.parts().streams.events().add_peer(peer);
         // A library in front of the driver may hear of the peer access, and share this pool in turn.
@@ -370,6 +374,17 @@ impl Pool {
     /// The device that it is on.
     pub fn device(&self) -> &Device {
         self.0.inner().device()
+    }
+
+    /// Exports `range`, which `owner` keeps live. An import waits for the work now queued on `stream`.
+    pub(crate) fn export_range(&self, owner: &Owner, range: Range, stream: &Stream) -> Result<IpcHandle> {
+        stream.check_device(self.device())?;
+        let pages: Arc<dyn Pages> = self.0.shared_inner();
+        ipc::export(owner, &pages, range, stream).inspect(|_| self.0.inner().note_export())
+    }
+
+    pub(crate) fn import_range(&self, handle: IpcHandle) -> Result<(Import, Range)> {
+        self.0.inner().importer().import(handle)
     }
 
     #[inline(always)]
@@ -468,7 +483,7 @@ impl PoolBuilder {
         Self(Settings { pressure, ..self.0 })
     }
 
-    /// Whether pages get the flags that NCCL and GPUDirect RDMA need, where the device has them. They do by default.
+    /// Whether pages get the flags that exports, NCCL and GPUDirect RDMA need, where the device has them. They do by default.
     pub fn shareable(self, shareable: bool) -> Self {
         Self(Settings { shareable, ..self.0 })
     }

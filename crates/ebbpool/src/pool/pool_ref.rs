@@ -59,6 +59,11 @@ impl PoolRef {
         &self.open.0
     }
 
+    /// It does not keep the pool open.
+    pub fn shared_inner(&self) -> Arc<PoolInner> {
+        self.open.0.clone()
+    }
+
     /// It fails in the child of a fork, where a thread that no longer exists may hold the lock.
     pub fn lock(&self) -> Result<StateGuard<'_>> {
         self.inner().device().process().check().map(|()| self.inner().lock())

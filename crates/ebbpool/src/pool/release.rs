@@ -31,6 +31,9 @@ pub(super) struct Goal {
 
 pub(super) fn trim(pool: &PoolInner, keep: u64, wait: Wait) -> Result<Trimmed> {
     pool.device().process().check()?;
+    if wait == Wait::Yes {
+        pool.collect_exports();
+    }
     let mut guard = pool.lock();
     guard.parts().backing.retry_queued()?;
     if wait == Wait::Yes {

@@ -5,6 +5,7 @@
 //! for the device: a wait that is queued behind a message could otherwise hold up the thread that must send it. Only a
 //! compaction waits with it held, for its own copies.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use crate::central::{CentralFreeList, Demand, RetiredAliases};
 use crate::driver::{CountedDriver, Device};
 use crate::gc::{GcTrigger, Hooks};
 use crate::graph::GraphPools;
+use crate::ipc::{Importer, ipc_collect};
 use crate::policy::{Config, defrag};
 use crate::stream::{EventPool, Fence, Stream};
 
@@ -53,6 +55,8 @@ pub(super) struct PoolInner {
     worker: OnceLock<Worker>,
     hooks: Hooks,
     own_streams: [OnceLock<Stream>; 2],
+    importer: Arc<Importer>,
+    has_exported: AtomicBool,
 }
 
 /// What the pool has a stream of its own for.
@@ -71,7 +75,8 @@ impl PoolInner {
         let (retired, demand, accounts, decay, gc, defrag) = Default::default();
         let state = State { config, streams, free_list, retired, demand, graphs, accounts, decay, gc, defrag, backing };
         let state = Mutex::new((state, InFlight::default()));
-        let (in_flight_ended, worker, hooks, own_streams) = Default::default();
+        let (in_flight_ended, worker, hooks, own_streams, has_exported) = Default::default();
+        let importer = Importer::new(driver.device());
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             arenas,
@@ -81,6 +86,8 @@ impl PoolInner {
             worker,
             hooks,
             own_streams,
+            importer,
+            has_exported,
         })
     }
 
@@ -114,6 +121,19 @@ impl PoolInner {
 
     pub fn hooks(&self) -> &Hooks {
         &self.hooks
+    }
+
+    pub fn importer(&self) -> &Arc<Importer> {
+        &self.importer
+    }
+
+    pub fn note_export(&self) {
+        self.has_exported.store(true, Relaxed);
+    }
+
+    /// Frees what other processes are done with, and says whether there could be any. No lock may be held.
+    pub fn collect_exports(&self) -> bool {
+        self.has_exported.load(Relaxed).then(ipc_collect).is_some()
     }
 
     /// It is made on first use.

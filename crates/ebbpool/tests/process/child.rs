@@ -9,6 +9,7 @@ use std::{env, fs, thread};
 use ebbpool::{Backend, Device};
 
 const IS_CHILD: &str = "EBBPOOL_TEST_CHILD";
+const IS_ON_HOST: &str = "EBBPOOL_TEST_ON_HOST";
 const DONE: &str = "the case has reached its end\n";
 
 /// Makes the tests `case::standin` and `case::cuda` from functions.
@@ -24,6 +25,14 @@ macro_rules! cases {
             crate::child::$driver($case);
         }
     )+};
+}
+
+pub fn host(case: fn()) {
+    run(&[(IS_ON_HOST, "1")], case);
+}
+
+pub fn is_on_host() -> bool {
+    env::var_os(IS_ON_HOST).is_some()
 }
 
 pub fn standin(case: fn()) {

@@ -18,7 +18,7 @@
 typedef uint64_t u64;
 
 enum { OUT_OF_MEMORY = 2, DEINITIALIZED = 4, NOT_READY = 600, ILLEGAL_ADDRESS = 700, CONTEXT_IS_DESTROYED = 709 };
-enum { NOT_FOUND = 500, PEER_ALREADY_ENABLED = 704, ILLEGAL_STATE = 401, CAPTURE_INVALIDATED = 901 };
+enum { OPERATING_SYSTEM = 304, NOT_FOUND = 500, PEER_ALREADY_ENABLED = 704, ILLEGAL_STATE = 401, CAPTURE_INVALIDATED = 901 };
 // Each device's primary context is PRIMARY plus its number. They share all else.
 enum { PRIMARY = 0x1000, OTHER = 0x2000, FIRST_OBJECT = 16, OBJECTS = 1 << 20 };
 static const u64 TOTAL = 1ull << 30;
@@ -109,7 +109,11 @@ int cuGetErrorString(int status, const char** text) {
 int cuDeviceGetCount(int* count) { ANYWHERE; *count = setting("STANDIN_DEVICES", 1); return 0; }
 int cuDeviceGet(int* device, int ordinal) { ANYWHERE; *device = ordinal; return 0; }
 int cuDeviceGetName(char* name, int len, int device) { ANYWHERE; snprintf(name, len, "stand-in"); return 0; }
-int cuDeviceGetAttribute(int* value, int attribute, int device) { ANYWHERE; *value = 1; return 0; }
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  ANYWHERE;
+  *value = attribute != setting("STANDIN_LACKS_ATTRIBUTE", -1);
+  return 0;
+}
 int cuDeviceCanAccessPeer(int* can, int device, int peer) { ANYWHERE; *can = setting("STANDIN_PEERS", 1); return 0; }
 int cuThreadExchangeStreamCaptureMode(int* mode) { ANYWHERE; return 0; }
 
@@ -177,6 +181,15 @@ int cuMemCreate(u64* handle, u64 len, void* properties, u64 flags) {
   return take(len) ? OUT_OF_MEMORY : ftruncate(*handle = memfd_create("stand-in", 0), len);
 }
 int cuMemRelease(u64 handle) { IN_CONTEXT; give(lseek(handle, 0, SEEK_END)); return close(handle); }
+int cuMemExportToShareableHandle(int* file, u64 handle, int kind, u64 flags) {
+  IN_CONTEXT;
+  return (*file = dup(handle)) < 0 ? OPERATING_SYSTEM : 0;
+}
+// Unlike the real one, it keeps a descriptor for each handle, and counts the memory again.
+int cuMemImportFromShareableHandle(u64* handle, u64 file, int kind) {
+  IN_CONTEXT;
+  return take(lseek(file, 0, SEEK_END)) ? OUT_OF_MEMORY : (*handle = dup(file), 0);
+}
 int cuMemMap(u64 at, u64 len, u64 offset, u64 handle, u64 flags) {
   IN_CONTEXT;
   map(at, len, PROT_NONE, MAP_SHARED, handle);

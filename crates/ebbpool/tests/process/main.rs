@@ -1,4 +1,4 @@
-//! The process around a pool: fork, exit, and a driver that is missing, old, reset, faulted or short of memory.
+//! The process around a pool: fork, exit, sharing, and a driver that is missing, old, reset, faulted or short of memory.
 //!
 //! Each case has a process of its own. One that ends in `::standin` runs the CUDA backend on `libcuda.c`, which it
 //! compiles with `cc`. One that ends in `::cuda` is skipped where there is no GPU. With `EBBPOOL_TEST_GPU=required` it
@@ -8,6 +8,7 @@
 mod child;
 mod driver;
 mod fork;
+mod peer;
 
 mod contexts;
 mod exits;
@@ -15,6 +16,7 @@ mod faults;
 mod forks;
 mod neighbours;
 mod seccomp;
+mod sharing;
 mod starting;
 
 use std::fmt::Debug;

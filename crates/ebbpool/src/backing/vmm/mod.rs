@@ -16,7 +16,7 @@ use addresses::Addresses;
 use handles::{DetachedHandle, NewHandles};
 
 use crate::base::{Error, Range, Result, range};
-use crate::driver::{Await, CountedDriver, Handle, Peer, RawStream, Work};
+use crate::driver::{Await, CountedDriver, ExportedHandle, Handle, Peer, RawStream, Work};
 use crate::policy::Class;
 
 /// Parts of the address space that are kept apart: one for each size class, and one for aliases.
@@ -113,6 +113,35 @@ impl Vmm {
             Some(Range::new(primary + (part.at - at), part.len()))
         });
         if self.is_in(Zone::Aliases, range.at) { aliased.collect() } else { vec![range] }
+    }
+
+    /// The handle that has the byte at `address`, which may be in an alias, and where it is mapped there.
+    fn mapping_at(&self, address: u64) -> Result<(Range, &Handle)> {
+        let found = match self.is_in(Zone::Aliases, address) {
+            true => {
+                self.alias_mappings.range(..=address).next_back().map(|(at, (primary, _))| (at, &self.handles[primary]))
+            }
+            false => self.handles.range(..=address).next_back(),
+        };
+        let why = "this memory is not in the pool's pages, so the pool cannot export it: copy it to memory that is";
+        let mapping = found.map(|(&at, entry)| (Range::new(at, entry.handle.len()), &entry.handle));
+        mapping.filter(|(range, _)| address < range.end).ok_or_else(|| Error::InvalidArgument(why.into()))
+    }
+
+    /// The addresses of the whole handles that `range` is in, unless they cannot be exported. It must not be empty.
+    pub fn exportable_extent(&self, range: Range) -> Result<Range> {
+        let extent = Range { at: self.mapping_at(range.at)?.0.at, end: self.mapping_at(range.end - 1)?.0.end };
+        let why = match self.shareable {
+            true if self.driver.device().driver().can_export()? => return Ok(extent),
+            true => "this device, or the system that it runs on, cannot export pages as file descriptors",
+            false => "the pool's pages cannot be exported, as its setting `shareable` is off",
+        };
+        Err(Error::Unavailable(why.into()))
+    }
+
+    /// The handle that is mapped at `address`, for another process.
+    pub fn export(&self, address: u64) -> Result<ExportedHandle> {
+        self.driver.memory_call().export(self.mapping_at(address)?.1)
     }
 
     pub fn is_in(&self, zone: Zone, address: u64) -> bool {

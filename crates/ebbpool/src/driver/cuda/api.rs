@@ -44,6 +44,7 @@ pub(super) const CAPTURE_ACTIVE: c_int = 1;
 pub(super) const USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
+pub(super) const HANDLE_IS_FILE_DESCRIPTOR: c_int = 1;
 pub(super) const GRANULARITY_MINIMUM: c_uint = 0;
 
 /// `CUmemLocation`.
@@ -82,6 +83,10 @@ impl Properties {
     /// The same, exportable as a file descriptor if `export`, and open to network cards if `rdma`.
     pub fn shared(self, export: bool, rdma: bool) -> Self {
         Self { handle_types: export.into(), rdma: rdma.into(), ..self }
+    }
+
+    pub fn is_exportable(&self) -> bool {
+        self.handle_types == HANDLE_IS_FILE_DESCRIPTOR
     }
 }
 
@@ -160,6 +165,8 @@ entry_points! {
     cuMemAddressFree(u64, usize);
     cuMemCreate(*mut u64, usize, *const Properties, u64);
     cuMemRelease(u64);
+    cuMemExportToShareableHandle(*mut c_int, u64, c_int, u64);
+    cuMemImportFromShareableHandle(*mut u64, usize, c_int);
     cuMemMap(u64, usize, usize, u64, u64);
     cuMemSetAccess(u64, usize, *const Access, usize);
     cuMemUnmap(u64, usize);

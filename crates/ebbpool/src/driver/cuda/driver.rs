@@ -1,11 +1,12 @@
 //! The CUDA backend's calls for virtual memory, streams and events.
 
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use super::Cuda;
 use super::api::{self, Access, Properties};
 use crate::base::{Error, Range, Result};
-use crate::driver::{Await, CaptureId, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
+use crate::driver::{Await, CaptureId, Driver, Event, ExportedHandle, Handle, Memory, Peer, RawStream, StreamId, Work};
 
 impl Driver for Cuda {
     fn memory(&self) -> Result<Memory> {
@@ -100,6 +101,33 @@ impl Driver for Cuda {
         let _relaxed = self.relax();
         // SAFETY: the caller's contract.
         unsafe { call_in_context!(self, cuMemUnmap(range.at, range.len() as usize)) }
+    }
+
+    fn can_export(&self) -> Result<bool> {
+        self.shared().map(Properties::is_exportable)
+    }
+
+    fn export(&self, handle: &Handle) -> Result<ExportedHandle> {
+        let (_relaxed, mut raw) = (self.relax(), -1);
+        // SAFETY: the pointer is to a local, and on success the descriptor there is new and ours.
+        let file = unsafe {
+            call_in_context!(
+                self,
+                cuMemExportToShareableHandle(&mut raw, handle.id, api::HANDLE_IS_FILE_DESCRIPTOR, 0)
+            )?;
+            libc::fcntl(raw, libc::F_SETFD, libc::FD_CLOEXEC);
+            OwnedFd::from_raw_fd(raw)
+        };
+        Ok(ExportedHandle { file, offset: 0, len: handle.len })
+    }
+
+    fn import(&self, ExportedHandle { file, len, .. }: ExportedHandle) -> Result<Handle> {
+        let (_relaxed, raw, mut id) = (self.relax(), file.as_raw_fd() as usize, 0);
+        // SAFETY: the pointer is to a local. The driver takes the descriptor by value, and does not keep it.
+        unsafe {
+            call_in_context!(self, cuMemImportFromShareableHandle(&mut id, raw, api::HANDLE_IS_FILE_DESCRIPTOR))
+        }?;
+        Ok(Handle { id, len })
     }
 
     fn create_stream(&self) -> Result<RawStream> {

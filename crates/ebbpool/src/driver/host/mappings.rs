@@ -4,27 +4,18 @@
 //! parent's pages through any pointer that it inherited. So every mapping is listed, and the child makes them all
 //! private before `fork` returns. The list changes only with the mapping, under a lock that is held across a fork.
 
-use std::cell::Cell;
-use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE, c_int};
 use rangemap::RangeMap;
 
-use crate::base::{Error, MutexGuard, PerProcess, Range, Result};
+use crate::base::{PerProcess, Range, Result, lock_across_forks};
 use crate::driver::system::{check, last_error};
 
 /// For each mapped address: the file, and the offset less the address, so that neighbours in both are one entry.
 type Shared = RangeMap<u64, (RawFd, u64)>;
 
 static SHARED: PerProcess<Shared> = PerProcess::new();
-
-thread_local! {
-    /// The lock, while this thread forks. It has no destructor, so that a thread that is ending can fork too.
-    static FORKING: Cell<Option<ManuallyDrop<MutexGuard<'static, Shared>>>> = const { Cell::new(None) };
-}
 
 /// Inaccessible addresses, anywhere.
 pub fn reserve(len: u64) -> Result<Range> {
@@ -74,29 +65,10 @@ unsafe fn mmap(range: Range, access: c_int, flags: c_int, file: RawFd, offset: u
 
 /// Registers the handlers for `fork`. Call it before the first `map`.
 pub fn make_private_in_children() -> Result<()> {
-    // Not a `Once`, which a fork could leave running for ever. The handlers may be registered twice.
-    static REGISTERED: AtomicBool = AtomicBool::new(false);
-    if !REGISTERED.load(Acquire) {
-        // SAFETY: they take only this module's lock, which is never held around foreign code.
-        match unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) } {
-            0 => REGISTERED.store(true, Release),
-            code => return Err(Error::driver("pthread_atfork", code, "out of host memory")),
-        }
-    }
-    Ok(())
+    lock_across_forks!(SHARED: Shared, make_private)
 }
 
-extern "C" fn before_fork() {
-    FORKING.set(FORKING.take().or_else(|| Some(ManuallyDrop::new(SHARED.lock()))));
-}
-
-extern "C" fn in_parent() {
-    drop(FORKING.take().map(ManuallyDrop::into_inner));
-}
-
-/// The lock stays shut: the child has a list of its own.
-extern "C" fn in_child() {
-    let Some(shared) = FORKING.take() else { return };
+fn make_private(shared: &Shared) {
     for (addresses, &(file, shift)) in shared.iter() {
         let (range, offset) = (Range { at: addresses.start, end: addresses.end }, addresses.start.wrapping_add(shift));
         // SAFETY: the same bytes take the place of the old, and there is no other thread.

@@ -3,6 +3,7 @@
 //! A handle is a stretch of the file, so it can be mapped twice and given back like the real thing.
 //! A page takes memory only once it is touched. Work runs as it is submitted, so every event has passed.
 
+mod imports;
 mod mappings;
 mod plain;
 
@@ -10,8 +11,10 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use imports::Imports;
+
 use super::system::{self, check};
-use super::{Await, Driver, Event, Handle, Memory, Peer, RawStream, StreamId, Work};
+use super::{Await, Driver, Event, ExportedHandle, Handle, Memory, Peer, RawStream, StreamId, Work};
 use crate::base::{Error, Mutex, Range, Result, locked, thread_number};
 
 pub(crate) const PAGE: u64 = 2 << 20;
@@ -23,6 +26,7 @@ pub(crate) struct Host {
     file: OwnedFd,
     ram: u64,
     usage: Mutex<Usage>,
+    imports: Mutex<Imports>,
     streams: AtomicUsize,
 }
 
@@ -42,7 +46,8 @@ impl Host {
         let fd = check("memfd_create", unsafe { libc::memfd_create(c"ebbpool".as_ptr(), libc::MFD_CLOEXEC) })?;
         // SAFETY: the descriptor is new and ours.
         let (file, ram) = (unsafe { OwnedFd::from_raw_fd(fd) }, system::ram());
-        Ok(Self { file, ram, usage: Mutex::default(), streams: AtomicUsize::new(RawStream::PER_THREAD + 1) })
+        let (usage, imports) = Default::default();
+        Ok(Self { file, ram, usage, imports, streams: AtomicUsize::new(RawStream::PER_THREAD + 1) })
     }
 
     pub fn capacity(&self) -> u64 {
@@ -100,6 +105,9 @@ impl Driver for Host {
     }
 
     unsafe fn release(&self, handle: &Handle) -> Result<()> {
+        if locked(&self.imports).remove(handle.id) {
+            return Ok(());
+        }
         let punch = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
         // SAFETY: the descriptor is open, and nothing maps this part of the file.
         check("fallocate", unsafe { libc::fallocate(self.file.as_raw_fd(), punch, handle.id as _, handle.len as _) })?;
@@ -108,8 +116,9 @@ impl Driver for Host {
     }
 
     unsafe fn map(&self, at: u64, handle: &Handle) -> Result<()> {
-        // SAFETY: the caller reserved these addresses, and the host device is never closed.
-        unsafe { mappings::map(Range::new(at, handle.len), self.file.as_raw_fd(), handle.id) }
+        let (file, offset) = locked(&self.imports).place_of(handle.id).unwrap_or((self.file.as_raw_fd(), handle.id));
+        // SAFETY: the caller reserved these addresses. Our file is never closed, and another only after its handles.
+        unsafe { mappings::map(Range::new(at, handle.len), file, offset) }
     }
 
     fn grant(&self, _: Range, _: &[Peer]) -> Result<()> {
@@ -119,6 +128,20 @@ impl Driver for Host {
     unsafe fn unmap(&self, range: Range) -> Result<()> {
         // SAFETY: the caller mapped these addresses and is done with them. They stay reserved.
         unsafe { mappings::unmap(range) }
+    }
+
+    fn can_export(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn export(&self, handle: &Handle) -> Result<ExportedHandle> {
+        let file = self.file.try_clone().map_err(|_| system::last_error("fcntl"))?;
+        Ok(ExportedHandle { file, offset: handle.id, len: handle.len })
+    }
+
+    fn import(&self, exported: ExportedHandle) -> Result<Handle> {
+        let len = exported.len;
+        locked(&self.imports).add(exported).map(|id| Handle { id, len })
     }
 
     fn create_stream(&self) -> Result<RawStream> {

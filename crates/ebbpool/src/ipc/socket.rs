@@ -1,0 +1,135 @@
+//! Unix sockets that keep messages apart, carry file descriptors, and know who is at the other end.
+
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::ptr::null_mut;
+
+use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, c_int};
+
+use super::descriptor::{Descriptor, retry};
+use super::handle::Address;
+
+/// The most descriptors in one message. Neither process ever has more of them open for one import.
+pub(super) const MOST_FILES: usize = 16;
+/// A longer message is cut off.
+const MOST_BYTES: usize = 1024;
+
+/// A `cmsghdr` and its descriptors, which follow with no padding on 64-bit Linux.
+#[repr(C)]
+struct Rights {
+    header: libc::cmsghdr,
+    files: [RawFd; MOST_FILES],
+}
+
+/// The process at the other end.
+#[derive(Clone, Copy)]
+pub(super) struct Credentials {
+    /// 0 if it is in a namespace that this process cannot see.
+    pub pid: libc::pid_t,
+    pub is_same_user: bool,
+}
+
+pub(super) struct Received {
+    /// Empty if the peer has closed its end.
+    pub bytes: Vec<u8>,
+    /// Fewer than were sent, if this process has run out of descriptors.
+    pub files: Vec<OwnedFd>,
+}
+
+/// One that listens never blocks, and nor do those that it accepts.
+pub(super) struct Socket(Descriptor);
+
+impl Socket {
+    pub fn listen(address: Address) -> io::Result<Self> {
+        let socket = Self::at(address, SOCK_NONBLOCK, libc::bind)?;
+        // SAFETY: it takes no pointer.
+        retry(|| unsafe { libc::listen(socket.0.raw(), libc::SOMAXCONN) } as _).map(|_| socket)
+    }
+
+    pub fn connect(address: Address) -> io::Result<Self> {
+        Self::at(address, 0, libc::connect)
+    }
+
+    /// A new socket, given to `bind` or `connect`.
+    fn at(
+        address: Address,
+        flags: c_int,
+        call: unsafe extern "C" fn(c_int, *const libc::sockaddr, libc::socklen_t) -> c_int,
+    ) -> io::Result<Self> {
+        let (name, mut at) = (address.name(), libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] });
+        at.sun_path[1..].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
+        let len = std::mem::offset_of!(libc::sockaddr_un, sun_path) + 1 + name.len();
+        // SAFETY: `socket` gives a new descriptor, and the pointer is to an address of at least that length.
+        unsafe {
+            let new = Descriptor::open(|| libc::socket(libc::AF_UNIX, libc::SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0))?;
+            retry(|| call(new.raw(), (&raw const at).cast(), len as _) as _).map(|_| Self(new))
+        }
+    }
+
+    pub fn accept(&self) -> io::Result<Self> {
+        // SAFETY: it gives a new descriptor, and the pointers are optional.
+        unsafe {
+            Descriptor::open(|| libc::accept4(self.0.raw(), null_mut(), null_mut(), SOCK_CLOEXEC | SOCK_NONBLOCK))
+        }
+        .map(Self)
+    }
+
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.0
+    }
+
+    /// As the kernel saw them when the connection was made.
+    pub fn peer(&self) -> io::Result<Credentials> {
+        let (mut peer, mut len) = (libc::ucred { pid: 0, uid: !0, gid: !0 }, size_of::<libc::ucred>() as _);
+        // SAFETY: the pointers are to locals, and the length is the structure's.
+        unsafe {
+            retry(|| {
+                libc::getsockopt(self.0.raw(), SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len) as _
+            })?;
+            Ok(Credentials { pid: peer.pid, is_same_user: peer.uid == libc::geteuid() })
+        }
+    }
+
+    /// Sends one message, whole or not at all, with up to `MOST_FILES` descriptors.
+    pub fn send(&self, bytes: &[u8], files: &[OwnedFd]) -> io::Result<()> {
+        let mut part = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        let (mut message, mut rights) = blank(&mut part);
+        if !files.is_empty() {
+            rights.files[..files.len()].iter_mut().zip(files).for_each(|(to, file)| *to = file.as_raw_fd());
+            let len = size_of::<libc::cmsghdr>() + size_of_val(files);
+            (rights.header.cmsg_len, rights.header.cmsg_level, rights.header.cmsg_type) =
+                (len as _, SOL_SOCKET, libc::SCM_RIGHTS);
+            (message.msg_control, message.msg_controllen) = ((&raw mut rights).cast(), len.next_multiple_of(8) as _);
+        }
+        // SAFETY: the message points at locals and at `bytes`, with their lengths, and the call only reads them.
+        retry(|| unsafe { libc::sendmsg(self.0.raw(), &message, libc::MSG_NOSIGNAL) }).map(drop)
+    }
+
+    pub fn receive(&self) -> io::Result<Received> {
+        let mut bytes = vec![0; MOST_BYTES];
+        let mut part = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        let (mut message, mut rights) = blank(&mut part);
+        (message.msg_control, message.msg_controllen) = ((&raw mut rights).cast(), size_of::<Rights>() as _);
+        // SAFETY: the message points at locals, with their lengths.
+        bytes.truncate(retry(|| unsafe { libc::recvmsg(self.0.raw(), &mut message, libc::MSG_CMSG_CLOEXEC) })?);
+        let has_files = (rights.header.cmsg_level, rights.header.cmsg_type) == (SOL_SOCKET, libc::SCM_RIGHTS);
+        let len = if has_files { rights.header.cmsg_len - size_of::<libc::cmsghdr>() } else { 0 };
+        // SAFETY: the kernel has just made these descriptors for us.
+        let files = rights.files[..len / size_of::<RawFd>()].iter().map(|&raw| unsafe { OwnedFd::from_raw_fd(raw) });
+        Ok(Received { bytes, files: files.collect() })
+    }
+
+    /// Tells the peer that no more messages will come. Its own still arrive.
+    pub fn stop_sending(&self) {
+        // SAFETY: it takes no pointer.
+        unsafe { libc::shutdown(self.0.raw(), libc::SHUT_WR) };
+    }
+}
+
+/// A message of one `part`, and room for descriptors that it does not point at yet.
+fn blank(part: &mut libc::iovec) -> (libc::msghdr, Rights) {
+    // SAFETY: both are plain C structures, for which zeros mean nothing.
+    let (mut message, rights): (libc::msghdr, Rights) = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (part, 1);
+    (message, rights)
+}
