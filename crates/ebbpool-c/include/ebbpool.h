@@ -210,6 +210,12 @@ typedef struct {
   uint64_t size;
 } ebbpool_buffer_info;
 
+// Names memory to another process of the same user. Send it there by any means.
+typedef struct {
+  // The library's.
+  uint8_t bytes[64];
+} ebbpool_ipc_handle;
+
 // The `ebbpool_status` of a call that succeeded.
 #define EBBPOOL_OK 0
 
@@ -608,6 +614,32 @@ ebbpool_status ebbpool_buffer_copy(ebbpool_buffer to,
                                    size_t from_offset,
                                    size_t size,
                                    ebbpool_stream stream);
+
+// Names `buffer`, whose memory is in its pool's pages, to another process. It does not wait: the import does, for the
+// buffer's uses so far and the work now queued on `stream`.
+//
+// The export is a reference to the memory, which passes to its first import. So the memory returns only once every
+// importer has freed it or ended, and a thread of the library's may be the one to free it. To export a pointer, wrap it
+// in a buffer whose `done` frees it.
+ebbpool_status ebbpool_ipc_export(ebbpool_buffer buffer, ebbpool_stream stream, ebbpool_ipc_handle *out);
+
+// Makes a reference to the memory that `handle` names, with no copy, for work on `stream`. It waits for the exporter's
+// work before the export. The memory stays valid even if the exporter ends, and the pool does not count it.
+//
+// As with `ebbpool_buffer_wrap`, fills and copies wait for their stream. The free of the last reference waits for the
+// whole device.
+ebbpool_status ebbpool_ipc_import(const ebbpool_pool *pool,
+                                  const ebbpool_ipc_handle *handle,
+                                  ebbpool_stream stream,
+                                  ebbpool_buffer *out);
+
+// Gives up the reference of an export of this process that will never be imported. `cancelled`, unless it is NULL, says
+// whether the export still had it.
+ebbpool_status ebbpool_ipc_cancel(const ebbpool_ipc_handle *handle, bool *cancelled);
+
+// Waits, for up to a second, until this process has let go of what its importers have freed so far, and of what those
+// had that have ended. That happens by itself within moments. A trim does this, and so does a request that would fail.
+ebbpool_status ebbpool_ipc_collect(void);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -37,6 +37,8 @@ mod buffers;
 
 mod contents;
 
+mod ipc;
+
 pub use blocking::*;
 pub use buffers::*;
 pub use captures::*;
@@ -46,6 +48,7 @@ pub use controls::*;
 pub use default_pools::*;
 pub use graphs::*;
 pub use hooks::*;
+pub use ipc::*;
 pub use memory::*;
 pub use peers::*;
 pub use pools::*;
