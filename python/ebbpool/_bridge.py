@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from . import _contents, _default, _errors, _hooks, _native, _scopes, _streams
+from . import _contents, _default, _errors, _hooks, _ipc, _native, _scopes, _streams
 
 if TYPE_CHECKING:
     import numpy as np
@@ -28,6 +28,7 @@ def connect() -> None:
         "export_copy": _export_copy,
         "fill": _contents.fill,
         "numpy_dtype": _numpy_dtype,
+        "reduce": _ipc.reduce,
         "run_signal_handlers": _hooks.run_signal_handlers,
         "site": _site,
         "stream_value": _streams.value_of,

@@ -11,7 +11,7 @@ use crate::pool::PoolInfo;
 use crate::reference::Reference;
 use crate::status::fetch_address;
 use crate::stream::{RawStream, StreamArgument};
-use crate::{dlpack, package, scope};
+use crate::{dlpack, ipc, package, scope};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -227,6 +227,21 @@ impl Array {
     fn __array__(&self, py: Python<'_>, _arguments: &Object<'_>, _keywords: Option<&Object<'_>>) -> PyResult<()> {
         self.live(py)?;
         Err(PyTypeError::new_err("an ebbpool.Array is not copied to the host unasked: call to_numpy()"))
+    }
+
+    /// The pickle is a reference to the same memory, for another process of this user. Loading it waits for the array's
+    /// uses so far.
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        ipc::reduce(py, self)
+    }
+
+    /// Refuses, as the `copy` module would otherwise pickle it, and so share the memory.
+    fn __copy__(&self) -> PyResult<()> {
+        Err(PyTypeError::new_err("an ebbpool.Array is not copied unasked: call view(), or copy_from() of a new array"))
+    }
+
+    fn __deepcopy__(&self, _memo: &Object<'_>) -> PyResult<()> {
+        self.__copy__()
     }
 
     fn __getitem__<'py>(&self, py: Python<'py>, key: &Object<'py>) -> PyResult<Bound<'py, Self>> {

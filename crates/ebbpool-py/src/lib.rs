@@ -15,6 +15,7 @@ mod dtype;
 mod gc_thread;
 mod hooks;
 mod indexing;
+mod ipc;
 mod layout;
 mod package;
 mod pool;
@@ -64,6 +65,7 @@ mod _native {
         driver::{capture_begins, capture_ended, expect_peer_copies, interpose},
         finish_logs,
         gc_thread::close_helpers,
+        ipc::{import_ipc, ipc_collect},
         package::connect,
         pool::{Pool, default_address},
         register_gc::{default_devices, register_gc},
