@@ -205,8 +205,6 @@ def test_two_devices_copy_and_record_each_others_streams(torch):
 
 @on_ebbpool()
 def test_what_cannot_work_names_the_alternative(torch):
-    with pytest.raises(RuntimeError, match="EBBPOOL_LEGACY_IPC=1"):
-        ForkingPickler.dumps(filled(torch, 1))
     with pytest.raises(RuntimeError, match="--log FILE"):
         torch.cuda.memory._record_memory_history(stacks="python")
     torch.cuda.memory._record_memory_history(None)

@@ -369,6 +369,7 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus *status)
 
 }  // extern "C"
 
+#include "test_torch_ipc.hpp"
 #include "test_torch_options.hpp"
 
 int main(int count, char **arguments) {
@@ -389,6 +390,9 @@ int main(int count, char **arguments) {
            a_free_also_waits_for_the_stream_that_is_current_then,
            a_raw_free_after_a_fault_on_the_device_does_not_throw,
            tensors_that_other_processes_have_dropped_make_room,
+           ipc::a_block_lasts_until_its_storage_and_its_imports_are_gone,
+           ipc::a_late_free_still_waits_for_the_stream_that_was_current_at_the_storages_end,
+           ipc::other_memory_is_left_to_pytorch,
            a_checkpoint_brings_back_its_blocks,
            a_capture_is_announced_until_it_ends_or_fails,
            a_graphs_destructor_may_end_a_failed_capture_late,

@@ -63,6 +63,8 @@ def hook(tmp_path, monkeypatch):
         torch.cuda.get_allocator_backend = backend
         torch.cuda.change_current_allocator = lambda _: None
         torch.cuda.memory = SimpleNamespace(change_current_allocator=lambda _: None)
+        torch.cuda.ipc_collect, torch.storage = lambda: None, SimpleNamespace()
+        torch.UntypedStorage = SimpleNamespace(_share_cuda_=lambda _: "PyTorch's")
         install(torch)
         return torch
 

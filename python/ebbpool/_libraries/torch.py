@@ -8,7 +8,7 @@ from .. import _unhooked
 from .._errors import Error
 from .._native_build import build, cuda_includes
 from .._stderr import say
-from . import release, require_version
+from . import release, require_version, torch_sharing
 
 _OLDEST = (2, 9)
 # The allocator implements a C++ interface that changes with most releases.
@@ -60,6 +60,7 @@ def _replace_allocator(module: ModuleType) -> None:
         raise Error(problem.decode())
     if (backend := module.cuda.get_allocator_backend()) != "ebbpool":
         raise Error(f"PyTorch took ebbpool's allocator, but still says that it uses {backend!r}")
+    torch_sharing.install(module, piece)
     for owner in (module.cuda, module.cuda.memory):
         _unhooked.watch_replacement(owner, "change_current_allocator", "PyTorch", lambda _: False)
 

@@ -12,6 +12,7 @@
 #include "backend_name.hpp"
 #include "checkpoint.hpp"
 #include "compat.hpp"
+#include "ipc.hpp"
 #include "memory.hpp"
 #include "sharing.hpp"
 
@@ -174,6 +175,7 @@ class Allocator final : public compat::Allocator {
 
   // Opening another process's memory takes none from the pool, and the native allocator knows every kind of handle.
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    if (is_from_pool(handle)) return import_from_pool(handle);
     if (replaced_.name() != "native") return open_from_process(handle);
     std::call_once(replaced_started_, [this] { replaced_.init(memory().device_count()); });
     return replaced_.getIpcDevPtr(std::move(handle));

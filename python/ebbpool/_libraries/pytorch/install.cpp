@@ -1,6 +1,7 @@
 // Puts the allocator in place. This is the only translation unit, as PyTorch's headers are slow to compile.
 
 #include <cstdint>
+#include <cstdio>
 #include <new>
 
 #include "allocator.hpp"
@@ -33,4 +34,18 @@ extern "C" [[gnu::visibility("default")]] const char *ebbpool_torch_install() no
   if (caching::get() == allocator && register_for_cuda(allocator)) return nullptr;
   caching::allocator.store(replaced);
   return "PyTorch did not accept ebbpool's allocator";
+}
+
+// Writes a handle for another process to `answer`, and gives its length, or 0 as `export_storage` does. After a failure it
+// gives -1, and `answer` says why.
+extern "C" [[gnu::visibility("default")]] int ebbpool_torch_export(c10::StorageImpl *storage, char *answer,
+                                                                   size_t room) noexcept {
+  try {
+    return static_cast<int>(ebbpool_torch::export_storage(*storage).copy(answer, room));
+  } catch (const c10::Error &error) {
+    std::snprintf(answer, room, "%s", error.what_without_backtrace());
+  } catch (const std::exception &error) {
+    std::snprintf(answer, room, "%s", error.what());
+  }
+  return -1;
 }

@@ -1,4 +1,4 @@
-// Memory that is used from another device, or another process.
+// Memory that is used from another device, or from another process through a legacy handle.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -41,7 +41,7 @@ inline char *start_of_chunk(void *pointer) {
 // A bare legacy handle, which a process that does not use ebbpool can open too.
 inline c10::cuda::CUDACachingAllocator::ShareableHandle share_with_process(Pool &pool, void *pointer) {
   constexpr const char *ADVICE = "set EBBPOOL_LEGACY_IPC=1 in the process that sends it, or send tensor.cpu()";
-  TORCH_CHECK(pool.stats().chunked, "ebbpool's pages cannot share a CUDA tensor with another process: ", ADVICE);
+  TORCH_CHECK(pool.stats().chunked, "ebbpool shares pages only through Python's UntypedStorage._share_cuda_: ", ADVICE);
   const c10::cuda::CUDAGuard guard(pool.device());
   // A queue pickles on a thread of its own, which has no context yet.
   device_free_bytes();
