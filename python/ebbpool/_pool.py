@@ -50,7 +50,7 @@ class Pool(_native.Pool):
             early. With "100%" it collects only when a request is about to fail.
         upstream: Where its memory comes from.
         legacy_ipc: Whether its memory must work with `cudaIpcGetMemHandle`.
-        shareable: Whether its pages get the flags that NCCL and GPUDirect RDMA need.
+        shareable: Whether its pages get the flags that pickling, NCCL and GPUDirect RDMA need.
         track: Whether a dead array says where it was freed. That slows each free.
         log: A file for each allocation and free, which `ebbpool replay` reads. "{pid}" and
             "{device}" in its name are replaced.

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import ebbpool
+import standin_driver
 
 MIB = 1 << 20
 
@@ -134,6 +135,19 @@ def test_a_pickle_of_a_process_that_has_ended_is_stale(python):
     message = python("import ebbpool, pickle; print(pickle.dumps(ebbpool.zeros(3)).hex())")
     with pytest.raises(ValueError, match=r"stale.*has ended"):
         pickle.loads(bytes.fromhex(message))
+
+
+@pytest.mark.parametrize("default", ["host", "cuda"])
+def test_an_array_arrives_on_its_own_backend_whichever_is_the_default(default, python, tmp_path):
+    program = """
+        import ebbpool, pickle
+        for backend in ("host", "cuda"):
+            sent = ebbpool.Pool(backend=backend).from_numpy([1, 2])
+            got = pickle.loads(pickle.dumps(sent))
+            assert got.__dlpack_device__() == sent.__dlpack_device__()
+            assert got.to_numpy().tolist() == [1, 2]
+    """
+    python(program, EBBPOOL_BACKEND=default, LD_LIBRARY_PATH=str(standin_driver.build(tmp_path)))
 
 
 def test_what_cannot_be_sent_says_why(pool):

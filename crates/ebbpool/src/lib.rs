@@ -84,6 +84,7 @@ mod manual {
         graphs "docs/graphs.md"
         library "docs/library.md"
         resources "docs/resources.md"
+        sharing "docs/sharing.md"
         sources "docs/sources.md"
     }
 }

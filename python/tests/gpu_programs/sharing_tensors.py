@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 ON_POOL = os.environ["ALLOCATOR"] == "ebbpool"
 if ON_POOL:
@@ -34,7 +35,7 @@ def ends(tensors):
 
 
 def open_files():
-    return len(os.listdir("/proc/self/fd"))
+    return len(list(Path("/proc/self/fd").iterdir()))
 
 
 def churn():
@@ -188,7 +189,8 @@ def a_trainer_sends_its_weights_at_every_step():
     print(f"held {held / live:.3f} x peak live; descriptors {files[10]}, then {files[-1]}")
     if ON_POOL:
         assert held <= 1.1 * live
-        assert files[-1][0] <= files[10][0] and files[-1][1] <= files[10][1]
+        for counts in zip(*files, strict=True):
+            assert max(counts[100:]) <= max(counts[:100])
 
 
 def memory_comes_back_from_a_killed_receiver():

@@ -87,3 +87,8 @@ pub fn return_memory() -> bool {
 pub fn things() -> i64 {
     call!(standin_things() -> i64)
 }
+
+/// By bit, the devices that the stand-in has granted any mapping.
+pub fn granted_devices() -> i32 {
+    call!(standin_granted_devices() -> i32)
+}

@@ -214,6 +214,21 @@ fn a_device_that_cannot_export_allocates_all_the_same() {
     });
 }
 
+#[test]
+fn a_pools_peers_can_use_its_imports_present_and_future() {
+    child::with_library(Library::Standin(&[]), &[("STANDIN_DEVICES", "3")], || {
+        let ((pool, stream), mut peer) = (start(|pool| pool), Peer::start());
+        let (other, handle) = (Pool::new(pool.device()).unwrap(), peer.export(MIB));
+        let _present = pool.import_ipc::<u8>(handle, &stream).unwrap();
+        for (pool, gpu) in [(&pool, 1), (&other, 2)] {
+            pool.share_with(&Device::cuda(gpu).unwrap()).unwrap();
+        }
+        assert_eq!(driver::granted_devices(), 0b011);
+        let _future = other.import_ipc::<u8>(handle, &stream).unwrap();
+        assert_eq!(driver::granted_devices(), 0b111);
+    });
+}
+
 fn a_close_during_a_capture_is_put_off_to_its_end() {
     let (pool, stream) = start(|pool| pool);
     let handle = pool.export_ipc(&filled(&pool, MIB, 7, &stream), &stream).unwrap();
@@ -295,6 +310,8 @@ fn a_forked_child_imports_and_exports_for_itself() {
     let buffer = filled(&pool, MIB, 7, &stream);
     let handle = pool.export_ipc(&buffer, &stream).unwrap();
     let import = pool.import_ipc::<u8>(handle, &stream).unwrap();
+    // SAFETY: it takes no pointer.
+    let user = unsafe { libc::getuid() };
     let import = child::forked(import, |inherited| {
         assert_fails(pool.export_ipc(&buffer, &stream), "fork");
         assert_fails(pool.import_ipc::<u8>(handle, &stream), "fork");
@@ -304,6 +321,10 @@ fn a_forked_child_imports_and_exports_for_itself() {
         drop(inherited);
         for (handle, byte) in [(handle, 7), (exported, 8)] {
             assert_eq!(values(&own.import_ipc(handle, &stream).unwrap(), &stream), [byte]);
+        }
+        // SAFETY: it takes no pointer. Only root can become another user.
+        if unsafe { libc::setuid(65534) == 0 && libc::getuid() != user } {
+            assert_fails(own.import_ipc::<u8>(handle, &stream), "another user");
         }
     });
     drop(buffer);
