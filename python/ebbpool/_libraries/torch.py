@@ -47,9 +47,9 @@ def install(module: ModuleType) -> None:
 
 def _replace_allocator(module: ModuleType) -> None:
     key = f"{module.__version__} {module.version.git_version}"
-    piece = build("torch", [_SOURCE], _flags(module), key)
+    hook = build("torch", [_SOURCE], _flags(module), key)
     try:
-        entry = ctypes.CDLL(str(piece)).ebbpool_torch_install
+        entry = ctypes.CDLL(str(hook)).ebbpool_torch_install
     except OSError as error:
         raise Error(
             f"cannot load ebbpool's piece for PyTorch: {error}. Set CXX to a compiler that matches "
@@ -60,7 +60,7 @@ def _replace_allocator(module: ModuleType) -> None:
         raise Error(problem.decode())
     if (backend := module.cuda.get_allocator_backend()) != "ebbpool":
         raise Error(f"PyTorch took ebbpool's allocator, but still says that it uses {backend!r}")
-    torch_sharing.install(module, piece)
+    torch_sharing.install(module, hook)
     for owner in (module.cuda, module.cuda.memory):
         _unhooked.watch_replacement(owner, "change_current_allocator", "PyTorch", lambda _: False)
 

@@ -33,9 +33,9 @@ class _Handle(bytes):
         return _Handle, (bytes(self),)
 
 
-def install(torch: ModuleType, piece: Path) -> None:
+def install(torch: ModuleType, hook: Path) -> None:
     # The GIL stays held, as it is when PyTorch itself replaces a storage's pointer.
-    library = ctypes.PyDLL(str(piece))
+    library = ctypes.PyDLL(str(hook))
     share, collect = torch.UntypedStorage._share_cuda_, torch.cuda.ipc_collect
 
     def _share_cuda_(storage: Any) -> Any:
