@@ -32,6 +32,7 @@ pub mod cudarc;
 mod driver;
 mod gc;
 mod graph;
+mod ipc;
 mod policy;
 mod pool;
 mod resource;
@@ -46,6 +47,7 @@ pub use buffer::{Buffer, Scope, SharedBuffer, Slice, SliceMut};
 pub use compose::{Binning, FixedSize, current_resource, reset_current_resource, set_current_resource};
 pub use driver::{Announcement, Backend, Device, Memory};
 pub use gc::{Collection, HookId};
+pub use ipc::{Import, IpcHandle, ipc_cancel, ipc_collect};
 pub use policy::Release;
 pub use pool::{Compacted, GraphPool, Layout, Pool, PoolBuilder, Relocated, Span, SpanState, Stats};
 pub use resource::{After, Block, FreeError, Resource, Trimmed, Wait, adaptor, source};
@@ -82,6 +84,7 @@ mod manual {
         graphs "docs/graphs.md"
         library "docs/library.md"
         resources "docs/resources.md"
+        sharing "docs/sharing.md"
         sources "docs/sources.md"
     }
 }
