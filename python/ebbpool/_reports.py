@@ -19,6 +19,8 @@ class Stats:
     """The most that has been held."""
     released_bytes: int
     """All that has been given back, on request or not."""
+    external_bytes: int = 0
+    """What PyTorch has from other allocators. It counts against the limit, and is not held."""
     allocations: int
     """Allocations, other than empty ones."""
     frees: int

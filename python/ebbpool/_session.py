@@ -15,10 +15,13 @@ from ._install import try_install
 from ._outputs import is_stream, tagged
 from ._pages import Pages
 from ._pool import Pool
-from ._run_variables import FIRST_PROCESS, LOG, STATS
+from ._run_variables import FIRST_PROCESS, LOG, REPORT, SITES, STATS
 from ._stderr import die, say_at_exit
 
 _UNUSED = "nothing was allocated from a default pool in this process"
+_SWITCH = dict.fromkeys(("1", "on", "true", "yes"), True) | dict.fromkeys(
+    ("0", "off", "false", "no"), False
+)
 
 # The logs of the program that this process ran before an `exec`.
 _earlier: set[Path] = set()
@@ -35,12 +38,21 @@ def start() -> None:
     if os.environ.get(STATS):
         _native.before_termination(_print_stats)
     try:
+        if _wants_sites():
+            _native.name_sites()
         problems = try_install()
     except ValueError as error:
         # Python would go on after an exception here, with nothing hooked.
         die(2, str(error))
     for library, problem in problems.items():
         _unhooked.tell(library, problem)
+
+
+def _wants_sites() -> bool:
+    text = os.environ.get(SITES, "").strip().lower()
+    if text and text not in _SWITCH:
+        raise ValueError(f"{SITES} must be on or off, not {text!r}")
+    return _SWITCH.get(text, bool(os.environ.get(REPORT)))
 
 
 def _begin() -> None:

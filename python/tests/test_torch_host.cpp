@@ -2,6 +2,7 @@
 // scripts/test-torch builds it, with `ebbpool_pool_describe` wrapped so that the host passes for a GPU, and
 // the frees so that they can be watched or made to fail.
 
+#include <c10/util/ScopeExit.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -20,9 +21,11 @@ namespace c10::cuda::_internal {
 void setHasPrimaryContext(bool (*has)(DeviceIndex));
 }
 
-namespace {
-
 namespace caching = c10::cuda::CUDACachingAllocator;
+
+caching::SnapshotInfo test_memory_snapshot_pickled(c10::MempoolId_t id);
+
+namespace {
 
 constexpr size_t MIB = 1 << 20;
 constexpr c10::MempoolId_t PRIVATE{0, 1};
@@ -39,6 +42,11 @@ struct CollectSent : c10::FreeMemoryCallback {
 };
 
 c10::DataPtr allocate(size_t size) { return c10::GetAllocator(c10::kCUDA)->allocate(size); }
+
+// With the newest release's methods.
+ebbpool_torch::Allocator &ours() { return dynamic_cast<ebbpool_torch::Allocator &>(*caching::get()); }
+
+caching::SnapshotInfo snapshot(c10::MempoolId_t id = {0, 0}) { return test_memory_snapshot_pickled(id); }
 
 c10::CachingAllocator::Stat allocated() { return caching::getDeviceStats(0).allocated_bytes[0]; }
 
@@ -81,7 +89,7 @@ void it_installs_once_and_takes_no_pool_until_it_must() {
 
 void figures_are_exact() {
   c10::DataPtr small = allocate(1001), large = allocate(100 * MIB);
-  EXPECT(allocated().current == 100 * MIB + 1024 && caching::snapshot().segments.size() == 2);
+  EXPECT(allocated().current == 100 * MIB + 1024);
   EXPECT(caching::getDeviceStats(0).requested_bytes[0].current == 100 * MIB + 1001);
   std::thread([&] { large.clear(); }).join();
   caching::emptyCache();
@@ -220,7 +228,7 @@ void a_checkpoint_brings_back_its_blocks() {
   const auto delta = caching::setCheckpointPoolState(0, checkpoint);
   EXPECT(delta.ptrs_freed == std::vector{later} && delta.dataptrs_allocd.at(0).get() == kept);
   EXPECT(delta.dataptrs_allocd[0].get_deleter() == caching::get()->raw_deleter());
-  EXPECT(allocated().current == 3072 + 512 && caching::snapshot(PRIVATE).segments.size() == 1);
+  EXPECT(allocated().current == 3072 + 512 && snapshot(PRIVATE).segments.at(0).allocated_size == 3072);
   EXPECT(caching::checkPoolLiveAllocations(0, PRIVATE, {kept}) && !caching::checkPoolLiveAllocations(0, PRIVATE, {}));
   caching::releasePool(0, PRIVATE);
   EXPECT(fails_with("released", [] { caching::getPoolUseCount(0, PRIVATE); }));
@@ -307,9 +315,6 @@ void none_of_pytorchs_own_streams_passes_for_an_external_one() {
 
 void refusals_name_the_alternative() {
   EXPECT(fails_with("EBBPOOL_LEGACY_IPC=1", [] { caching::shareIpcHandle(allocate(1).get()); }));
-  auto &ours = dynamic_cast<ebbpool_torch::Allocator &>(*caching::get());
-  EXPECT(fails_with("--log", [&] { ours.recordHistory(true, nullptr, 1, {}, false, {}); }));
-  EXPECT(fails_with("from_dlpack", [&] { ours.createOrIncrefPool(0, {0, 3}, {std::shared_ptr<void>(), &ours}); }));
 }
 
 void a_forked_child_drops_its_tensors() {
@@ -370,6 +375,9 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus *status)
 }  // extern "C"
 
 #include "test_torch_options.hpp"
+#include "test_torch_snapshots.hpp"
+// It uses the helpers of the one before.
+#include "test_torch_private_pools.hpp"
 
 int main(int count, char **arguments) {
   setenv("EBBPOOL_BACKEND", "host", 1);
@@ -381,6 +389,25 @@ int main(int count, char **arguments) {
   for (const auto test : {
            it_installs_once_and_takes_no_pool_until_it_must,
            figures_are_exact,
+           snapshots::events_have_the_stacks_that_were_asked_for,
+           snapshots::a_block_keeps_its_stack_when_recording_stops_and_its_successor_has_none,
+           snapshots::only_the_last_events_are_kept_and_some_may_be_skipped,
+           snapshots::an_observer_finds_the_failure_in_its_snapshot,
+           snapshots::a_trim_ends_the_history_with_what_it_unmapped,
+           snapshots::events_carry_the_marks_of_their_thread<>,
+           snapshots::segments_and_their_history_stay_true_as_pages_move,
+           snapshots::threads_leave_one_consistent_history,
+           private_pools::segments_have_pytorchs_sizes_and_go_with_their_pool_and_tensors,
+           private_pools::whole_segments_are_reused_oldest_first,
+           private_pools::the_limit_counts_them_and_the_pool_makes_room,
+           private_pools::a_pool_that_is_gone_makes_room,
+           private_pools::a_recorded_block_is_active_until_its_streams_are_done,
+           private_pools::a_capture_neither_reuses_a_recorded_block_nor_loses_a_checkpoint,
+           private_pools::nccl_sees_only_segments_that_stay,
+           private_pools::a_pool_lends_its_free_memory_if_it_is_asked_to,
+           private_pools::a_plain_pool_trades_idle_memory_for_a_longer_block,
+           private_pools::a_failed_capture_keeps_no_memory_whether_or_not_pytorch_releases_it,
+           private_pools::with_caching_off_each_block_is_the_drivers,
            blocks_are_aligned_to_512_beside_others_that_are_not,
            what_is_reserved_leaves_out_the_live_bytes_of_others,
            running_out_is_pytorchs_error_and_comes_after_collecting,

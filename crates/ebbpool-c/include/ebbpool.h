@@ -34,6 +34,18 @@
 // its requests fail without another for a while, and a search for the largest size that fits stays quick.
 #define EBBPOOL_SPARE_COLLECTIONS 2
 
+// A range's `state`: whole handles or chunks that are free, which a trim would release.
+#define EBBPOOL_RANGE_IDLE 0
+
+// Free, but sharing physical memory with something else.
+#define EBBPOOL_RANGE_PINNED 1
+
+// Freed, and waiting for another stream that used it.
+#define EBBPOOL_RANGE_PENDING 2
+
+// In a graph pool, live or not.
+#define EBBPOOL_RANGE_GRAPH 3
+
 // A memory pool on one device. Any thread may use it. It is reference-counted, and each buffer holds a reference.
 typedef struct ebbpool_pool ebbpool_pool;
 
@@ -103,6 +115,8 @@ typedef struct {
   uint64_t early_collection_ns;
   // 1 if the pool takes chunks from an upstream, and 0 if it has pages.
   uint64_t chunked;
+  // What clients have from other allocators. It counts against the limit, and is in no other field.
+  uint64_t external_bytes;
 } ebbpool_stats;
 
 // What a trim did, and what it had to leave.
@@ -185,15 +199,36 @@ typedef struct {
 
 // A client's statistics at one moment.
 typedef struct {
-  // The rounded sizes of what it has not freed, and all the memory of its graphs.
+  // The rounded sizes of what it has not freed, all the memory of its graphs, and its external memory.
   uint64_t live_bytes;
-  // What the pool holds, less what is live or cached for others.
+  // What the pool holds, less what is live or cached for others, and its external memory.
   uint64_t held_bytes;
   // The most that has been.
   uint64_t peak_held_bytes;
   // Its own limit, or `EBBPOOL_NONE`.
   uint64_t limit_bytes;
+  // How often one of its requests found no room, and so waited for the device or ran the hooks.
+  uint64_t retries;
 } ebbpool_client_stats;
+
+// A stretch of memory that is held for a client.
+typedef struct {
+  // Where it starts.
+  uint64_t address;
+  // Its length.
+  uint64_t size;
+  // One of `EBBPOOL_RANGE_*`.
+  uint64_t state;
+  // Its graph pool, if it has one whose name has not been given up, and else 0.
+  ebbpool_graph_pool graph_pool;
+} ebbpool_range;
+
+// Is shown one range, with no lock held. It must not throw or longjmp out.
+typedef void (*ebbpool_range_visitor)(const ebbpool_range *range, void *user);
+
+// Says where the calling thread's program asked the client of this name for memory: `FILE:LINE`, any other text, or NULL.
+// The text must last until this thread's next call. It runs with no lock held, and must not throw or longjmp out.
+typedef const char *(*ebbpool_site_namer)(const char *client);
 
 // One reference to counted memory, which returns with the last of them. A value is never used again, so a freed one
 // always gives `EBBPOOL_USE_AFTER_FREE`, and never someone else's data. 0 is no buffer.
@@ -526,6 +561,25 @@ ebbpool_status ebbpool_client_get_stats(const ebbpool_pool *pool,
 
 // Lowers the client's `peak_held_bytes` to what is held for it now.
 ebbpool_status ebbpool_client_reset_peak(const ebbpool_pool *pool, ebbpool_client client);
+
+// Counts `bytes` that the client is about to take from another allocator against its own limit and the pool's. It trims
+// the pool if that makes room, and gives `EBBPOOL_OUT_OF_MEMORY` if there is none.
+ebbpool_status ebbpool_client_add_external(const ebbpool_pool *pool, ebbpool_client client, uint64_t bytes);
+
+// Takes back `bytes` of what `ebbpool_client_add_external` has counted.
+ebbpool_status ebbpool_client_remove_external(const ebbpool_pool *pool, ebbpool_client client, uint64_t bytes);
+
+// Shows `visitor` what is held for the client, other than its live blocks outside graph pools, in no order. With
+// `only_pending` it is much quicker.
+ebbpool_status ebbpool_client_visit_ranges(const ebbpool_pool *pool,
+                                           ebbpool_client client,
+                                           bool only_pending,
+                                           ebbpool_range_visitor visitor,
+                                           void *user);
+
+// Gives the logs that are opened from now on a last column, `Location`, which `namer` fills for each allocation and failure
+// of a client. Only the first call in a process has an effect, and the namer's code must last.
+ebbpool_status ebbpool_name_sites(ebbpool_site_namer namer);
 
 // Says that the GPU `peer_device` has been given access to the memory of `device`, as by `cudaDeviceEnablePeerAccess`.
 // That does not cover a pool's pages. So this shares the default pool of `device` with it, now or once there is one.

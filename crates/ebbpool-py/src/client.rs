@@ -7,14 +7,32 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use ebbpool_capi::*;
 use pyo3::prelude::*;
 
+use crate::package;
 use crate::pool::{Fields, Pool, PoolRef, fetch_struct, fields};
 use crate::status::{check, fetch, fetch_attached, run, without_gil_for_library};
 
+static IS_OBSERVED: AtomicBool = AtomicBool::new(false);
+
+/// Turns on or off the calls to Python that tell a library's own hooks of each allocation and free.
+#[pyfunction]
+pub fn observe_clients(observed: bool) {
+    IS_OBSERVED.store(observed, Relaxed);
+}
+
+#[inline(always)]
+pub fn is_observed() -> bool {
+    IS_OBSERVED.load(Relaxed)
+}
+
 /// The client of this name in `pool`. With `after_device`, its frees are as `cudaFree`'s.
+///
+/// While clients are observed, `on_free` is called with a dropped block's address and size, and `False` before its free,
+/// and again with `True` after it.
 #[pyclass(frozen, module = "ebbpool._native")]
 pub struct Client {
     pool: PoolRef,
     client: ebbpool_client,
+    on_free: Option<Py<PyAny>>,
 }
 
 impl Client {
@@ -28,17 +46,23 @@ impl Client {
 #[pymethods]
 impl Client {
     #[new]
-    #[pyo3(signature = (pool, name, *, after_device = false))]
-    fn new(py: Python<'_>, pool: &Pool, name: CString, after_device: bool) -> PyResult<Self> {
+    #[pyo3(signature = (pool, name, *, after_device = false, on_free = None))]
+    fn new(
+        py: Python<'_>,
+        pool: &Pool,
+        name: CString,
+        after_device: bool,
+        on_free: Option<Py<PyAny>>,
+    ) -> PyResult<Self> {
         let (pool, flags) = (pool.handle.share(py)?, if after_device { EBBPOOL_REUSE_AFTER_DEVICE } else { 0 });
         // SAFETY: here and below, we hold a reference to the pool. The name is a string.
         let client = fetch(py, |out| unsafe { ebbpool_client_open(pool.get(), name.as_ptr(), flags, Some(out)) })?;
-        Ok(Self { pool, client })
+        Ok(Self { pool, client, on_free })
     }
 
     /// `stream` must be alive.
     pub fn allocate(this: &Bound<'_, Self>, size: usize, stream: usize) -> PyResult<Block> {
-        let (py, Self { pool, client }) = (this.py(), this.get());
+        let (py, Self { pool, client, .. }) = (this.py(), this.get());
         let mut out = MaybeUninit::uninit();
         // SAFETY: the stream is the caller's to vouch for, we have the GIL, and a call that succeeds writes `out`.
         let memory = unsafe {
@@ -96,13 +120,26 @@ unsafe impl Send for Memory {}
 unsafe impl Sync for Memory {}
 
 impl Block {
+    #[cold]
+    fn tell_free(&self, is_over: bool) {
+        let Some(on_free) = &self.client.get().on_free else { return };
+        package::attached(|py| {
+            package::keeping_exception(py, || {
+                let arguments = (self.ptr, self.size, is_over).into_pyobject(py);
+                if let Err(error) = arguments.and_then(|arguments| package::call_object(on_free.bind(py), &arguments)) {
+                    error.write_unraisable(py, None);
+                }
+            });
+        });
+    }
+
     /// # Safety
     /// `stream` is alive.
     unsafe fn free_once(&self, stream: ebbpool_stream) -> ebbpool_status {
         if self.is_freed.swap(true, Relaxed) {
             return EBBPOOL_OK;
         }
-        let (Client { pool, client }, mut memory) = (self.client.get(), ebbpool_block { ..self.memory.0 });
+        let (Client { pool, client, .. }, mut memory) = (self.client.get(), ebbpool_block { ..self.memory.0 });
         // SAFETY: we hold a reference to the pool, and the flag keeps the block's other copy from being used.
         unsafe {
             let listed = ebbpool_client_list_block(pool.get(), Some(&mut memory));
@@ -129,10 +166,12 @@ impl Drop for Block {
         if *self.is_freed.get_mut() {
             return;
         }
-        let (Client { pool, client }, memory) = (self.client.get(), &mut self.memory.0);
+        let observed = is_observed().then(|| self.tell_free(false));
+        let (Client { pool, client, .. }, memory) = (self.client.get(), &mut self.memory.0);
         // SAFETY: we hold a reference to the pool, and the GIL is given up only where it is held. There is nobody to tell
         // of a failure.
         let mut free = |blocking| _ = unsafe { ebbpool_client_free_block(pool.get(), *client, Some(memory), blocking) };
         Python::try_attach(|_| free(Some(without_gil_for_library))).unwrap_or_else(|| free(None));
+        observed.inspect(|()| self.tell_free(true));
     }
 }

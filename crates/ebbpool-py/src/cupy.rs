@@ -9,7 +9,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::client::Client;
+use crate::client::{Client, is_observed};
 use crate::package::call_object;
 
 /// What the allocator calls, as attributes of one object.
@@ -23,6 +23,8 @@ struct Parts {
     client: Py<PyAny>,
     /// Gives the exception to raise in place of one of ours.
     translate: Py<PyAny>,
+    /// Takes the place of `allocate` while clients are observed, and is given `allocate_unobserved` and the size.
+    observed: Py<PyAny>,
 }
 
 /// What is kept from one allocation to the next on the same device.
@@ -49,7 +51,17 @@ impl CupyAllocator {
 
     /// Gives a `cupy.cuda.MemoryPointer`. A method is called with no tuple of arguments, unlike an object.
     #[pyo3(signature = (size, /))]
-    fn allocate<'py>(&self, py: Python<'py>, size: usize) -> PyResult<Bound<'py, PyAny>> {
+    fn allocate<'py>(this: &Bound<'py, Self>, size: usize) -> PyResult<Bound<'py, PyAny>> {
+        let (py, allocator) = (this.py(), this.get());
+        if !is_observed() {
+            return allocator.allocate_unobserved(py, size);
+        }
+        let arguments = (this.getattr(intern!(py, "allocate_unobserved"))?, size).into_pyobject(py)?;
+        call_object(allocator.parts.observed.bind(py), &arguments)
+    }
+
+    #[inline(always)]
+    fn allocate_unobserved<'py>(&self, py: Python<'py>, size: usize) -> PyResult<Bound<'py, PyAny>> {
         let parts = &self.parts;
         let device = call_object(parts.current_device.bind(py), &PyTuple::empty(py))?;
         let (client, just_device) = self.on_device(&device)?;

@@ -22,6 +22,7 @@ mod reference;
 mod register_gc;
 mod scope;
 mod signals;
+mod sites;
 mod status;
 mod stream;
 mod termination;
@@ -57,7 +58,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         array::Array,
-        client::{Block, Client},
+        client::{Block, Client, observe_clients},
         contents::{address, copy, fill, read, write},
         cupy::CupyAllocator,
         default::{empty, known_default},
@@ -69,6 +70,7 @@ mod _native {
         register_gc::{default_devices, register_gc},
         run_command,
         scope::Scope,
+        sites::name_sites,
         stream::Stream,
         termination::{before_termination, end_if_terminated},
         version,

@@ -90,15 +90,26 @@ pub fn detached(work: impl Fn() + Sync) {
 
 /// Runs `work` with the GIL, from any thread, unless the interpreter is finalizing.
 pub fn attached(work: impl FnOnce(Python<'_>)) {
+    type Plain = unsafe extern "C" fn() -> ffi::PyGILState_STATE;
+    type Unwinding = unsafe extern "C-unwind" fn() -> ffi::PyGILState_STATE;
     if is_running() {
         // SAFETY: the interpreter is running, and the calls are paired. PyO3 alone would not know if foreign code
-        // between one of our frames and this one had released the GIL.
+        // between one of our frames and this one had released the GIL. The cast is as in `call_object`.
         unsafe {
-            let state = ffi::PyGILState_Ensure();
+            let ensure = black_box(transmute::<Plain, Unwinding>(ffi::PyGILState_Ensure));
+            let state = park_if_ended(|| ensure());
             Python::try_attach(work);
             ffi::PyGILState_Release(state);
         }
     }
+}
+
+/// Runs `work` with the exception that may be on its way up set aside.
+pub fn keeping_exception<T>(py: Python<'_>, work: impl FnOnce() -> T) -> T {
+    let pending = PyErr::take(py);
+    let result = work();
+    pending.into_iter().for_each(|exception| exception.restore(py));
+    result
 }
 
 /// One of the interpreter's functions that the stable ABI lacks, if this interpreter has it.

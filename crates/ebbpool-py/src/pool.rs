@@ -189,7 +189,8 @@ impl Pool {
     fn _stats(&self, py: Python<'_>) -> PyResult<Fields> {
         // SAFETY: as in `new`.
         let stats = fetch_struct(py, |out, size| unsafe { ebbpool_get_stats(self.handle.get(), out, size) })?;
-        let bytes = fields!(stats, live_bytes, peak_live_bytes, held_bytes, peak_held_bytes, released_bytes);
+        let bytes =
+            fields!(stats, live_bytes, peak_live_bytes, held_bytes, peak_held_bytes, released_bytes, external_bytes);
         let counts = fields!(stats, allocations, frees, failed_allocations, pages_moved, driver_calls);
         let collections = fields!(stats, collections, early_collections, collection_ns, early_collection_ns);
         Ok([bytes, counts, collections].concat())

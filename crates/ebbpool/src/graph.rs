@@ -65,6 +65,8 @@ pub(crate) struct GraphMemory {
     has_unannounced_capture: bool,
     /// Blocks of the pool: those that it cuts up, and those from before a capture that were freed in it.
     blocks: Vec<Block>,
+    /// Those that it has added since the last capture, which no graph can use yet.
+    uncaptured: Vec<Block>,
     /// The end of each live range, its stream, and the capture that allocated it.
     live: BTreeMap<u64, (u64, StreamKey, Option<CaptureId>)>,
     free: FxHashMap<StreamKey, RangeSet>,
@@ -86,9 +88,14 @@ impl GraphMemory {
     }
 
     /// Adds a block, of which `usable` bytes may be handed out on `stream`.
-    pub fn add(&mut self, block: Block, usable: u64, stream: StreamKey) {
+    pub fn add(&mut self, block: Block, usable: u64, stream: StreamKey, capture: Option<CaptureId>) {
         self.free.entry(stream).or_default().insert(Range::new(block.address(), usable));
-        self.blocks.push(block);
+        if capture.is_some() { &mut self.blocks } else { &mut self.uncaptured }.push(block);
+    }
+
+    /// Keeps all its blocks for as long as it has a reference.
+    fn pin(&mut self) {
+        self.blocks.append(&mut self.uncaptured);
     }
 
     pub fn allocate(&mut self, request: Request, stream: StreamKey, capture: Option<CaptureId>) -> Option<u64> {
@@ -119,13 +126,17 @@ impl GraphMemory {
         if self.free.values().map(|free| free.bytes_in(range)).chain(pending).sum::<u64>() < range.len() {
             return false;
         }
+        self.remove_free(range);
+        self.live.insert(range.at, (range.end, stream, None));
+        true
+    }
+
+    fn remove_free(&mut self, range: Range) {
         for cut in Vec::from_iter(self.pending.extract_if(.., |pending| pending.range.overlap(range).is_some())) {
             let rest = Vec::from_iter(range::parts_outside(cut.range, &[range]));
             self.pending.extend(rest.into_iter().map(|range| PendingFree { range, users: cut.users.clone(), ..cut }));
         }
         self.free.values_mut().for_each(|free| free.remove(range, drop));
-        self.live.insert(range.at, (range.end, stream, None));
-        true
     }
 
     /// Whether the live range at `at` may have been used outside the captures among `users`.
@@ -155,17 +166,27 @@ impl GraphMemory {
         self.users.unfenced |= users.unfenced;
     }
 
-    /// Gives up the blocks that have nothing live in them, with what they wait for. Only for when no reference is left.
-    fn take_idle_blocks(&mut self, fence_device: impl FnOnce() -> Fence) -> (Vec<Block>, Fences) {
-        self.free.clear();
-        self.pending.clear();
+    /// Gives up the blocks that have nothing live in them and that no graph can use. Says whether there were any.
+    fn free_idle_blocks(&mut self, streams: &mut StreamRegistry, free_list: &mut CentralFreeList) -> bool {
+        let is_retained = self.is_retained();
+        if !is_retained {
+            self.pin();
+            self.free.clear();
+            self.pending.clear();
+        }
         let is_idle = |block: &mut Block| {
             let last = self.live.range(..block.address() + block.size()).next_back();
             last.is_none_or(|(_, &(end, ..))| end <= block.address())
         };
-        let blocks: Vec<_> = self.blocks.extract_if(.., is_idle).collect();
-        self.users.fences.extend((!blocks.is_empty() && std::mem::take(&mut self.users.unfenced)).then(fence_device));
-        (blocks, self.users.fences.clone())
+        let unused = if is_retained { &mut self.uncaptured } else { &mut self.blocks };
+        let blocks: Vec<_> = unused.extract_if(.., is_idle).collect();
+        let any = !blocks.is_empty();
+        self.users.fences.extend((any && std::mem::take(&mut self.users.unfenced)).then(|| streams.fence_device()));
+        for block in blocks {
+            self.remove_free(Range::new(block.address(), block.size()));
+            transfer::free_fenced(streams, free_list, block, self.users.fences.clone());
+        }
+        any
     }
 }
 
@@ -225,6 +246,7 @@ impl GraphPools {
         let implicit = capture.and_then(|capture| self.implicit.get(&capture).copied());
         let existing = id.or(implicit.filter(|id| self.pools.get(id).is_some_and(GraphMemory::is_retained)));
         let (found, reference) = existing.map(|id| (id, self.get(id).retain())).unwrap_or_else(|| self.add());
+        capture.inspect(|_| self.get(found).pin());
         if let Some(capture) = capture.filter(|&capture| !self.get(found).captures.contains(&capture)) {
             let is_announced = self.events.is_paused();
             self.saw_unannounced_capture |= !is_announced;
@@ -275,12 +297,26 @@ impl GraphPools {
             if memory.is_retained() || memory.users.unfenced && !may_fence {
                 return true;
             }
-            let (blocks, fences) = memory.take_idle_blocks(|| streams.fence_device());
-            any |= !blocks.is_empty();
-            blocks.into_iter().for_each(|block| transfer::free_fenced(streams, free_list, block, fences.clone()));
+            any |= memory.free_idle_blocks(streams, free_list);
             self.implicit.retain(|_, &mut other| other != id || !memory.blocks.is_empty());
-            !memory.blocks.is_empty()
+            !memory.blocks.is_empty() || !memory.uncaptured.is_empty()
         });
         any
+    }
+
+    /// Takes back the idle blocks of graph pool `id` that no capture has seen, and says whether there were any.
+    pub fn shrink(&mut self, id: u32, streams: &mut StreamRegistry, free_list: &mut CentralFreeList) -> bool {
+        !self.is_capturing() && !self.events.is_paused() && self.get(id).free_idle_blocks(streams, free_list)
+    }
+
+    /// Follows a capture, whose graph may use any block, also of a graph pool that it did not allocate in.
+    pub fn pin_all(&mut self) {
+        self.pools.values_mut().for_each(GraphMemory::pin);
+    }
+
+    /// Each block, with the id of its graph pool.
+    pub fn blocks(&self) -> impl Iterator<Item = (u32, &Block)> {
+        let pools = self.pools.iter();
+        pools.flat_map(|(&id, memory)| memory.blocks.iter().chain(&memory.uncaptured).map(move |block| (id, block)))
     }
 }

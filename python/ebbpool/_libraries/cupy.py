@@ -1,4 +1,4 @@
-"""CuPy: its allocator, its default memory pool, its graph captures and its IPC handles."""
+"""CuPy: its allocator, its default memory pool, its memory hooks, graph captures and IPC handles."""
 
 import functools
 import threading
@@ -10,6 +10,7 @@ from typing import Any
 from .. import _native, _unhooked
 from .._errors import OutOfMemoryError
 from . import no_ipc_handle, require_version
+from .cupy_hooks import MemoryHooks
 from .cupy_pool import Clients, memory_pool
 
 _PER_THREAD_STREAM = 2
@@ -22,7 +23,8 @@ def install(module: ModuleType) -> None:
     if cuda.runtime.is_hip:
         return
     _native.expect_peer_copies()
-    clients = Clients(module.get_default_memory_pool())
+    hooks = MemoryHooks(cuda)
+    clients = Clients(module.get_default_memory_pool(), hooks.on_free)
     allocator = _native.CupyAllocator(
         SimpleNamespace(
             current_device=cuda.runtime.getDevice,
@@ -31,6 +33,7 @@ def install(module: ModuleType) -> None:
             memory_pointer=cuda.MemoryPointer,
             client=clients.of,
             translate=functools.partial(_translate, cuda.memory.OutOfMemoryError),
+            observed=functools.partial(hooks.allocate, clients.held_bytes),
         )
     ).allocate
     pool = memory_pool(module, allocator, clients)

@@ -1,5 +1,6 @@
 """What `cupy.get_default_memory_pool()` gives: CuPy's share of the device's default pool."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,20 +13,24 @@ _MOST_BYTES = 2**63
 class Clients:
     """CuPy's client in each default pool, and its limit on each device."""
 
-    def __init__(self, former: Any) -> None:
+    def __init__(self, former: Any, on_free: Callable[[int, int, int, bool], None]) -> None:
         # CuPy's own pool, which may still have memory from before the hook.
         self.former = former
+        self._on_free = on_free
         self._limits: dict[int, int] = {}
         # The key of the pool that was last given each device's limit.
         self._limited: dict[int, int] = {}
 
     def of(self, device: int) -> Client:
         pool = default_pool(device)
-        client = Client(pool, "cupy")
+        client = Client(pool, "cupy", on_free=functools.partial(self._on_free, device))
         if self._limited.get(device) != pool._key:
             client.set_limit(self.limit(device) or None)
             self._limited[device] = pool._key
         return client
+
+    def held_bytes(self, device: int) -> int:
+        return dict(self.of(device).stats())["held_bytes"]
 
     def limit(self, device: int) -> int:
         """At first that of CuPy's own pool, which has read `CUPY_GPU_MEMORY_LIMIT`. 0 is none."""
@@ -64,7 +69,7 @@ class _View:
         return dict(self._client().stats())["live_bytes"]
 
     def total_bytes(self) -> int:
-        return dict(self._client().stats())["held_bytes"]
+        return self._clients.held_bytes(self._runtime.getDevice())
 
     def free_bytes(self) -> int:
         stats = dict(self._client().stats())

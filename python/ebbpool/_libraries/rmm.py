@@ -27,8 +27,8 @@ def install(module: ModuleType) -> None:
                 "or call ebbpool.install() first"
             )
     source = Path(__file__).with_suffix(".cpp")
-    piece = _native_build.build("rmm", [source], compile_flags(), module.__version__)
-    bind = ctypes.PyDLL(str(piece)).ebbpool_rmm_bind
+    hook = _native_build.build("rmm", [source], compile_flags(), module.__version__)
+    bind = ctypes.PyDLL(str(hook)).ebbpool_rmm_bind
     bind.argtypes = [ctypes.py_object, ctypes.c_size_t, ctypes.c_int]
     bind.restype = ctypes.c_bool
     _native.expect_peer_copies()

@@ -47,13 +47,14 @@ def install(module: ModuleType) -> None:
 
 def _replace_allocator(module: ModuleType) -> None:
     key = f"{module.__version__} {module.version.git_version}"
-    piece = build("torch", [_SOURCE], _flags(module), key)
+    hook = build("torch", [_SOURCE], _flags(module), key)
     try:
-        entry = ctypes.CDLL(str(piece)).ebbpool_torch_install
+        entry = ctypes.CDLL(str(hook)).ebbpool_torch_install
     except OSError as error:
         raise Error(
-            f"cannot load ebbpool's piece for PyTorch: {error}. Set CXX to a compiler that matches "
-            "the C++ library which this Python loads"
+            f"cannot load ebbpool's hook for PyTorch: {error}. Set CXX to a compiler that matches "
+            "the C++ library which this Python loads, and delete the directory ebbpool.hooks if "
+            "`ebbpool check` has made one"
         ) from error
     entry.restype = ctypes.c_char_p
     if problem := entry():

@@ -135,7 +135,7 @@ unsafe fn allocate_slow(
     // SAFETY: the caller's contract.
     let stream = unsafe { client.stream(stream) }?;
     let outcome = client.core().allocate(size as u64, align as u64, &stream, graph_pool.as_ref());
-    pool.finish_allocation(size, &stream, outcome)
+    pool.finish_allocation(size, &stream, outcome, Some(client.name()))
 }
 
 /// The fast path. A pool with a log has none.
@@ -240,7 +240,7 @@ pub unsafe extern "C" fn ebbpool_client_allocate_at(
         // SAFETY: the caller's contract.
         let stream = unsafe { opened.stream(stream) }?;
         let outcome = opened.core().allocate_at(pointer as u64, size as u64, &stream, &graph_pool);
-        pool.finish_allocation(size, &stream, outcome).map(drop)
+        pool.finish_allocation(size, &stream, outcome, Some(opened.name())).map(drop)
     })
 }
 

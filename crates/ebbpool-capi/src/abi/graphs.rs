@@ -76,7 +76,7 @@ pub unsafe extern "C" fn ebbpool_graph_allocate(
         // SAFETY: the caller's contract.
         let stream = unsafe { pool.streams().get(stream) };
         let outcome = pool.graphs().get(graph_pool)?.allocate(size as u64, &stream);
-        out.write(pool.finish_allocation(size, &stream, outcome)?);
+        out.write(pool.finish_allocation(size, &stream, outcome, None)?);
         Ok(())
     })
 }
@@ -96,6 +96,6 @@ pub unsafe extern "C" fn ebbpool_graph_allocate_at(
         // SAFETY: the caller's contract.
         let stream = unsafe { pool.streams().get(stream) };
         let block = pool.graphs().get(graph_pool)?.allocate_at(pointer as u64, size as u64, &stream);
-        pool.finish_allocation(size, &stream, block).map(drop)
+        pool.finish_allocation(size, &stream, block, None).map(drop)
     })
 }

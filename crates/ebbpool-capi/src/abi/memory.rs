@@ -131,8 +131,9 @@ pub unsafe extern "C" fn ebbpool_free_after_device(
 /// `stream` is alive.
 #[inline(never)]
 unsafe fn allocate_slow(pool: &ebbpool_pool, size: usize, align: usize, stream: ebbpool_stream) -> Result<*mut c_void> {
-    let allocate =
-        |on: &Stream| pool.finish_allocation(size, on, pool.core().allocate_aligned(size as u64, align as u64, on));
+    let allocate = |on: &Stream| {
+        pool.finish_allocation(size, on, pool.core().allocate_aligned(size as u64, align as u64, on), None)
+    };
     // SAFETY: the caller's contract.
     unsafe { usable(Some(pool))?.streams().with(stream, allocate) }
 }

@@ -29,6 +29,10 @@ mod captures;
 
 mod clients;
 
+mod client_memory;
+
+mod sites;
+
 mod peers;
 
 mod blocking;
@@ -40,6 +44,7 @@ mod contents;
 pub use blocking::*;
 pub use buffers::*;
 pub use captures::*;
+pub use client_memory::*;
 pub use clients::*;
 pub use contents::*;
 pub use controls::*;
@@ -50,6 +55,7 @@ pub use memory::*;
 pub use peers::*;
 pub use pools::*;
 pub use report::*;
+pub use sites::*;
 pub use status::*;
 pub use streams::*;
 pub use trim::*;

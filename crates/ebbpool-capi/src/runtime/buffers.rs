@@ -219,7 +219,7 @@ unsafe impl Resource for Origin {
             Some((address, _)) => Ok(unsafe { Block::from_raw(address, size) }),
             None => {
                 let outcome = self.pool.core().allocate_aligned(size, align, stream);
-                self.pool.log_allocation(&outcome, size, stream);
+                self.pool.log_allocation(&outcome, size, stream, None);
                 outcome
             }
         }

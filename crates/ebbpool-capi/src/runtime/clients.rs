@@ -59,6 +59,10 @@ pub struct ClientEntry {
 }
 
 impl ClientEntry {
+    pub fn name(&self) -> &CStr {
+        &self.name
+    }
+
     #[inline(always)]
     pub fn core(&self) -> &Client {
         &self.core

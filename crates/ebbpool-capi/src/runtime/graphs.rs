@@ -39,6 +39,11 @@ impl GraphTable {
         locked(&self.pools).get(&number).cloned().ok_or_else(|| unknown(number))
     }
 
+    /// The number of the graph pool that has this id in the core, or 0 if it has none.
+    pub fn number_of(&self, id: u32) -> u64 {
+        locked(&self.pools).iter().find(|(_, pool)| pool.id() == id).map_or(0, |(&number, _)| number)
+    }
+
     pub fn remove(&self, number: u64) -> Result<()> {
         let pool = locked(&self.pools).remove(&number);
         pool.map(drop).ok_or_else(|| unknown(number))

@@ -1,6 +1,6 @@
 //! What a C pool is: the core's pool, its log, and the tables that turn C's pointers and numbers into the core's types.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, RwLock};
 
@@ -148,9 +148,15 @@ impl ebbpool_pool {
 
     /// Logs the `outcome` of a request, if there is a log and it was for any bytes.
     #[inline]
-    pub(crate) fn log_allocation(&self, outcome: &ebbpool::Result<Block>, size: u64, stream: &Stream) {
+    pub(crate) fn log_allocation(
+        &self,
+        outcome: &ebbpool::Result<Block>,
+        size: u64,
+        stream: &Stream,
+        client: Option<&CStr>,
+    ) {
         if let Some(log) = self.log().filter(|_| size > 0) {
-            log.allocated(outcome, size, stream.as_raw());
+            log.allocated(outcome, size, stream.as_raw(), client);
         }
     }
 
@@ -168,9 +174,10 @@ impl ebbpool_pool {
         size: usize,
         stream: &Stream,
         outcome: ebbpool::Result<Block>,
+        client: Option<&CStr>,
     ) -> Result<*mut c_void> {
         // A client rounds sizes up, and the row must have the same size as that of the free.
-        self.log_allocation(&outcome, outcome.as_ref().map_or(size as u64, Block::size), stream);
+        self.log_allocation(&outcome, outcome.as_ref().map_or(size as u64, Block::size), stream, client);
         let block = outcome?;
         let address = block.address();
         if size > 0 {

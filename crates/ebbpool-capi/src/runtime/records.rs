@@ -40,6 +40,8 @@ pub struct ebbpool_stats {
     pub early_collection_ns: u64,
     /// 1 if the pool takes chunks from an upstream, and 0 if it has pages.
     pub chunked: u64,
+    /// What clients have from other allocators. It counts against the limit, and is in no other field.
+    pub external_bytes: u64,
 }
 
 impl From<Stats> for ebbpool_stats {
@@ -60,6 +62,7 @@ impl From<Stats> for ebbpool_stats {
             collection_ns: stats.collection_time.as_nanos() as u64,
             early_collection_ns: stats.early_collection_time.as_nanos() as u64,
             chunked: stats.chunked.into(),
+            external_bytes: stats.external_bytes,
         }
     }
 }
@@ -68,19 +71,21 @@ impl From<Stats> for ebbpool_stats {
 #[repr(C)]
 #[derive(Debug, Clone, Copy, Default)]
 pub struct ebbpool_client_stats {
-    /// The rounded sizes of what it has not freed, and all the memory of its graphs.
+    /// The rounded sizes of what it has not freed, all the memory of its graphs, and its external memory.
     pub live_bytes: u64,
-    /// What the pool holds, less what is live or cached for others.
+    /// What the pool holds, less what is live or cached for others, and its external memory.
     pub held_bytes: u64,
     /// The most that has been.
     pub peak_held_bytes: u64,
     /// Its own limit, or `EBBPOOL_NONE`.
     pub limit_bytes: u64,
+    /// How often one of its requests found no room, and so waited for the device or ran the hooks.
+    pub retries: u64,
 }
 
 impl From<ClientStats> for ebbpool_client_stats {
-    fn from(ClientStats { live_bytes, held_bytes, peak_held_bytes, limit_bytes }: ClientStats) -> Self {
-        Self { live_bytes, held_bytes, peak_held_bytes, limit_bytes: limit_bytes.unwrap_or(EBBPOOL_NONE) }
+    fn from(ClientStats { live_bytes, held_bytes, peak_held_bytes, limit_bytes, retries }: ClientStats) -> Self {
+        Self { live_bytes, held_bytes, peak_held_bytes, limit_bytes: limit_bytes.unwrap_or(EBBPOOL_NONE), retries }
     }
 }
 

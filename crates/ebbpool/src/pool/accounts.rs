@@ -8,6 +8,9 @@ pub(super) struct Account {
     /// For the blocks of its graph pools. It stands for no stream, so its memory is never reused without a fence.
     pub graph_stream: Stream,
     pub limit: Option<u64>,
+    /// What it has from other allocators, which counts against its limit and the pool's.
+    pub external: u64,
+    pub retries: u64,
     /// Whether its own allocator would run a collector before it failed, so that its programs may count on that.
     pub needs_collections: bool,
     pub peak_held: u64,
@@ -23,7 +26,16 @@ impl Accounts {
         let client = ClientId::after(self.0.len()).ok_or_else(too_many)?;
         // SAFETY: the legacy stream always exists.
         let graph_stream = unsafe { Stream::of_client(device, 0, Caller { client, reuse: Reuse::AfterDevice }, true) }?;
-        self.0.push(Account { graph_stream, limit: None, needs_collections: true, peak_held: 0, frees_at_trim: 0 });
+        let (limit, external, retries, peak_held, frees_at_trim) = Default::default();
+        self.0.push(Account {
+            graph_stream,
+            limit,
+            external,
+            retries,
+            needs_collections: true,
+            peak_held,
+            frees_at_trim,
+        });
         Ok(client)
     }
 
@@ -36,8 +48,20 @@ impl Accounts {
         self.find(client).expect("a client has an account")
     }
 
+    /// What its external memory leaves of its limit.
     pub fn limit(&self, client: ClientId) -> Option<u64> {
-        self.0.get(client.index()?)?.limit
+        let account = self.0.get(client.index()?)?;
+        Some(account.limit?.saturating_sub(account.external))
+    }
+
+    /// That of all clients.
+    pub fn external(&self) -> u64 {
+        self.0.iter().map(|account| account.external).sum()
+    }
+
+    /// Counts a request that found no room at first.
+    pub fn count_retry(&mut self, client: ClientId) {
+        self.find(client).into_iter().for_each(|account| account.retries += 1);
     }
 
     /// The quota of an arena that has not had its share yet.

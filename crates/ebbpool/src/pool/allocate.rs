@@ -43,6 +43,7 @@ fn find_or_collect(pool: &PoolInner, request: Request, on: Running<'_>) -> Resul
     if oom(&outcome).is_none() || pool.device().captures().is_announced() {
         return outcome.inspect_err(|error| inspect::count_failure(pool, error));
     }
+    pool.lock().parts().accounts.count_retry(on.stream.caller().client);
     if drain::reap_graphs(pool.lock().parts()) {
         outcome = find();
     }

@@ -6,10 +6,9 @@
 
 use super::graph_pool::GraphPool;
 use super::pool_ref::PoolRef;
-use super::reports::ClientStats;
-use super::state::State;
-use super::{allocate, client_free, drain, quota, release};
-use crate::base::Result;
+use super::reports::{ClientRange, ClientStats};
+use super::{allocate, client_free, client_ranges, drain, quota, release};
+use crate::base::{Error, Result};
 use crate::driver::Device;
 use crate::policy::CLIENT_ALIGN;
 use crate::resource::{After, Block, FreeError, Resource, Trimmed, Wait};
@@ -106,13 +105,58 @@ impl Client {
     /// client is affected. If more is held, it trims what needs no wait.
     pub fn set_limit(&self, limit: Option<u64>) -> Result<()> {
         let (mut guard, client) = (self.pool.lock()?, self.caller.client);
-        let State { accounts, streams, .. } = guard.parts();
-        accounts.get(client).limit = limit;
-        streams.each_of(client).for_each(|mut arena| arena.gate().set_quota(accounts.first_quota(client)));
+        guard.parts().accounts.get(client).limit = limit;
+        quota::revoke(guard.parts(), client);
         let most = quota::config_for(guard.parts(), client, 0).hard_limit;
         let is_over = limit.is_some() && guard.parts().backing.held() > most;
         drop(guard);
         if is_over { release::trim(self.pool.inner(), most, Wait::No).map(drop) } else { Ok(()) }
+    }
+
+    /// Counts `bytes` that it is about to take from another allocator against its own limit and the pool's, and trims the
+    /// pool if that makes room for them.
+    pub fn add_external(&self, bytes: u64) -> Result<()> {
+        let (mut guard, client) = (self.pool.lock()?, self.caller.client);
+        let state = guard.parts();
+        if !quota::has_room_for_external(state, client, bytes) {
+            return Err(quota::out_of_memory(state, client, bytes));
+        }
+        state.accounts.get(client).external += bytes;
+        quota::revoke(state, client);
+        let most = quota::config_for(state, client, 0).hard_limit;
+        let is_over = state.backing.held() > most;
+        drop(guard);
+        let trimmed = if is_over { release::trim(self.pool.inner(), most, Wait::Yes).map(drop) } else { Ok(()) };
+        let mut guard = self.pool.lock()?;
+        let state = guard.parts();
+        let overshoot = is_over.then(|| quota::overshoot(state, client)).flatten().unwrap_or(0);
+        if trimmed.is_ok()
+            && (!is_over || state.backing.held() <= quota::config_for(state, client, overshoot).hard_limit)
+        {
+            quota::update_peak(state, client);
+            return Ok(());
+        }
+        state.accounts.get(client).external -= bytes;
+        trimmed.and_then(|()| Err(quota::out_of_memory(state, client, bytes)))
+    }
+
+    /// Takes back `bytes` of what `add_external` has counted.
+    pub fn remove_external(&self, bytes: u64) -> Result<()> {
+        let mut guard = self.pool.lock()?;
+        let external = &mut guard.parts().accounts.get(self.caller.client).external;
+        let too_many = || Error::InvalidArgument(format!("the client has {external} external bytes, not {bytes}"));
+        *external = external.checked_sub(bytes).ok_or_else(too_many)?;
+        Ok(())
+    }
+
+    /// What is held for it, other than its live blocks outside graph pools. It is not sorted.
+    pub fn ranges(&self) -> Vec<ClientRange> {
+        self.pool.read(|state| client_ranges::all(state, self.caller.client))
+    }
+
+    /// The pending ones of `ranges`, which are much quicker to find.
+    pub fn pending_ranges(&self) -> Vec<ClientRange> {
+        self.pool.read(|state| client_ranges::pending(state, self.caller.client))
     }
 
     /// Its statistics now. An inherited client has none.

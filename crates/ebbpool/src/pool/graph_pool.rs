@@ -20,6 +20,9 @@ use crate::tlsf::MIN_ALIGN;
 /// clone of this and the last of those graphs are gone. A graph that shares nothing needs none: [`Pool::allocate`](crate::Pool::allocate) on a
 /// capturing stream makes one for it.
 ///
+/// Memory that it has taken since the last capture is in no graph. If one of its requests would otherwise fail, it gives
+/// the idle part of that back.
+///
 /// ```
 /// use ebbpool::{Pool, Resource, Stream, sim::Sim};
 ///
@@ -47,6 +50,12 @@ pub struct GraphPool {
 impl GraphPool {
     pub(super) fn new(pool: &PoolRef) -> Result<Self> {
         Ok(Self { pool: pool.clone(), reference: pool.lock()?.parts().graphs.add() })
+    }
+
+    /// What a [`ClientRange`](crate::internal::ClientRange) calls it.
+    #[doc(hidden)]
+    pub fn id(&self) -> u32 {
+        self.reference.0
     }
 
     /// Makes `size` bytes at `address` live again, to go back to an earlier state. They must be free memory of this graph

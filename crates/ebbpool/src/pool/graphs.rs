@@ -37,11 +37,15 @@ pub(super) fn allocate(
         let block = guard.unlocked(|| idle_block(pool, len, of_client.as_ref()));
         capture.inspect(|_| guard.parts().graphs.count_waiting(false));
         match block {
-            Ok(block) => guard.parts().graphs.get(id).add(block, len - gap, key),
+            Ok(block) => guard.parts().graphs.get(id).add(block, len - gap, key, capture),
             Err(error) => {
                 let fences = guard.parts().graphs.get(id).pending_fences(key);
-                let may_wait = matches!(error, Error::OutOfMemory(_)) && capture.is_none() && !fences.is_empty();
-                if !(may_wait && guard.wait_for(&fences)?) {
+                let may_retry = matches!(error, Error::OutOfMemory(_)) && capture.is_none();
+                let has_waited = may_retry && !fences.is_empty() && guard.wait_for(&fences)?;
+                let State { graphs, streams, free_list, .. } = guard.parts();
+                if !(has_waited || may_retry && graphs.shrink(id, streams, free_list)) {
+                    drop(guard);
+                    inspect::count_failure(pool, &error);
                     return Err(error.for_request(request.size));
                 }
             }
@@ -56,9 +60,8 @@ pub(super) fn block_in(pool: &PoolInner, id: u32, address: u64, request: Request
 /// A block that no queued work uses. It runs no hook, as a finalizer could end the capture.
 fn idle_block(pool: &PoolInner, len: u64, of_client: Option<&Stream>) -> Result<Block> {
     let stream = of_client.map_or_else(|| pool.own_stream(OwnStream::GraphBlocks), Ok)?;
-    let request = Request::new(len, MIN_ALIGN).ok_or_else(|| inspect::oversize_error(pool, len))?;
-    let found = search::find_block(pool, request, Running { stream, identity: Identity::Registered(stream.key()) });
-    let block = found.inspect_err(|error| inspect::count_failure(pool, error))?;
+    let request = Request::new(len, MIN_ALIGN).ok_or_else(|| inspect::out_of_memory(pool.lock().parts(), len))?;
+    let block = search::find_block(pool, request, Running { stream, identity: Identity::Registered(stream.key()) })?;
     let waited = of_client.map_or_else(|| stream.synchronize(), |_| Ok(()));
     waited.inspect_err(|_| pool.arenas().lock(stream.slot()).free_to_heap(&block)).map(|()| block)
 }
@@ -78,6 +81,7 @@ impl CaptureListener for PoolInner {
         // This also waits for a record that another thread has begun.
         state.streams.each().for_each(|mut arena| arena.pause(paused));
         if !paused {
+            state.graphs.pin_all();
             state.streams.events().resume();
             state.streams.events().record_global_fence();
         }

@@ -13,7 +13,7 @@ use crate::driver::RawStream;
 use crate::policy::Config;
 use crate::resource::{ADDRESS_MASK, Trimmed};
 
-pub(super) fn stats(State { streams, free_list, backing, demand, gc, .. }: &mut State) -> Stats {
+pub(super) fn stats(State { streams, free_list, backing, demand, gc, accounts, .. }: &mut State) -> Stats {
     let (mut sum, mut bookkeeping) =
         (streams.unbound(None), backing.bookkeeping_bytes() + free_list.bookkeeping_bytes());
     for arena in &mut Vec::from_iter(streams.arenas().each()) {
@@ -29,6 +29,7 @@ pub(super) fn stats(State { streams, free_list, backing, demand, gc, .. }: &mut 
         held_bytes: backing.held(),
         peak_held_bytes: totals.peak_held.max(backing.held()),
         released_bytes: totals.released,
+        external_bytes: accounts.external(),
         chunked: backing.upstream().is_some(),
         allocations: sum.allocations,
         frees: sum.frees,

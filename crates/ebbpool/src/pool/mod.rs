@@ -8,6 +8,7 @@ mod background;
 mod binding;
 mod client;
 mod client_free;
+mod client_ranges;
 mod compact;
 mod decay;
 mod drain;
@@ -33,7 +34,7 @@ use std::sync::Arc;
 
 pub use client::Client;
 pub use graph_pool::GraphPool;
-pub use reports::{ClientStats, Compacted, Layout, Relocated, Span, SpanState, Stats};
+pub use reports::{ClientRange, ClientStats, Compacted, Layout, RangeState, Relocated, Span, SpanState, Stats};
 
 use crate::arena::ArenaTable;
 use crate::base::{OutOfMemory, Result};

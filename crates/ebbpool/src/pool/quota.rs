@@ -11,6 +11,9 @@ use crate::base::{Error, OutOfMemory, Range};
 use crate::policy::Config;
 use crate::stream::{ClientId, OwnerId};
 
+/// More than any device has, and little enough for no sum to overflow.
+const MOST_EXTERNAL: u64 = 1 << 60;
+
 /// Makes room for `size` more bytes in `owner`'s quota, and says whether its client's limit has that much.
 pub(super) fn reserve(State { accounts, streams, .. }: &mut State, owner: OwnerId, size: u64) -> bool {
     let Some(limit) = accounts.limit(owner.client()) else { return true };
@@ -28,10 +31,31 @@ pub(super) fn reserve(State { accounts, streams, .. }: &mut State, owner: OwnerI
 
 /// The settings for a request of `client`, which may take the pool `overshoot` bytes past that client's limit.
 pub(super) fn config_for(state: &mut State, client: ClientId, overshoot: u64) -> Config {
-    let (Some(limit), config) = (state.accounts.limit(client), state.config) else { return state.config };
+    let config = pool_config(state);
+    let Some(limit) = state.accounts.limit(client) else { return config };
     let hard_limit =
         config.hard_limit.min(config.whole_pages(limit.saturating_add(held_for_others(state, client) + overshoot)));
     Config { limit: Some(limit.min(config.limit.unwrap_or(limit))), hard_limit, ..config }
+}
+
+/// External memory lowers a limit that the user has set. Without one, the driver knows best what is left of the device.
+fn pool_config(State { config, accounts, .. }: &State) -> Config {
+    let left = config.limit.map_or(u64::MAX, |limit| config.whole_pages(limit.saturating_sub(accounts.external())));
+    Config { hard_limit: config.hard_limit.min(left), ..*config }
+}
+
+/// Makes each of `client`'s arenas ask for a new quota, as its limit has changed.
+pub(super) fn revoke(State { accounts, streams, .. }: &mut State, client: ClientId) {
+    streams.each_of(client).for_each(|mut arena| arena.gate().set_quota(accounts.first_quota(client)));
+}
+
+/// Whether both limits have room for `bytes` more of `client`'s external memory, once what is free has been released.
+pub(super) fn has_room_for_external(state: &mut State, client: ClientId, bytes: u64) -> bool {
+    let State { config, accounts, demand, streams, backing, .. } = state;
+    let fits =
+        |live: u64, limit: Option<u64>| live.saturating_add(bytes) <= limit.unwrap_or(u64::MAX).min(MOST_EXTERNAL);
+    fits(demand.census(streams, backing) + accounts.external(), config.limit)
+        && fits(streams.counters_of(client).live as u64, accounts.limit(client))
 }
 
 /// By how much a request that fits its client's limit may take the pool past it rather than fail, if it has one. The
@@ -46,7 +70,9 @@ pub(super) fn overshoot(state: &mut State, client: ClientId) -> Option<u64> {
 /// The error has the statistics of `client` in place of the pool's, if its own limit is the lower.
 pub(super) fn out_of_memory(state: &mut State, client: ClientId, size: u64) -> Error {
     let mut error = inspect::out_of_memory(state, size);
-    if config_for(state, client, 0).hard_limit < state.config.hard_limit {
+    error.live_bytes += state.accounts.external();
+    error.held_bytes += state.accounts.external();
+    if config_for(state, client, 0).hard_limit < pool_config(state).hard_limit {
         let ClientStats { live_bytes, held_bytes, limit_bytes, .. } = stats(state, client);
         error = OutOfMemory { live_bytes, held_bytes, limit_bytes, ..error };
     }
@@ -55,18 +81,19 @@ pub(super) fn out_of_memory(state: &mut State, client: ClientId, size: u64) -> E
 
 /// Follows a search, which may have raised what is held for `client`.
 pub(super) fn update_peak(state: &mut State, client: ClientId) {
-    if state.accounts.find(client).is_some_and(|account| account.peak_held < state.backing.held()) {
+    if state.accounts.find(client).is_some_and(|account| account.peak_held < state.backing.held() + account.external) {
         stats(state, client);
     }
 }
 
 pub(super) fn stats(state: &mut State, client: ClientId) -> ClientStats {
     let (live_bytes, others) = (state.streams.counters_of(client).live as u64, held_for_others(state, client));
-    let Account { limit, peak_held, .. } = state.accounts.get(client);
+    let Account { limit, external, retries, peak_held, .. } = state.accounts.get(client);
+    let (live_bytes, held_bytes) = (live_bytes + *external, state.backing.held().saturating_sub(others) + *external);
     // Free memory past its limit is of no use to it.
-    let held_bytes = state.backing.held().saturating_sub(others).min(limit.unwrap_or(u64::MAX)).max(live_bytes);
+    let held_bytes = held_bytes.min(limit.unwrap_or(u64::MAX)).max(live_bytes);
     *peak_held = held_bytes.max(*peak_held);
-    ClientStats { live_bytes, held_bytes, peak_held_bytes: *peak_held, limit_bytes: *limit }
+    ClientStats { live_bytes, held_bytes, peak_held_bytes: *peak_held, limit_bytes: *limit, retries: *retries }
 }
 
 /// The bytes that others have live, in their arenas, or behind their fences.

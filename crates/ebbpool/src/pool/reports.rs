@@ -17,6 +17,8 @@ pub struct Stats {
     pub peak_held_bytes: u64,
     /// All the memory that has been given back, on request or not.
     pub released_bytes: u64,
+    /// What libraries on the pool have from other allocators. It counts against the limit, and is in no other figure here.
+    pub external_bytes: u64,
     /// Whether the pool takes chunks from an upstream, and so has no pages to move. It chooses that by itself on a
     /// device without virtual memory management.
     pub chunked: bool,
@@ -50,14 +52,40 @@ pub struct Stats {
 /// A client's statistics at one moment.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct ClientStats {
-    /// The rounded sizes of its live blocks, and all the memory of its graphs.
+    /// The rounded sizes of its live blocks, all the memory of its graphs, and its external memory.
     pub live_bytes: u64,
-    /// What the pool holds, less what is live or cached for others.
+    /// What the pool holds, less what is live or cached for others, and its external memory.
     pub held_bytes: u64,
     /// The most that `held_bytes` has been.
     pub peak_held_bytes: u64,
     /// Its own limit, if it has one.
     pub limit_bytes: Option<u64>,
+    /// How often one of its requests found no room, and so waited for the device or ran the hooks.
+    pub retries: u64,
+}
+
+/// A stretch of memory that is held for a client.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ClientRange {
+    /// Where it starts.
+    pub address: u64,
+    /// Its length.
+    pub size: u64,
+    /// What it is.
+    pub state: RangeState,
+}
+
+/// What a [`ClientRange`] is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RangeState {
+    /// Whole segments that are free, which a trim would release.
+    Idle,
+    /// Free, in a segment that is not wholly so.
+    Pinned,
+    /// Freed, and waiting for another stream that used it.
+    Pending,
+    /// In the graph pool of this id, live or not.
+    Graph(u32),
 }
 
 /// What [`Pool::compact`](crate::Pool::compact) did.

@@ -38,7 +38,7 @@ fn search(guard: &mut StateGuard<'_>, request: Request, on: Running<'_>, oversho
     guard.parts().backing.repair()?;
     let (clock, mut changes) = (guard.pool().device().clock(), guard.parts().backing.totals().changes);
     let (mut new_chunk, mut first_wait, mut refused, mut retries) = (None, None, false, 0);
-    let (mut classified, mut exchanged) = (None, false);
+    let (mut classified, mut exchanged, mut has_waited) = (None, false, false);
     loop {
         let mut arena = binding::bind(guard, on)?;
         let (owner, request, state) =
@@ -70,7 +70,10 @@ fn search(guard: &mut StateGuard<'_>, request: Request, on: Running<'_>, oversho
                 (changes, exchanged) = (guard.parts().backing.totals().changes, true);
             }
             Err(Stop::Wait(_)) if retries == RETRIES => return Ok(None),
-            Err(Stop::Wait(fences)) => retries += usize::from(!guard.wait_for(&fences)?),
+            Err(Stop::Wait(fences)) => {
+                (!std::mem::replace(&mut has_waited, true)).then(|| state.accounts.count_retry(owner.client()));
+                retries += usize::from(!guard.wait_for(&fences)?);
+            }
             Err(Stop::BriefWait(fences, timeout)) => {
                 guard.wait_briefly(&fences, *first_wait.get_or_insert(clock.now()), timeout)
             }

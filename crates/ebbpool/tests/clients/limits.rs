@@ -100,6 +100,7 @@ fn held_less_live_counts_nobody_elses_live_bytes(rig: &Rig) {
         held_bytes,
         peak_held_bytes,
         limit_bytes: None,
+        retries: 0,
     };
     assert_eq!(first.client.stats(), figures(192 * MIB, 192 * MIB));
     first.client.trim().unwrap();

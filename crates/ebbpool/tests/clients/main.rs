@@ -9,8 +9,11 @@ mod rig;
 
 mod captures;
 mod contract;
+mod external;
 mod global_fences;
 mod limits;
+mod private_pools;
+mod ranges;
 mod waits;
 
 use ebbpool::internal::{Client, Reuse};

@@ -1,4 +1,4 @@
-// PyTorch's interface to an allocator. Each call is passed on, or refused with what to do instead.
+// PyTorch's interface to an allocator. Each call is passed on.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -17,7 +17,7 @@
 
 namespace ebbpool_torch {
 
-class Allocator final : public compat::Allocator {
+class Allocator : public compat::Allocator {
   using Index = c10::DeviceIndex;
   using PoolId = c10::MempoolId_t;
 
@@ -53,8 +53,10 @@ class Allocator final : public compat::Allocator {
 
   void *getBaseAllocation(void *pointer, size_t *size) override {
     const Block block = memory().ledger.find(pointer);
-    if (size) *size = block.size();
-    return pointer;
+    CustomPool *const custom = block.source.custom;
+    const Range whole = custom ? custom->segment_of(block) : range_of(block.address(), block.size());
+    if (size) *size = whole.size;
+    return reinterpret_cast<void *>(whole.address);
   }
 
   void copy_data(void *to, const void *from, size_t size) const override {
@@ -72,11 +74,8 @@ class Allocator final : public compat::Allocator {
   void cacheInfo(Index device, size_t *largest) override { *largest = memory().device(device).pool.room(); }
   double getMemoryFraction(Index device) override { return memory().device(device).pool.fraction(); }
   void setMemoryFraction(double fraction, Index index) override { memory().device(index).pool.set_fraction(fraction); }
-  bool isEnabled() const override { return true; }
-
-  void enable(bool caching) override {
-    TORCH_CHECK(caching, "ebbpool cannot stop pooling: call torch.cuda.empty_cache(), or run without ebbpool");
-  }
+  bool isEnabled() const override { return memory().is_caching(); }
+  void enable(bool caching) override { memory().set_caching(caching); }
 
   // Reports.
 
@@ -88,30 +87,51 @@ class Allocator final : public compat::Allocator {
     memory().observe_failures(std::move(observer));
   }
 
-  // mode="reduce-overhead" takes one when garbage lies in its pool, and goes on if a collection removes that.
-  caching::SnapshotInfo snapshot(PoolId wanted, bool) override {
-    caching::SnapshotInfo info{};
+  // Snapshots.
+
+  // A caller that might register the segments is shown only those that stay as they are.
+  [[gnu::cold]] caching::SnapshotInfo snapshot_for(const void *caller, PoolId wanted, bool with_traces) override {
+    // The native allocator has no segments, and knows the options.
+    caching::SnapshotInfo info = replaced_.name() == "native" ? replaced_.snapshot() : caching::SnapshotInfo{};
     info.device_traces.resize(memory().device_count());
-    for (const Block &block : memory().ledger.all()) {
-      GraphPools &pools = memory().device(block.device()).graph_pools;
-      const PoolId owner = block.graph_pool ? pools.id_of(block.graph_pool) : PoolId{0, 0};
-      if (wanted == PoolId{0, 0} || wanted == owner) info.segments.push_back(as_segment(block, owner));
+    const bool shows_all = only_shows_snapshots(caller);
+    for (Segments *device : all_segments()) {
+      shows_all ? memory().history.describe(*device, with_traces, info) : device->add_custom(info.segments);
     }
+    const auto is_another = [&](const auto &segment) { return segment.owner_private_pool_id != wanted; };
+    if (wanted != PoolId{0, 0}) std::erase_if(info.segments, is_another);
     return info;
   }
 
-  bool isHistoryEnabled() override { return false; }
-
-  void recordHistory(bool enabled, caching::CreateContextFn, size_t, caching::RecordContext, bool,
-                     const std::vector<std::string> &) override {
-    TORCH_CHECK(!enabled, "ebbpool keeps no history for memory snapshots: `ebbpool run --log FILE` records every ",
-                "allocation, and torch.profiler with profile_memory=True shows where they come from");
+  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
+    memory().trackers.attach(std::move(tracker));
   }
 
-  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {
-    TORCH_CHECK(false, "ebbpool has no segments to track or to register with NCCL: ",
-                "unset TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK and register no MemPool, or run without ebbpool");
+  bool isHistoryEnabled() override { return memory().history.is_on(); }
+
+  void recordHistory(bool enabled, caching::CreateContextFn recorder, size_t entries, caching::RecordContext level,
+                     bool clears, const std::vector<std::string> &skipped) override {
+    TORCH_CHECK(!enabled || initialized(), "CUDA has not been started: call torch.cuda.init() first");
+    memory().history.configure({enabled, recorder, entries, level, History::actions_named(skipped)}, clears, all_segments());
   }
+
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>> &metadata) override {
+    if (isHistoryEnabled()) memory().history.annotate(metadata);
+  }
+
+  void annotate(const void *pointer, caching::TraceEntry::Action action, const std::string &metadata) override {
+    memory().history.annotate(memory().ledger.find(const_cast<void *>(pointer)), action, metadata);
+  }
+
+  void pushCompileContext(std::string &context) override { History::compile_contexts.push_back(context); }
+
+  void popCompileContext() override {
+    if (!History::compile_contexts.empty()) History::compile_contexts.pop_back();
+  }
+
+  void setUserMetadata(const std::string &metadata) override { History::user_metadata = metadata; }
+  std::string getUserMetadata() override { return History::user_metadata; }
+  History::Context getContextForPointer(const void *pointer) override { return memory().history.context_of(pointer); }
 
   // Graphs and private pools.
 
@@ -119,31 +139,33 @@ class Allocator final : public compat::Allocator {
     Device &on = memory().device(device);
     const c10::cuda::CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
     on.streams.attach(current);
-    on.graph_pools.begin(id, std::move(filter), current);
+    on.private_pools.begin(id, std::move(filter), current);
   }
 
-  void endAllocateToPool(Index device, PoolId id) override { memory().device(device).graph_pools.end(id); }
+  void endAllocateToPool(Index device, PoolId id) override { memory().device(device).private_pools.end(id); }
 
   void createOrIncrefPool(Index device, PoolId id, std::shared_ptr<caching::CUDAAllocator> custom) override {
-    TORCH_CHECK(!custom, "ebbpool cannot back a MemPool with another allocator: use torch.cuda.MemPool() with none, ",
-                "wrap that allocator's memory with torch.from_dlpack, or run without ebbpool");
-    memory().device(device).graph_pools.retain(id);
+    memory().device(device).private_pools.retain(id, std::move(custom));
   }
 
   void releasePool(Index device, PoolId id) override {
-    if (!Memory::is_abandoned()) without_throwing([&] { memory().device(device).graph_pools.release(id); });
+    if (!Memory::is_abandoned()) without_throwing([&] { memory().device(device).private_pools.release(id); });
   }
 
-  int getPoolUseCount(Index device, PoolId id) override { return memory().device(device).graph_pools.uses(id); }
+  int getPoolUseCount(Index device, PoolId id) override { return memory().device(device).private_pools.uses(id); }
 
-  void setUseOnOOM(Index, PoolId, bool lends) override {
-    if (lends) TORCH_WARN("ebbpool ignores use_on_oom: delete the MemPool to let other tensors have its memory");
+  // A MemPool's destructor calls it too.
+  void setUseOnOOM(Index device, PoolId id, bool lends) override {
+    if (!Memory::is_abandoned()) without_throwing([&] { memory().device(device).private_pools.set_lends(id, lends); });
   }
 
-  void setNoSplit(Index, PoolId) override { TORCH_WARN("ebbpool ignores no_split, as it has no segments to split"); }
+  // Only another allocator's segments can be told apart.
+  void setNoSplit(Index device, PoolId id) override {
+    if (CustomPool *const custom = memory().device(device).private_pools.get(id).custom) custom->never_split();
+  }
 
   bool checkPoolLiveAllocations(Index device, PoolId id, const std::unordered_set<void *> &expected) override {
-    const auto live = memory().ledger.in_graph_pool(device, memory().device(device).graph_pools.get(id));
+    const auto live = memory().ledger.on_device(device, memory().device(device).private_pools.get(id));
     const auto is_expected = [&](const Block &block) { return expected.count(block.pointer()) > 0; };
     return live.size() == expected.size() && std::all_of(live.begin(), live.end(), is_expected);
   }
@@ -180,6 +202,12 @@ class Allocator final : public compat::Allocator {
   }
 
  private:
+  static std::vector<Segments *> all_segments() {
+    std::vector<Segments *> all;
+    for (int index = 0; index < memory().device_count(); ++index) all.push_back(&memory().device(index).segments);
+    return all;
+  }
+
   caching::CUDAAllocator &replaced_;
   std::once_flag replaced_started_;
 };

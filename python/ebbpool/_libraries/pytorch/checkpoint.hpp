@@ -1,7 +1,7 @@
-// Which blocks of a graph pool were live at one moment.
+// Which blocks of a private pool were live at one moment.
 //
-// A replay allocates nothing, so before mode="reduce-overhead" records a graph that follows one, it puts the graph pool
-// back as that one's capture left it.
+// A replay allocates nothing, so before mode="reduce-overhead" records a graph that follows one, it puts the private
+// pool back as that one's capture left it.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -16,12 +16,14 @@ class Checkpoint final : public c10::cuda::CUDACachingAllocator::AllocatorState 
  public:
   Checkpoint(c10::DeviceIndex device, c10::MempoolId_t id)
       : device_(device),
-        graph_pool_(memory().device(device).graph_pools.get(id)),
-        live_(memory().ledger.in_graph_pool(device, graph_pool_)) {}
+        id_(id),
+        source_(memory().device(device).private_pools.get(id)),
+        live_(memory().ledger.on_device(device, source_)) {}
 
   c10::cuda::CUDACachingAllocator::CheckpointDelta restore() const {
+    TORCH_CHECK(memory().device(device_).private_pools.get(id_) == source_, "the checkpoint's pool has been released");
     c10::cuda::CUDACachingAllocator::CheckpointDelta delta;
-    for (const Block &block : memory().ledger.in_graph_pool(device_, graph_pool_)) {
+    for (const Block &block : memory().ledger.on_device(device_, source_)) {
       memory().free(block.pointer());
       delta.ptrs_freed.push_back(block.pointer());
     }
@@ -34,7 +36,8 @@ class Checkpoint final : public c10::cuda::CUDACachingAllocator::AllocatorState 
 
  private:
   const c10::DeviceIndex device_;
-  const ebbpool_graph_pool graph_pool_;
+  const c10::MempoolId_t id_;
+  const Source source_;
   const std::vector<Block> live_;
 };
 

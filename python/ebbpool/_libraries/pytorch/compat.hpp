@@ -40,6 +40,24 @@ using c10::CachingAllocator::setAllocatorSettings;
 using caching::setAllocatorSettings;
 #endif
 
+// Fields that older releases lack.
+
+template <class Entry>
+void set_user_metadata(Entry &entry, const std::string &metadata) {
+  if constexpr (requires { entry.user_metadata_; }) entry.user_metadata_ = metadata;
+}
+
+template <class Segment>
+void set_registration_counter(Segment &segment, [[maybe_unused]] int counter) {
+  if constexpr (requires { segment.registration_counter; }) segment.registration_counter = counter;
+}
+
+template <class Stats>
+void set_reserved_in_private_pool(Stats &stats, [[maybe_unused]] c10::MempoolId_t id,
+                                  const c10::CachingAllocator::StatArray &reserved) {
+  if constexpr (requires { stats.reserved_bytes_by_private_pools; }) stats.reserved_bytes_by_private_pools[id] = reserved;
+}
+
 // PyTorch's interface to an allocator, with the same methods left to override in every release.
 class Allocator : public caching::CUDAAllocator {
  public:
@@ -47,11 +65,20 @@ class Allocator : public caching::CUDAAllocator {
   std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(c10::DeviceIndex) final { return {}; }
 #else
   virtual void setNoSplit(c10::DeviceIndex, c10::MempoolId_t) = 0;
+  virtual void setUserMetadata(const std::string &) = 0;
+  virtual std::string getUserMetadata() = 0;
 #endif
 
-#if !EBBPOOL_TORCH_SINCE(2, 11)
-  virtual caching::SnapshotInfo snapshot(c10::MempoolId_t, bool include_traces) = 0;
-  caching::SnapshotInfo snapshot(c10::MempoolId_t id) final { return snapshot(id, true); }
+  virtual caching::SnapshotInfo snapshot_for(const void *caller, c10::MempoolId_t, bool include_traces) = 0;
+
+#if EBBPOOL_TORCH_SINCE(2, 11)
+  [[gnu::noinline]] caching::SnapshotInfo snapshot(c10::MempoolId_t id, bool include_traces) final {
+    return snapshot_for(__builtin_return_address(0), id, include_traces);
+  }
+#else
+  [[gnu::noinline]] caching::SnapshotInfo snapshot(c10::MempoolId_t id) final {
+    return snapshot_for(__builtin_return_address(0), id, true);
+  }
 
   virtual void recordHistory(bool, caching::CreateContextFn, size_t, caching::RecordContext, bool,
                              const std::vector<std::string> &skip_actions) = 0;
@@ -72,6 +99,18 @@ class Allocator : public caching::CUDAAllocator {
 #if EBBPOOL_TORCH_SINCE(2, 12)
   // Only `throw_on_cudamalloc_oom` rejects a request, and it has no effect here.
   void attachOomRejectionObserver(caching::OomRejectionObserver) final {}
+#else
+  virtual std::shared_ptr<c10::GatheredContext> getContextForPointer(const void *) = 0;
+#endif
+
+  virtual void annotate(const void *pointer, caching::TraceEntry::Action, const std::string &metadata) = 0;
+
+#if EBBPOOL_TORCH_SINCE(2, 14)
+  bool supportsUserMetadata() final { return true; }
+
+  void annotateMemory(const void *pointer, const std::string &metadata) final {
+    annotate(pointer, caching::TraceEntry::ANNOTATE, metadata);
+  }
 #endif
 
 #if EBBPOOL_TORCH_SINCE(2, 16)

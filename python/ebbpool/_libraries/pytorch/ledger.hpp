@@ -4,6 +4,7 @@
 #pragma once
 
 #include <c10/core/Allocator.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 #include <c10/util/flat_hash_map.h>
 #include <ebbpool.h>
@@ -23,15 +24,29 @@ namespace ebbpool_torch {
 // As PyTorch's allocator and the pool round a request.
 inline size_t rounded(size_t size) { return (size + 511) / 512 * 512; }
 
+class CustomPool;
+
+// Where a block comes from: a graph pool, a custom pool, or with neither the pool itself.
+struct Source {
+  ebbpool_graph_pool graph_pool = 0;
+  // It outlives its live blocks.
+  CustomPool *custom = nullptr;
+
+  bool operator==(const Source &) const = default;
+};
+
 struct Block {
   ebbpool_block memory;
   size_t requested;
   // The stream that allocated it, which also gives its device.
   c10::cuda::CUDAStream stream;
-  // Or 0.
-  ebbpool_graph_pool graph_pool;
+  Source source;
+  // Whether the history has its stack.
+  bool has_context = false;
 
   void *pointer() const { return memory.pointer; }
+
+  uintptr_t address() const { return reinterpret_cast<uintptr_t>(memory.pointer); }
 
   c10::DeviceIndex device() const { return stream.device_index(); }
 
@@ -40,6 +55,23 @@ struct Block {
   // Where PyTorch's statistics draw the line.
   bool is_large() const { return size() > (1 << 20); }
 };
+
+enum BlockState { FREE, LIVE, PENDING };
+
+// Extends `segment` by a block, or by more of the free one at its end.
+inline void add_block(c10::cuda::CUDACachingAllocator::SegmentInfo &segment, size_t size, size_t requested,
+                      BlockState state) {
+  if (state != FREE || segment.blocks.empty() || segment.blocks.back().active) segment.blocks.emplace_back();
+  auto &block = segment.blocks.back();
+  block.size += size;
+  block.requested_size = requested;
+  block.allocated = state == LIVE;
+  block.active = state != FREE;
+  segment.total_size += size;
+  segment.requested_size += requested;
+  segment.allocated_size += block.allocated ? size : 0;
+  segment.active_size += block.active ? size : 0;
+}
 
 // The other streams that a block's free waits for.
 using Users = std::vector<c10::cuda::CUDAStream>;
@@ -105,21 +137,26 @@ class Ledger {
     if (found != blocks_.end()) add_user(users_[pointer], found->second, stream);
   }
 
-  Block find(void *pointer) {
-    std::unique_lock lock(mutex_);
+  std::optional<Block> try_find(void *pointer) {
+    const std::lock_guard lock(mutex_);
     const auto found = blocks_.find(pointer);
-    const auto block = found == blocks_.end() ? std::nullopt : std::optional(found->second);
-    lock.unlock();
+    return found == blocks_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  Block find(void *pointer) {
+    const std::optional<Block> block = try_find(pointer);
     TORCH_CHECK(block, pointer, " was not allocated by PyTorch from ebbpool: clone the tensor");
     return *block;
   }
 
-  std::vector<Block> all() {
-    return select([](const Block &) { return true; });
-  }
-
-  std::vector<Block> in_graph_pool(c10::DeviceIndex device, ebbpool_graph_pool graph_pool) {
-    return select([&](const Block &block) { return block.graph_pool == graph_pool && block.device() == device; });
+  // Its blocks from `source`, or from any.
+  std::vector<Block> on_device(c10::DeviceIndex device, std::optional<Source> source = std::nullopt) {
+    const std::lock_guard lock(mutex_);
+    std::vector<Block> chosen;
+    for (const auto &[pointer, block] : blocks_) {
+      if (block.device() == device && (!source || block.source == source)) chosen.push_back(block);
+    }
+    return chosen;
   }
 
   Totals totals(c10::DeviceIndex device) {
@@ -147,16 +184,6 @@ class Ledger {
       change(totals.bytes[static_cast<size_t>(type)], block.size());
       change(totals.requested[static_cast<size_t>(type)], block.requested);
     }
-  }
-
-  template <class Wanted>
-  std::vector<Block> select(Wanted wanted) {
-    const std::lock_guard lock(mutex_);
-    std::vector<Block> chosen;
-    for (const auto &entry : blocks_) {
-      if (wanted(entry.second)) chosen.push_back(entry.second);
-    }
-    return chosen;
   }
 
   SpinLock mutex_;

@@ -12,20 +12,24 @@
 #include <mutex>
 #include <vector>
 
-#include "graph_pools.hpp"
+#include "history.hpp"
 #include "ledger.hpp"
 #include "pool.hpp"
+#include "private_pools.hpp"
 #include "reports.hpp"
+#include "segments.hpp"
 #include "streams.hpp"
 
 namespace ebbpool_torch {
 
 struct Device {
-  Device(c10::DeviceIndex index, Ledger &ledger) : pool(index), reports(pool, ledger) {}
+  Device(c10::DeviceIndex index, Ledger &ledger, Trackers &trackers)
+      : pool(index), private_pools(pool, trackers), segments(pool, ledger, private_pools), reports(pool, ledger, segments) {}
 
   Pool pool;
   Streams streams{pool};
-  GraphPools graph_pools{pool};
+  PrivatePools private_pools;
+  Segments segments;
   Reports reports;
 };
 
@@ -34,11 +38,16 @@ class Memory {
   using Observer = c10::cuda::CUDACachingAllocator::OutOfMemoryObserver;
 
   Ledger ledger;
+  History history{ledger};
+  Trackers trackers;
 
   // PyTorch calls this once, as it starts CUDA.
   void start(int device_count) {
     if (device_count_ > 0) return;
-    for (int index = 0; index < device_count; ++index) devices_.push_back(std::make_unique<Device>(index, ledger));
+    for (int index = 0; index < device_count; ++index) {
+      devices_.push_back(std::make_unique<Device>(index, ledger, trackers));
+      devices_.back()->private_pools.set_caching(is_caching_);
+    }
     const auto abandon = [] { abandoned_ = true; };
     pthread_atfork(nullptr, nullptr, abandon);
     std::atexit(abandon);
@@ -61,13 +70,13 @@ class Memory {
     TORCH_CHECK(!is_abandoned(), "CUDA does not survive a fork or the exit: start processes with the 'spawn' method");
     Device &on = device(stream.device_index());
     const ebbpool_stream handle = on.streams.attach(stream);
-    const ebbpool_graph_pool graph_pool = on.graph_pools.route(static_cast<cudaStream_t>(handle)).value_or(0);
-    Block block{{}, size, stream, graph_pool};
-    const ebbpool_status status = ebbpool_client_allocate_block(on.pool.get(), on.pool.client(), size, handle,
-                                                                graph_pool, nullptr, &block.memory);
-    if (status != EBBPOOL_OK) fail(on, size, status);
-    ledger.add(block);
-    on.reports.changed(block.pointer(), block.size());
+    Block block{{}, size, stream, on.private_pools.route(static_cast<cudaStream_t>(handle))};
+    if (block.source.custom) [[unlikely]] {
+      take_from_custom_pool(on, block);
+    } else if (const ebbpool_status status = take_from_pool(on, block, handle); status != EBBPOOL_OK) [[unlikely]] {
+      take_after_failure(on, block, status);
+    }
+    add(on, block);
     return block.pointer();
   }
 
@@ -75,35 +84,45 @@ class Memory {
   void free(void *pointer) {
     if (!pointer || is_abandoned()) return;
     Users users;
-    std::optional<Block> block = ledger.remove(pointer, users);
+    const bool is_recorded = history.is_on();
+    std::optional<Block> block = is_recorded ? history.remove(pointer, users) : ledger.remove(pointer, users);
     TORCH_CHECK(block, "cannot free ", pointer, ": PyTorch did not allocate it from ebbpool, or has already freed it");
     Device &on = device(block->device());
     without_throwing([&] {
-      // A graph pool has to place its blocks as PyTorch's own would.
-      if (!block->graph_pool) on.streams.add_current_user(*block, users);
-      on.streams.free(*block, users);
+      // A private pool has to place its blocks as PyTorch's own would.
+      if (block->source == Source{}) on.streams.add_current_user(*block, users);
+      if (is_recorded && users.empty()) history.complete(*block);
+      block->source.custom ? free_to_custom_pool(on, *block, users) : on.streams.free(*block, users);
       on.reports.changed(pointer, -static_cast<int64_t>(block->size()));
     });
   }
 
-  // Makes a block of a graph pool live again.
-  void revive(const Block &block) {
-    Device &on = device(block.device());
-    const ebbpool_stream handle = on.streams.attach(block.stream);
-    check(ebbpool_client_allocate_at(on.pool.get(), on.pool.client(), block.pointer(), block.size(), handle,
-                                     block.graph_pool),
-          "restore a checkpoint of a graph pool");
-    ledger.add({{block.pointer(), false, {}}, block.requested, block.stream, block.graph_pool});
-    on.reports.changed(block.pointer(), block.size());
+  // Makes a block of a private pool live again.
+  [[gnu::cold]] void revive(const Block &old) {
+    Device &on = device(old.device());
+    const Block block{{old.pointer(), false, {}}, old.requested, old.stream, old.source};
+    if (block.source.custom) {
+      block.source.custom->poll(true);
+      block.source.custom->revive(block);
+    } else {
+      check(ebbpool_client_allocate_at(on.pool.get(), on.pool.client(), block.pointer(), block.size(),
+                                       on.streams.attach(block.stream), block.source.graph_pool),
+            "restore a checkpoint of a graph pool");
+    }
+    add(on, block);
   }
 
-  void trim() {
+  [[gnu::cold]] void trim() {
     for (int index = 0; index < device_count() && !is_abandoned(); ++index) {
-      Device &on = device(index);
-      if (!on.pool.is_open()) continue;
-      on.graph_pools.end_failed_captures();
-      check(ebbpool_client_trim(on.pool.get(), on.pool.client()), "empty the cache");
+      if (device(index).pool.is_open()) trim(device(index)), device(index).reports.trimmed();
     }
+  }
+
+  bool is_caching() const { return is_caching_; }
+
+  void set_caching(bool caching) {
+    is_caching_ = caching;
+    for (int index = 0; index < device_count(); ++index) device(index).private_pools.set_caching(caching);
   }
 
   void observe_failures(Observer observer) {
@@ -112,23 +131,87 @@ class Memory {
   }
 
  private:
-  [[noreturn, gnu::cold]] void fail(Device &on, size_t size, ebbpool_status status) {
+  [[gnu::always_inline]] void add(Device &on, const Block &block) {
+    history.is_on() ? history.add(block, on.segments) : ledger.add(block);
+    on.reports.changed(block.pointer(), block.size());
+  }
+
+  [[gnu::always_inline]] static ebbpool_status take_from_pool(Device &on, Block &block, ebbpool_stream stream) {
+    return ebbpool_client_allocate_block(on.pool.get(), on.pool.client(), block.requested, stream,
+                                         block.source.graph_pool, nullptr, &block.memory);
+  }
+
+  // The last resorts: the segments of custom pools that are gone, and the free memory of private pools that lend it.
+  [[gnu::cold]] void take_after_failure(Device &on, Block &block, ebbpool_status status) {
     const std::string cause = ebbpool_last_error();
-    TORCH_CHECK(status == EBBPOOL_OUT_OF_MEMORY, "ebbpool could not allocate ", size, " bytes: ", cause);
+    TORCH_CHECK(status == EBBPOOL_OUT_OF_MEMORY, "ebbpool could not allocate ", block.requested, " bytes: ", cause);
+    const auto take = [&] { return take_from_pool(on, block, block.stream.stream()) == EBBPOOL_OK; };
+    if (on.private_pools.trim_custom_pools() && take()) return;
+    const bool may_borrow = block.source == Source{} && block.requested < ONE_EXBIBYTE && !on.private_pools.is_capturing();
+    for (const c10::MempoolId_t &lender : may_borrow ? on.private_pools.lenders() : std::vector<c10::MempoolId_t>{}) {
+      block.source = on.private_pools.retain(lender);
+      const bool is_taken = block.source.custom ? block.source.custom->reuse(block) : take();
+      on.private_pools.release(lender);
+      if (is_taken) return;
+    }
+    fail(on, block, cause);
+  }
+
+  [[gnu::cold]] void take_from_custom_pool(Device &on, Block &block) {
+    CustomPool &custom = *block.source.custom;
+    std::string cause = "no device has that much";
+    if (block.requested >= ONE_EXBIBYTE) fail(on, block, cause);
+    const bool may_wait = !on.private_pools.is_capturing();
+    if (may_wait) custom.poll(false);
+    if (custom.reuse(block)) return;
+    try {
+      if (custom.grow(block, cause)) return;
+    } catch (const std::exception &) {
+      // NCCL's allocator throws when the device is full. Any other fault comes again below.
+      cudaGetLastError();
+    }
+    on.reports.retried_elsewhere();
+    if (may_wait) custom.poll(true);
+    if (custom.reuse(block)) return;
+    trim(on);
+    if (!custom.grow(block, cause)) fail(on, block, cause);
+  }
+
+  [[gnu::cold]] static void free_to_custom_pool(Device &on, const Block &block, const Users &users) {
+    // The last free of one that has been released lets another thread destroy it.
+    const PrivatePools::CustomPools kept = on.private_pools.custom_pools();
+    CustomPool &custom = *block.source.custom;
+    custom.free(block, users);
+    if ((users.empty() && custom.caches()) || on.private_pools.is_capturing()) return;
+    custom.caches() ? custom.poll(false) : void(custom.release_idle());
+  }
+
+  void trim(Device &on) {
+    on.private_pools.end_failed_captures();
+    on.private_pools.trim_custom_pools();
+    check(ebbpool_client_trim(on.pool.get(), on.pool.client()), "empty the cache");
+    if (history.is_on()) history.trimmed(on.segments);
+  }
+
+  // An observer may take a snapshot, which then has the failure.
+  [[noreturn, gnu::cold]] void fail(Device &on, const Block &request, const std::string &cause) {
+    const size_t size = request.requested;
+    size_t free = 0, total = 0;
+    C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
     on.reports.failed(size);
+    if (history.is_on()) history.failed(request, free, on.segments);
     std::unique_lock lock(observing_);
     const auto observers = observers_;
     lock.unlock();
     for (const auto &observer : observers) {
-      size_t free = 0, total = 0;
-      C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
       (*observer)(on.pool.device(), size, static_cast<size_t>(on.pool.fraction() * total), free);
     }
-    throw_out_of_memory(cause);
+    throw_out_of_memory(describe_request(size, on.pool.device(), free, total), cause);
   }
 
   static inline std::atomic<bool> abandoned_{false};
   std::atomic<int> device_count_{0};
+  std::atomic<bool> is_caching_{true};
   std::vector<std::unique_ptr<Device>> devices_;
   std::mutex observing_;
   std::vector<std::shared_ptr<Observer>> observers_;

@@ -12,6 +12,7 @@
 
 #include "compat.hpp"
 #include "errors.hpp"
+#include "ranges.hpp"
 
 extern "C" void ebbpool_python_adopt(const ebbpool_pool *pool);
 
@@ -61,14 +62,39 @@ class Pool {
     return stats;
   }
 
+  // All that has been given back, by the pool and to other allocators.
+  uint64_t released() { return stats().released_bytes + removed_external_; }
+
+  // Counts memory from another allocator against the limits, and says whether they have room for it.
+  bool add_external(size_t bytes) {
+    const ebbpool_status status = ebbpool_client_add_external(get(), client(), bytes);
+    if (status != EBBPOOL_OUT_OF_MEMORY) check(status, "count the memory of another allocator");
+    return status == EBBPOOL_OK;
+  }
+
+  void remove_external(size_t bytes, bool was_used) {
+    check(ebbpool_client_remove_external(get(), client(), bytes), "count the memory of another allocator");
+    if (was_used) removed_external_ += bytes;
+  }
+
+  // What is held for PyTorch, other than its live blocks outside graph pools.
+  Ranges ranges(bool only_pending) {
+    Ranges ranges;
+    if (!is_open()) return ranges;
+    const auto add = [](const Range *range, void *all) noexcept { static_cast<Ranges *>(all)->push_back(*range); };
+    check(ebbpool_client_visit_ranges(get(), client_, only_pending, add, &ranges), "list the pool's memory");
+    sort(ranges);
+    return ranges;
+  }
+
   // About the largest request that can succeed. Free memory need not be in one piece.
   size_t room() {
     const c10::cuda::CUDAGuard guard(device_);
     const uint64_t limit = describe(get()).limit_bytes;
     const ebbpool_stats now = stats();
-    const uint64_t most = std::min(limit, now.held_bytes + device_free_bytes());
     const ebbpool_client_stats own = own_stats();
     const auto left = [](uint64_t all, uint64_t used) { return all - std::min(all, used); };
+    const uint64_t most = std::min(left(limit, now.external_bytes), now.held_bytes + device_free_bytes());
     return std::min(left(most, now.live_bytes), left(own.limit_bytes, own.live_bytes));
   }
 
@@ -118,6 +144,7 @@ class Pool {
   std::atomic<const ebbpool_pool *> pool_{nullptr};
   // Written before `pool_`.
   ebbpool_client client_ = 0;
+  std::atomic<uint64_t> removed_external_{0};
   // Read as PyTorch starts CUDA, which is when its own allocator reads it.
   std::atomic<double> fraction_{compat::configured_fraction()};
 };

@@ -8,7 +8,9 @@
 
 mod file;
 mod names;
+pub mod sites;
 
+use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::symlink;
@@ -33,6 +35,7 @@ pub struct PoolLog {
     readable: Option<File>,
     /// Its entry in the directory of `ebbpool run --report`, which makes a page from each one that a process leaves behind.
     entry: Option<PathBuf>,
+    has_sites: bool,
     finished: AtomicBool,
 }
 
@@ -61,8 +64,9 @@ impl PoolLog {
 
     fn start(mut file: LogFile, readable: Option<File>, entry: Option<PathBuf>) -> Arc<Self> {
         // A failure is kept for the next flush to report.
-        file.append(LOG_HEADER.as_bytes());
-        let log = Arc::new(Self { file: Mutex::new(file), readable, entry, finished: false.into() });
+        let has_sites = sites::namer().is_some();
+        file.append([LOG_HEADER.trim_end(), if has_sites { sites::COLUMN } else { "" }, "\n"].concat().as_bytes());
+        let log = Arc::new(Self { file: Mutex::new(file), readable, entry, has_sites, finished: false.into() });
         let mut all = locked(LOGS.get());
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&log));
@@ -91,10 +95,11 @@ impl PoolLog {
     }
 
     /// Call it before anyone can free the block. Readers take a failure's row to mean that memory ran out, so any other
-    /// error gets no row.
-    pub fn allocated(&self, outcome: &ebbpool::Result<Block>, size: u64, stream: usize) {
+    /// error gets no row. For a `client`, it may run foreign code.
+    pub fn allocated(&self, outcome: &ebbpool::Result<Block>, size: u64, stream: usize, client: Option<&CStr>) {
         if matches!(outcome, Ok(_) | Err(Error::OutOfMemory(_))) {
-            self.append(&LogRow::allocation(outcome, size, stream));
+            let site = client.zip(sites::namer()).filter(|_| self.has_sites).and_then(|(client, namer)| namer(client));
+            self.append(&LogRow::allocation(outcome, size, stream), site.as_deref().unwrap_or_default());
         }
     }
 
@@ -105,17 +110,18 @@ impl PoolLog {
         stream: usize,
         free: impl FnOnce(Block) -> std::result::Result<(), FreeError>,
     ) -> std::result::Result<(), FreeError> {
-        self.append(&LogRow::free(&block, stream));
+        self.append(&LogRow::free(&block, stream), "");
         free(block).map_err(|failed| {
             let (error, block) = (failed.error().clone(), failed.into_block());
-            self.append(&LogRow::revival(&block, stream));
+            self.append(&LogRow::revival(&block, stream), "");
             FreeError::new(error, block)
         })
     }
 
-    fn append(&self, row: &LogRow) {
+    fn append(&self, row: &LogRow, site: &str) {
         let line = row.line();
-        locked(&self.file).append(line.as_bytes());
+        let longer = self.has_sites.then(|| [line.as_bytes().trim_ascii_end(), b",", site.as_bytes(), b"\n"].concat());
+        locked(&self.file).append(longer.as_deref().unwrap_or(line.as_bytes()));
     }
 
     /// Takes the NULs off for good, and reports a failure to write. A second call does nothing.

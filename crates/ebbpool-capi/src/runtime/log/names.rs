@@ -13,6 +13,8 @@ use std::process;
 use bstr::ByteSlice;
 use ebbpool::internal::LOG_HEADER;
 
+use crate::runtime::log::sites;
+
 pub enum Destination {
     /// Empty, and locked for as long as it is open.
     Regular(File, PathBuf),
@@ -46,7 +48,7 @@ pub fn claim(pattern: &Path, device: u64) -> io::Result<Destination> {
             }
             continue;
         }
-        let has_rows = start.get(LOG_HEADER.len()).is_some_and(|&first| first != 0);
+        let has_rows = after_header(&start).and_then(<[u8]>::first).is_some_and(|&first| first != 0);
         if !(has_rows && earlier.split_inclusive('\n').any(|line| line == identity)) {
             written.write_all(identity.as_bytes())?;
             return file.set_len(0).map(|()| Destination::Regular(file, name));
@@ -68,7 +70,7 @@ fn other_use(file: &File, identity: &str, start: &[u8]) -> Option<&'static str> 
     if [1, 2].into_iter().filter(|&descriptor| descriptor != file.as_raw_fd()).any(is_same) {
         return Some("the program's standard output or error: choose another name, or /dev/stdout");
     }
-    (!start.is_empty() && !start.starts_with(LOG_HEADER.as_bytes())).then_some("not a log: choose another name")
+    (!start.is_empty() && after_header(start).is_none()).then_some("not a log: choose another name")
 }
 
 /// Opening such a name again would start at the file's beginning, over what the program has printed.
@@ -94,8 +96,14 @@ unsafe fn owned(descriptor: RawFd) -> io::Result<File> {
 
 /// As far as the first byte after a header.
 fn start_of(file: &File) -> io::Result<Vec<u8>> {
-    let mut start = vec![0; LOG_HEADER.len() + 1];
+    let mut start = vec![0; LOG_HEADER.len() + sites::COLUMN.len() + 1];
     file.read_at(&mut start, 0).map(|count| start[..count].to_vec())
+}
+
+/// What follows the header in `start`, if that is a log's.
+fn after_header(start: &[u8]) -> Option<&[u8]> {
+    let rest = start.strip_prefix(LOG_HEADER.trim_end().as_bytes())?;
+    rest.strip_prefix(sites::COLUMN.as_bytes()).unwrap_or(rest).strip_prefix(b"\n")
 }
 
 /// A file system with no locks is written all the same.
