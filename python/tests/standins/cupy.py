@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 __version__ = "14.0.0"
 log = []
+_hooks = {}
 
 
 class Stream:
@@ -32,6 +33,15 @@ class MemoryPool:
         log.append("freed its own blocks")
 
 
+class MemoryHook:
+    def __enter__(self):
+        _hooks[id(self)] = self
+        return self
+
+    def __exit__(self, *_):
+        del _hooks[id(self)]
+
+
 class OutOfMemoryError(MemoryError):
     pass
 
@@ -43,6 +53,10 @@ def _device():
 
 def _memory(ptr, size, owner, device):
     return SimpleNamespace(ptr=ptr, size=size, owner=owner)
+
+
+def empty(size):
+    return cuda.alloc(size)
 
 
 def get_default_memory_pool():
@@ -59,6 +73,7 @@ cuda = SimpleNamespace(
     current=Stream(0),
     get_current_stream=lambda device: cuda.current,
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+    memory_hook=SimpleNamespace(MemoryHook=MemoryHook, get_memory_hooks=lambda: _hooks),
     runtime=SimpleNamespace(is_hip=False, getDevice=_device, ipcGetMemHandle=lambda ptr: b""),
     set_allocator=lambda allocator: setattr(cuda, "alloc", allocator),
 )
