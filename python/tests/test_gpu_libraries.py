@@ -50,6 +50,7 @@ def run(program, name, needs, limit="256MiB", **variables):
         "arrays_from_a_scope",
         "capture_beside_housekeeping",
         "capture_that_forks",
+        "memory_hooks",
         "ipc_names_the_setting",
     ],
 )

@@ -29,7 +29,9 @@ def test_figures_are_exact_and_empty_cache_trims(torch):
     assert stats["requested_bytes.small_pool.current"] == 1001
     assert stats["allocation.all.current"] == 2
     assert "Allocated memory" in cuda.memory_summary()
-    assert {s["address"] for s in cuda.memory_snapshot()} == {large.data_ptr(), small.data_ptr()}
+    blocks = [block for segment in cuda.memory_snapshot() for block in segment["blocks"]]
+    live = {block["address"] for block in blocks if block["state"] == "active_allocated"}
+    assert live == {large.data_ptr(), small.data_ptr()}
 
     del large
     other_library.free()
@@ -63,7 +65,7 @@ def test_a_program_halves_its_batch_after_running_out(torch):
             last = (filled(torch, mib, 1) + 1)[-1].item()
             break
         except torch.OutOfMemoryError as error:
-            assert str(error).startswith("CUDA out of memory.")
+            assert str(error).startswith("CUDA out of memory. Tried to allocate ")
             mib //= 2
     assert (last, mib, observed) == (2, 200, [1600 * MIB, 800 * MIB, 400 * MIB])
     assert torch.cuda.memory_stats()["num_ooms"] == 3
@@ -207,12 +209,6 @@ def test_two_devices_copy_and_record_each_others_streams(torch):
 def test_what_cannot_work_names_the_alternative(torch):
     with pytest.raises(RuntimeError, match="EBBPOOL_LEGACY_IPC=1"):
         ForkingPickler.dumps(filled(torch, 1))
-    with pytest.raises(RuntimeError, match="--log FILE"):
-        torch.cuda.memory._record_memory_history(stacks="python")
-    torch.cuda.memory._record_memory_history(None)
-    never_called = torch.cuda.memory.CUDAPluggableAllocator("libc.so.6", "malloc", "free")
-    with pytest.raises(RuntimeError, match=r"MemPool\(\) with none"):
-        torch.cuda.MemPool(never_called.allocator())
     assert filled(torch, 1, 4)[0].item() == 4
 
 

@@ -13,6 +13,7 @@ import ebbpool
 
 MIB = 1 << 20
 _INSIDE = "EBBPOOL_TEST_INSIDE"
+_NATIVE = "EBBPOOL_TEST_NATIVE"
 
 
 @functools.cache
@@ -52,6 +53,27 @@ def on_ebbpool(late=False, **variables):
     return decorate
 
 
+def on_both(**variables):
+    """As `on_ebbpool`, after a run on PyTorch's own allocator, which shows that the test is fair."""
+
+    def decorate(body):
+        on_ours = on_ebbpool(**variables)(body)
+
+        def test():
+            if _NATIVE in os.environ:
+                torch = importlib.import_module("torch")
+                assert torch.cuda.get_allocator_backend() == "native"
+                return body(torch)
+            if _INSIDE not in os.environ:
+                need_gpu()
+                _run(f"{body.__code__.co_filename}::{body.__name__}", {_NATIVE: "1", **variables})
+            return on_ours()
+
+        return test
+
+    return decorate
+
+
 def _run(test, variables):
     options = ["-qs", "--tb=short", "-p", "no:cacheprovider", "-o", "faulthandler_timeout=60"]
     done = subprocess.run(
@@ -69,6 +91,10 @@ def _run(test, variables):
         pytest.fail(f"status {done.returncode}\n{done.stdout}", pytrace=False)
     if "1 skipped" in done.stdout:
         pytest.skip("the machine lacks what this test needs")
+
+
+def empty(torch, mib):
+    return torch.empty(int(mib * MIB), dtype=torch.uint8, device="cuda")
 
 
 def filled(torch, mib, value=0):

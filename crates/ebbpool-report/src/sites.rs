@@ -17,13 +17,14 @@ const DEPTH: usize = 64;
 const CHARACTERS: usize = 240;
 
 /// Parts of the names of native frames that only pass a request on.
-const PLUMBING: [&str; 12] = [
+const PLUMBING: [&str; 13] = [
     "??",
     "unwind",
     "Traceback",
     "Allocator",
     "gather",
     "c10::",
+    "ebbpool_torch::",
     "empty",
     "StorageImpl",
     "wrap_kernel",

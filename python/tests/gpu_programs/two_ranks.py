@@ -1,6 +1,7 @@
 """One of two NCCL ranks. It does not import ebbpool. Usage: two_ranks.py NAME RANK STORE"""
 
 import hashlib
+import os
 import sys
 from datetime import timedelta
 
@@ -77,6 +78,32 @@ def late_receive():
     return seen
 
 
+def registered_pools():
+    """Collectives in registered pools and outside them, whose memory goes and comes meanwhile."""
+    distributed.all_reduce(torch.ones(1, device="cuda"))
+    backend = distributed.group.WORLD._get_backend(torch.device("cuda"))
+    results = []
+    for allocator in (backend.mem_allocator, None):
+        pool = torch.cuda.MemPool(allocator)
+        backend.register_mem_pool(pool)
+        for step in range(1, 4):
+            with torch.cuda.use_mem_pool(pool):
+                inside = torch.full((step * 4 * MIB,), float(RANK + step), device="cuda")
+            for tensor in (inside, inside * 2):
+                distributed.all_reduce(tensor)
+                results.append(tensor.aminmax().min + tensor.aminmax().max)
+            del inside, tensor
+            torch.cuda.empty_cache()
+        backend.deregister_mem_pool(pool)
+    return results
+
+
+def registration_hook():
+    return ddp()
+
+
+if NAME == "registration_hook":
+    os.environ["TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"] = "1"
 store = distributed.FileStore(sys.argv[3], 2)
 store.set_timeout(timedelta(seconds=60))
 distributed.init_process_group("nccl", store=store, rank=RANK, world_size=2)

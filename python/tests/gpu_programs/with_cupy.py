@@ -1,10 +1,13 @@
 import gc
+import io
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import cupy
 from common import LARGE, MIB, SLOW_FILL, expect, halve_until_it_fits, live, main, raises
+from cupy.cuda.memory_hooks import DebugPrintHook, LineProfileHook
 
 import ebbpool
 
@@ -24,6 +27,15 @@ def catch_and_retry():
     pool.set_limit(64 * MIB)
     with raises(cupy.cuda.memory.OutOfMemoryError, "limit set to: 67,108,864"):
         empty(LARGE)
+
+
+def memory_hooks():
+    text = io.StringIO()
+    with DebugPrintHook(file=text), LineProfileHook() as profile:
+        empty(MIB)
+    expect([json.loads(line)["hook"] for line in text.getvalue().splitlines()], ["alloc", "malloc", "free"])
+    profile.print_report(file=text)
+    assert "_root (1.00MB" in text.getvalue()
 
 
 def dead_cycles():

@@ -36,7 +36,10 @@ struct Source {
 };
 
 struct Block {
-  ebbpool_block memory;
+  // Not an aggregate, which compilers clear with a string instruction that takes as long as all else here.
+  Block(size_t size, c10::cuda::CUDAStream on, Source from = {}) : requested(size), stream(on), source(from) {}
+
+  ebbpool_block memory{};
   size_t requested;
   // The stream that allocated it, which also gives its device.
   c10::cuda::CUDAStream stream;
@@ -177,7 +180,7 @@ class Ledger {
   using StatType = c10::CachingAllocator::StatType;
 
   template <class Change>
-  void count(const Block &block, Change change) {
+  [[gnu::always_inline]] void count(const Block &block, Change change) {
     Totals &totals = totals_[block.device()];
     for (StatType type : {StatType::AGGREGATE, block.is_large() ? StatType::LARGE_POOL : StatType::SMALL_POOL}) {
       change(totals.blocks[static_cast<size_t>(type)], 1);

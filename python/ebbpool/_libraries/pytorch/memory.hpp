@@ -70,13 +70,13 @@ class Memory {
     TORCH_CHECK(!is_abandoned(), "CUDA does not survive a fork or the exit: start processes with the 'spawn' method");
     Device &on = device(stream.device_index());
     const ebbpool_stream handle = on.streams.attach(stream);
-    Block block{{}, size, stream, on.private_pools.route(static_cast<cudaStream_t>(handle))};
-    if (block.source.custom) [[unlikely]] {
-      take_from_custom_pool(on, block);
-    } else if (const ebbpool_status status = take_from_pool(on, block, handle); status != EBBPOOL_OK) [[unlikely]] {
+    Block block(size, stream);
+    if (on.private_pools.is_routing() || history.is_on()) [[unlikely]] return allocate_slowly(on, block);
+    if (const ebbpool_status status = take_from_pool(on, block, handle); status != EBBPOOL_OK) [[unlikely]] {
       take_after_failure(on, block, status);
     }
-    add(on, block);
+    ledger.add(block);
+    on.reports.changed(block.pointer(), block.size());
     return block.pointer();
   }
 
@@ -84,15 +84,13 @@ class Memory {
   void free(void *pointer) {
     if (!pointer || is_abandoned()) return;
     Users users;
-    const bool is_recorded = history.is_on();
-    std::optional<Block> block = is_recorded ? history.remove(pointer, users) : ledger.remove(pointer, users);
-    TORCH_CHECK(block, "cannot free ", pointer, ": PyTorch did not allocate it from ebbpool, or has already freed it");
+    if (history.is_on()) [[unlikely]] return free_slowly(pointer, history.remove(pointer, users), users);
+    std::optional<Block> block = ledger.remove(pointer, users);
+    if (!block || block->source != Source{}) [[unlikely]] return free_slowly(pointer, block, users);
     Device &on = device(block->device());
     without_throwing([&] {
-      // A private pool has to place its blocks as PyTorch's own would.
-      if (block->source == Source{}) on.streams.add_current_user(*block, users);
-      if (is_recorded && users.empty()) history.complete(*block);
-      block->source.custom ? free_to_custom_pool(on, *block, users) : on.streams.free(*block, users);
+      on.streams.add_current_user(*block, users);
+      on.streams.free(*block, users);
       on.reports.changed(pointer, -static_cast<int64_t>(block->size()));
     });
   }
@@ -100,7 +98,8 @@ class Memory {
   // Makes a block of a private pool live again.
   [[gnu::cold]] void revive(const Block &old) {
     Device &on = device(old.device());
-    const Block block{{old.pointer(), false, {}}, old.requested, old.stream, old.source};
+    Block block(old.requested, old.stream, old.source);
+    block.memory.pointer = old.pointer();
     if (block.source.custom) {
       block.source.custom->poll(true);
       block.source.custom->revive(block);
@@ -131,7 +130,32 @@ class Memory {
   }
 
  private:
-  [[gnu::always_inline]] void add(Device &on, const Block &block) {
+  // With a route or a history.
+  [[gnu::noinline]] void *allocate_slowly(Device &on, Block &block) {
+    block.source = on.private_pools.route(block.stream.stream());
+    if (block.source.custom) {
+      take_from_custom_pool(on, block);
+    } else if (const ebbpool_status status = take_from_pool(on, block, block.stream.stream()); status != EBBPOOL_OK) {
+      take_after_failure(on, block, status);
+    }
+    add(on, block);
+    return block.pointer();
+  }
+
+  // With a private pool, a history or a bad pointer.
+  [[gnu::noinline]] void free_slowly(void *pointer, std::optional<Block> block, Users &users) {
+    TORCH_CHECK(block, "cannot free ", pointer, ": PyTorch did not allocate it from ebbpool, or has already freed it");
+    Device &on = device(block->device());
+    without_throwing([&] {
+      // A private pool has to place its blocks as PyTorch's own would.
+      if (block->source == Source{}) on.streams.add_current_user(*block, users);
+      if (history.is_on() && users.empty()) history.complete(*block);
+      block->source.custom ? free_to_custom_pool(on, *block, users) : on.streams.free(*block, users);
+      on.reports.changed(pointer, -static_cast<int64_t>(block->size()));
+    });
+  }
+
+  [[gnu::noinline]] void add(Device &on, const Block &block) {
     history.is_on() ? history.add(block, on.segments) : ledger.add(block);
     on.reports.changed(block.pointer(), block.size());
   }

@@ -145,8 +145,19 @@ class PrivatePools {
     if (entries_.count(id) && entry(id).failed_uses > 0) --entry(id).failed_uses;
   }
 
-  // Where an allocation on `stream` goes.
-  [[gnu::always_inline]] Source route(cudaStream_t stream) { return is_routing_.load() ? find_route(stream) : Source{}; }
+  // Whether any allocation may go elsewhere than to the pool itself.
+  [[gnu::always_inline]] bool is_routing() const { return is_routing_.load(); }
+
+  // Where an allocation on `stream` goes. The innermost route wins.
+  Source route(cudaStream_t stream) {
+    if (!is_routing()) return {};
+    end_failed_captures();
+    const std::lock_guard lock(mutex_);
+    for (auto route = routes_.rbegin(); route != routes_.rend(); ++route) {
+      if (route->filter && route->filter(stream)) return route->source;
+    }
+    return fallback_;
+  }
 
   // PyTorch may never end the route of a capture that failed, and the pool would hold back its fences and collectors
   // for ever. Nor may it release that use. Only the thread that began one can tell it from one that is just starting.
@@ -198,16 +209,6 @@ class PrivatePools {
     if (entry(id).uses == 0) entries_.erase(id);
     lock.unlock();
     if (source.graph_pool) check(ebbpool_graph_pool_release(pool_.get(), source.graph_pool), "release a graph pool");
-  }
-
-  // The innermost route wins.
-  [[gnu::noinline]] Source find_route(cudaStream_t stream) {
-    end_failed_captures();
-    const std::lock_guard lock(mutex_);
-    for (auto route = routes_.rbegin(); route != routes_.rend(); ++route) {
-      if (route->filter && route->filter(stream)) return route->source;
-    }
-    return fallback_;
   }
 
   void update_is_routing() { is_routing_ = !routes_.empty() || fallback_.custom; }
