@@ -31,7 +31,7 @@ constexpr size_t ONE_EXBIBYTE = size_t{1} << 60;
   TORCH_CHECK(false, "ebbpool could not ", action, ": ", ebbpool_last_error());
 }
 
-inline void check(ebbpool_status status, const char *action) {
+[[gnu::always_inline]] inline void check(ebbpool_status status, const char *action) {
   if (status != EBBPOOL_OK) throw_failure(status, action);
 }
 

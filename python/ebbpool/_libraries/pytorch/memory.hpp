@@ -37,6 +37,8 @@ class Memory {
  public:
   using Observer = c10::cuda::CUDACachingAllocator::OutOfMemoryObserver;
 
+  [[gnu::cold, gnu::noinline]] Memory() {}
+
   Ledger ledger;
   History history{ledger};
   Trackers trackers;
@@ -242,7 +244,7 @@ class Memory {
 };
 
 // Never destroyed, as tensors outlive static objects.
-inline Memory &memory() {
+[[gnu::always_inline]] inline Memory &memory() {
   static Memory *const only = new Memory;
   return *only;
 }
@@ -251,7 +253,7 @@ inline void delete_block(void *pointer) noexcept {
   without_throwing([pointer] { memory().free(pointer); });
 }
 
-inline c10::DataPtr owning(void *pointer, c10::DeviceIndex device) {
+[[gnu::always_inline]] inline c10::DataPtr owning(void *pointer, c10::DeviceIndex device) {
   return {pointer, pointer, delete_block, c10::Device(c10::kCUDA, device)};
 }
 

@@ -41,12 +41,12 @@ class Pool {
 
   bool is_open() const { return pool_.load() != nullptr; }
 
-  const ebbpool_pool *get() {
+  [[gnu::always_inline]] const ebbpool_pool *get() {
     const ebbpool_pool *pool = pool_.load();
     return pool ? pool : open();
   }
 
-  ebbpool_client client() { return get(), client_; }
+  [[gnu::always_inline]] ebbpool_client client() { return get(), client_; }
 
   // Zeros until the pool is used: asking about a device must not make a context on it.
   ebbpool_stats stats() {
@@ -119,7 +119,7 @@ class Pool {
     return info;
   }
 
-  const ebbpool_pool *open() {
+  [[gnu::cold, gnu::noinline]] const ebbpool_pool *open() {
     const c10::cuda::CUDAGuard guard(device_);
     device_free_bytes();
     ebbpool_pool *pool = nullptr;
