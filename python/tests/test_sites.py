@@ -18,7 +18,7 @@ PROGRAM = """\
 
 
 def rows():
-    with open("log.csv", newline="") as file:
+    with Path("log.csv").open(newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -41,7 +41,7 @@ def test_a_files_name_stays_text(start):
         exec(compile("cupy.empty(1)", '=a,"b"\\n</script><b>.py', "exec"))
     """
     assert start(program, *REPORT, "--log", "log.csv", "main.py").returncode == 0
-    assert [row["Location"] for row in rows()] == ["'=a,\"b\"?</script><b>.py:1", ""]
+    assert [row["Location"] for row in rows()] == ['\'=a,"b"?</script><b>.py:1', ""]
     assert "<b>.py" not in Path("page.html").read_text()
 
 

@@ -213,10 +213,10 @@ void with_caching_off_each_block_is_the_drivers() {
 
 extern "C" {
 
-cudaError_t cudaMalloc(void **pointer, size_t size) { return *pointer = private_pools::next_address(size), cudaSuccess; }
-cudaError_t cudaFree(void *pointer) { return private_pools::outside.erase(pointer) ? cudaSuccess : cudaErrorInvalidValue; }
+cudaError_t cudaMalloc(void **at, size_t size) { return *at = private_pools::next_address(size), cudaSuccess; }
+cudaError_t cudaFree(void *at) { return private_pools::outside.erase(at) ? cudaSuccess : cudaErrorInvalidValue; }
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *) { return cudaSuccess; }
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) { return *event = cudaEvent_t(new char), cudaSuccess; }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned) { return *out = cudaEvent_t(new char), cudaSuccess; }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete reinterpret_cast<char *>(event), cudaSuccess; }
 cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return is_capturing ? cudaErrorCapturedEvent : cudaSuccess; }
 cudaError_t cudaEventQuery(cudaEvent_t) { return private_pools::are_events_done ? cudaSuccess : cudaErrorNotReady; }

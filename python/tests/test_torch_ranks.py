@@ -36,7 +36,9 @@ def run_ranks(prefix, name, store):
         return list(threads.map(run, (0, 1)))
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp2", "late_receive", "registered_pools", "registration_hook"])
+@pytest.mark.parametrize(
+    "name", ["ddp", "fsdp2", "late_receive", "registered_pools", "registration_hook"]
+)
 def test_two_ranks_give_the_same_results(tmp_path, name):
     need_gpu()
     own = run_ranks([], name, tmp_path / "own")

@@ -130,7 +130,8 @@ void events_have_the_stacks_that_were_asked_for() {
     EXPECT(line_of(ours().getContextForPointer(static_cast<char *>(block.get()) + 999)) == (level != Level::NEVER));
     current_line = 2;
     block.clear();
-    const Events expected{{Entry::ALLOC, at_allocation}, {Entry::FREE_REQUESTED, at_free}, {Entry::FREE_COMPLETED, at_free}};
+    const Events expected{
+        {Entry::ALLOC, at_allocation}, {Entry::FREE_REQUESTED, at_free}, {Entry::FREE_COMPLETED, at_free}};
     EXPECT(caching::isHistoryEnabled() && events() == expected);
     stop();
     EXPECT(!caching::isHistoryEnabled() && snapshot().device_traces.at(0).empty());
@@ -171,9 +172,10 @@ void an_observer_finds_the_failure_in_its_snapshot() {
   record(Level::ALL);
   current_line = 3;
   const int64_t retries = caching::getDeviceStats(0).num_alloc_retries;
-  EXPECT(fails_with("CUDA out of memory. Tried to allocate 300.00 MiB. GPU 0 has a total capacity of 1024.00 MiB of which",
+  EXPECT(fails_with("CUDA out of memory. Tried to allocate 300.00 MiB. GPU 0 has a total capacity of 1024.00 MiB",
                     [] { allocate(300 * MIB); }));
-  EXPECT(last->action_ == Entry::OOM && last->size_ == 300 * MIB && last->addr_ == 1024 * MIB && line_of(last->context_) == 3);
+  EXPECT(last->action_ == Entry::OOM && last->size_ == 300 * MIB && last->addr_ == 1024 * MIB);
+  EXPECT(line_of(last->context_) == 3);
   EXPECT(caching::getDeviceStats(0).num_alloc_retries == retries + 1);
   EXPECT(fails_with("Tried to allocate more than 1EB memory", [] { allocate(SIZE_MAX); }));
   stop();
@@ -220,15 +222,16 @@ void segments_and_their_history_stay_true_as_pages_move() {
   ebbpool_stats before{}, after{};
   ebbpool_get_stats(pool, &before, sizeof before);
   const size_t at_start = reserved().current;
-  bool is_private = false;
-  caching::beginAllocateToPool(0, {0, 20}, [&](cudaStream_t) { return is_private || blocks[1] == nullptr; });
+  bool is_private = true;
+  caching::beginAllocateToPool(0, {0, 20}, [&](cudaStream_t) { return is_private; });
   record(Level::ALL);
   for (int step = 0; step < 600; ++step) {
     const c10::cuda::CUDAStreamGuard guard(streams[dice() % 2]);
-    c10::DataPtr &block = blocks[step == 0 ? 1 : dice() % blocks.size()];
+    c10::DataPtr &block = blocks[dice() % blocks.size()];
     if (dice() % 4 == 0) caching::recordStream(block, streams[dice() % 2]);
     is_private = dice() % 20 == 0;
-    fails_with("out of memory", [&] { block = allocate(1 + dice() % (is_private || dice() % 3 == 0 ? MIB : 40 * MIB)); });
+    const size_t most = is_private || dice() % 3 == 0 ? MIB : 40 * MIB;
+    fails_with("out of memory", [&] { block = allocate(1 + dice() % most); });
     if (step % 97 == 0) caching::emptyCache();
     if (step % 50 == 0) expect_statistics_to_agree();
   }

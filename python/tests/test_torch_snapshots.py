@@ -46,7 +46,9 @@ def test_a_snapshot_has_stacks_and_failures_and_opens_in_both_viewers(torch):
     with tempfile.TemporaryDirectory() as folder:
         file, page = Path(folder, "snapshot.pickle"), Path(folder, "page.html")
         torch.cuda.memory._dump_snapshot(str(file))
-        report = json.loads(subprocess.check_output([*EBBPOOL, "report", file, "-o", page, "--json"]))
+        report = json.loads(
+            subprocess.check_output([*EBBPOOL, "report", file, "-o", page, "--json"])
+        )
         assert (report["allocations"], report["recorded_failures"]) == (3, 1)
         assert "test_torch_snapshots.py" in page.read_text()
 
@@ -130,6 +132,6 @@ def test_a_report_names_the_lines_of_a_training_step(start, monkeypatch):
     """
     done = start(program, *EBBPOOL, "run", "--report", "page.html", "--log", "log.csv", "main.py")
     assert done.returncode == 0, done.stderr
-    with open("log.csv", newline="") as file:
+    with Path("log.csv").open(newline="") as file:
         sites = {Path(row["Location"]).name for row in csv.DictReader(file)}
     assert sites >= {"main.py:2", "main.py:4", "main.py:5", "backward pass"}

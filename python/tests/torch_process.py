@@ -54,7 +54,7 @@ def on_ebbpool(late=False, **variables):
 
 
 def on_both(**variables):
-    """As `on_ebbpool`, after a run on PyTorch's own allocator, which shows that the test is fair."""
+    """As `on_ebbpool`, after a run on PyTorch's own allocator, which shows the test to be fair."""
 
     def decorate(body):
         on_ours = on_ebbpool(**variables)(body)

@@ -1,4 +1,4 @@
-"""CuPy: its allocator, its default memory pool, its memory hooks, graph captures and IPC handles."""
+"""CuPy: its allocator, its default memory pool, memory hooks, graph captures and IPC handles."""
 
 import functools
 import threading

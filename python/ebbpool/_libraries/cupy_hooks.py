@@ -18,7 +18,9 @@ class MemoryHooks:
         self._count_entries(cuda.memory_hook.MemoryHook)
         _native.observe_clients(bool(self._entered))
 
-    def allocate(self, held: Callable[[int], int], allocate: Callable[[int], Any], size: int) -> Any:
+    def allocate(
+        self, held: Callable[[int], int], allocate: Callable[[int], Any], size: int
+    ) -> Any:
         """`held` gives CuPy's share of a device's pool. Its growth is known only afterwards."""
         if not self._of_this_thread() or size == 0:
             return allocate(size)

@@ -33,7 +33,10 @@ def memory_hooks():
     text = io.StringIO()
     with DebugPrintHook(file=text), LineProfileHook() as profile:
         empty(MIB)
-    expect([json.loads(line)["hook"] for line in text.getvalue().splitlines()], ["alloc", "malloc", "free"])
+    expect(
+        [json.loads(line)["hook"] for line in text.getvalue().splitlines()],
+        ["alloc", "malloc", "free"],
+    )
     profile.print_report(file=text)
     assert "_root (1.00MB" in text.getvalue()
 

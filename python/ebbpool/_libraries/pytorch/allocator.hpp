@@ -112,7 +112,8 @@ class Allocator : public compat::Allocator {
   void recordHistory(bool enabled, caching::CreateContextFn recorder, size_t entries, caching::RecordContext level,
                      bool clears, const std::vector<std::string> &skipped) override {
     TORCH_CHECK(!enabled || initialized(), "CUDA has not been started: call torch.cuda.init() first");
-    memory().history.configure({enabled, recorder, entries, level, History::actions_named(skipped)}, clears, all_segments());
+    const History::Settings settings{enabled, recorder, entries, level, History::actions_named(skipped)};
+    memory().history.configure(settings, clears, all_segments());
   }
 
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>> &metadata) override {

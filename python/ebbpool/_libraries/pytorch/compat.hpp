@@ -55,7 +55,9 @@ void set_registration_counter(Segment &segment, [[maybe_unused]] int counter) {
 template <class Stats>
 void set_reserved_in_private_pool(Stats &stats, [[maybe_unused]] c10::MempoolId_t id,
                                   const c10::CachingAllocator::StatArray &reserved) {
-  if constexpr (requires { stats.reserved_bytes_by_private_pools; }) stats.reserved_bytes_by_private_pools[id] = reserved;
+  if constexpr (requires { stats.reserved_bytes_by_private_pools; }) {
+    stats.reserved_bytes_by_private_pools[id] = reserved;
+  }
 }
 
 // PyTorch's interface to an allocator, with the same methods left to override in every release.

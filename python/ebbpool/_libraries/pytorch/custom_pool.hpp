@@ -66,8 +66,8 @@ class CustomPool {
       return cause = caches() ? "the MemPool's own allocator has no memory" : "cudaMalloc has no memory", false;
     }
     std::unique_lock lock(mutex_);
-    const Segment segment{reinterpret_cast<uintptr_t>(pointer), size, reinterpret_cast<uintptr_t>(block.stream.stream()),
-                          block.is_large(), segments_made_++};
+    const auto stream = reinterpret_cast<uintptr_t>(block.stream.stream());
+    const Segment segment{reinterpret_cast<uintptr_t>(pointer), size, stream, block.is_large(), segments_made_++};
     add_free(segment.address, size, segment);
     take(segment.address, segment.address, block);
     lock.unlock();

@@ -1,8 +1,8 @@
 // What `_record_memory_history` keeps: the last events of each device, and the stack of each live block.
 //
-// PyTorch's viewer undoes the events from the last one back, and fails at a block that is in no segment. So while this is
-// on, the ledger changes only under its lock, and the mapped ranges are brought up to date before a block lies outside
-// them. The pool does not say when it releases memory, so that shows at the next such update.
+// PyTorch's viewer undoes the events from the last one back, and fails at a block that is in no segment. So while this
+// is on, the ledger changes only under its lock, and the mapped ranges are brought up to date before a block lies
+// outside them. The pool does not say when it releases memory, so that shows at the next such update.
 //
 // Taking a stack needs the GIL, and so comes before the lock.
 #pragma once
@@ -282,7 +282,8 @@ class History {
   [[gnu::noinline]] void record(Entry::Action action, c10::DeviceIndex device, Range range, cudaStream_t stream,
                                 const Context &context, c10::MempoolId_t id = {0, 0}) {
     if (settings_.skipped >> action & 1) return;
-    Entry entry(action, device, range.address, range.size, stream, id, 0, settings_.level >= Level::ALLOC ? context : nullptr,
+    Entry entry(action, device, range.address, range.size, stream, id, 0,
+                settings_.level >= Level::ALLOC ? context : nullptr,
                 compile_contexts.empty() ? "N/A" : compile_contexts.back());
     compat::set_user_metadata(entry, user_metadata);
     push(traces_[device].entries, std::move(entry));

@@ -24,7 +24,10 @@ namespace ebbpool_torch {
 
 struct Device {
   Device(c10::DeviceIndex index, Ledger &ledger, Trackers &trackers)
-      : pool(index), private_pools(pool, trackers), segments(pool, ledger, private_pools), reports(pool, ledger, segments) {}
+      : pool(index),
+        private_pools(pool, trackers),
+        segments(pool, ledger, private_pools),
+        reports(pool, ledger, segments) {}
 
   Pool pool;
   Streams streams{pool};
@@ -90,7 +93,7 @@ class Memory {
     std::optional<Block> block = ledger.remove(pointer, users);
     if (!block || block->source != Source{}) [[unlikely]] return free_slowly(pointer, block, users);
     Device &on = device(block->device());
-    without_throwing([&] {
+    without_throwing([&]() __attribute__((always_inline)) {
       on.streams.add_current_user(*block, users);
       on.streams.free(*block, users);
       on.reports.changed(pointer, -static_cast<int64_t>(block->size()));
@@ -173,7 +176,8 @@ class Memory {
     TORCH_CHECK(status == EBBPOOL_OUT_OF_MEMORY, "ebbpool could not allocate ", block.requested, " bytes: ", cause);
     const auto take = [&] { return take_from_pool(on, block, block.stream.stream()) == EBBPOOL_OK; };
     if (on.private_pools.trim_custom_pools() && take()) return;
-    const bool may_borrow = block.source == Source{} && block.requested < ONE_EXBIBYTE && !on.private_pools.is_capturing();
+    const bool may_borrow =
+        block.source == Source{} && block.requested < ONE_EXBIBYTE && !on.private_pools.is_capturing();
     for (const c10::MempoolId_t &lender : may_borrow ? on.private_pools.lenders() : std::vector<c10::MempoolId_t>{}) {
       block.source = on.private_pools.retain(lender);
       const bool is_taken = block.source.custom ? block.source.custom->reuse(block) : take();

@@ -25,13 +25,15 @@ inline Ranges::const_iterator first_past(const Ranges &ranges, uint64_t address)
   return std::partition_point(ranges.begin(), ranges.end(), [&](const Range &it) { return end_of(it) <= address; });
 }
 
-// Calls `visit(part, over)` for each part of `range`. `over` is the one of `cuts` that covers the part, or `cuts.end()`.
+// Calls `visit(part, over)` for each part of `range`. `over` is the one of `cuts` that covers it, or `cuts.end()`.
 template <class Visit>
 void cut(Range range, const Ranges &cuts, Visit visit) {
   for (auto next = first_past(cuts, range.address); range.size > 0;) {
     const bool is_covered = next != cuts.end() && next->address <= range.address;
     Range part = range;
-    if (next != cuts.end()) part.size = std::min(range.size, (is_covered ? end_of(*next) : next->address) - range.address);
+    if (next != cuts.end()) {
+      part.size = std::min(range.size, (is_covered ? end_of(*next) : next->address) - range.address);
+    }
     visit(part, is_covered ? next++ : cuts.end());
     range.address += part.size;
     range.size -= part.size;
