@@ -43,6 +43,13 @@ struct MemPool {
   }
 };
 
+// Older releases have no such figure.
+void expect_reserved_in_pool(const auto &stats, int64_t bytes) {
+  if constexpr (requires { stats.reserved_bytes_by_private_pools; }) {
+    EXPECT(stats.reserved_bytes_by_private_pools.at(POOL)[0].current == bytes);
+  }
+}
+
 void segments_have_pytorchs_sizes_and_go_with_their_pool_and_tensors() {
   caching::emptyCache();
   c10::DataPtr survivor;
@@ -56,6 +63,7 @@ void segments_have_pytorchs_sizes_and_go_with_their_pool_and_tensors() {
     size_t size = 0;
     EXPECT(caching::getBaseAllocation(blocks[2].get(), &size) == blocks[1].get() && size == 20 * MIB);
     snapshots::expect_statistics_to_agree();
+    expect_reserved_in_pool(caching::getDeviceStats(0), 44 * MIB);
     void *const start = blocks[1].get();
     blocks = {};
     caching::emptyCache();

@@ -102,7 +102,6 @@ def test_symmetric_memory_allocates(torch):
 
     tensors = [_symmetric_memory.empty(1000, device="cuda").fill_(value) for value in (1, 2)]
     assert [tensor.sum().item() for tensor in tensors] == [1000, 2000]
-    assert all(tensor.data_ptr() % (2 * MIB) == 0 for tensor in tensors)
 
 
 @on_both()

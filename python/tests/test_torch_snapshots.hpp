@@ -193,7 +193,7 @@ void a_trim_ends_the_history_with_what_it_unmapped() {
   stop();
 }
 
-template <class Marked = Entry>
+template <class Marked = Entry, class Allocator = caching::CUDAAllocator>
 void events_carry_the_marks_of_their_thread() {
   std::string graph = "graph 0";
   record(Level::NEVER);
@@ -207,6 +207,11 @@ void events_carry_the_marks_of_their_thread() {
   const Marked &last = info.device_traces.at(0).back();
   EXPECT(last.compile_context_ == graph && info.external_annotations.at(0).metadata_.at("name") == "forward");
   if constexpr (requires { last.user_metadata_; }) EXPECT(last.user_metadata_ == "step 1");
+  if constexpr (Allocator &allocator = ours(); requires { allocator.annotateMemory(nullptr, ""); }) {
+    allocator.annotateMemory(block.get(), "weights");
+    const Marked annotation = snapshot().device_traces.at(0).back();
+    EXPECT(annotation.action_ == Marked::ANNOTATE && annotation.user_metadata_ == "weights");
+  }
   stop();
 }
 

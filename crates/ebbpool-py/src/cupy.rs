@@ -60,7 +60,7 @@ impl CupyAllocator {
         call_object(allocator.parts.observed.bind(py), &arguments)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn allocate_unobserved<'py>(&self, py: Python<'py>, size: usize) -> PyResult<Bound<'py, PyAny>> {
         let parts = &self.parts;
         let device = call_object(parts.current_device.bind(py), &PyTuple::empty(py))?;
