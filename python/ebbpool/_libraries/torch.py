@@ -52,8 +52,9 @@ def _replace_allocator(module: ModuleType) -> None:
         entry = ctypes.CDLL(str(hook)).ebbpool_torch_install
     except OSError as error:
         raise Error(
-            f"cannot load ebbpool's piece for PyTorch: {error}. Set CXX to a compiler that matches "
-            "the C++ library which this Python loads"
+            f"cannot load ebbpool's hook for PyTorch: {error}. Set CXX to a compiler that matches "
+            "the C++ library which this Python loads, and delete the directory ebbpool.hooks if "
+            "`ebbpool check` has made one"
         ) from error
     entry.restype = ctypes.c_char_p
     if problem := entry():

@@ -29,6 +29,10 @@ mod captures;
 
 mod clients;
 
+mod client_memory;
+
+mod sites;
+
 mod peers;
 
 mod blocking;
@@ -42,6 +46,7 @@ mod ipc;
 pub use blocking::*;
 pub use buffers::*;
 pub use captures::*;
+pub use client_memory::*;
 pub use clients::*;
 pub use contents::*;
 pub use controls::*;
@@ -53,6 +58,7 @@ pub use memory::*;
 pub use peers::*;
 pub use pools::*;
 pub use report::*;
+pub use sites::*;
 pub use status::*;
 pub use streams::*;
 pub use trim::*;
