@@ -193,7 +193,8 @@ class Allocator : public compat::Allocator {
   }
 
   caching::ShareableHandle shareIpcHandle(void *pointer) override {
-    return share_with_process(memory().device(memory().ledger.find(pointer).device()).pool, pointer);
+    const Block block = memory().ledger.find(pointer);
+    return share_with_process(memory().device(block.device()).pool, block);
   }
 
   // Opening another process's memory takes none from the pool, and the native allocator knows every kind of handle.

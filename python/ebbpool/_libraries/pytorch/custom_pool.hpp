@@ -115,6 +115,8 @@ class CustomPool {
     const c10::cuda::CUDAGuard guard(pool_.device());
     bool any = false;
     while (const std::optional<Segment> segment = remove_idle()) {
+      // An allocator may unmap it with no wait of its own.
+      if (caches() && cudaDeviceSynchronize() != cudaSuccess) cudaGetLastError();
       any = true;
       pool_.remove_external(segment->size, true);
       tell(caching::TraceEntry::SEGMENT_FREE, *segment);
@@ -213,7 +215,10 @@ class CustomPool {
 
   void tell(caching::TraceEntry::Action action, const Segment &segment) {
     const auto stream = reinterpret_cast<cudaStream_t>(segment.stream);
-    if (caches()) trackers_.tell({action, pool_.device(), segment.address, segment.size, stream, id_, 0});
+    // A tracker that throws must not lose the segment.
+    without_throwing([&] {
+      if (caches()) trackers_.tell({action, pool_.device(), segment.address, segment.size, stream, id_, 0});
+    });
   }
 
   static bool has_passed(Wait &wait, bool may_wait) {

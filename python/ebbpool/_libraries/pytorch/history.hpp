@@ -32,6 +32,9 @@ class History {
  public:
   using Context = std::shared_ptr<c10::GatheredContext>;
 
+  // Off where this thread must not wait for the GIL, which a Python stack needs.
+  static inline thread_local bool takes_stacks = true;
+
   struct Settings {
     bool enabled = false;
     caching::CreateContextFn recorder = nullptr;
@@ -89,8 +92,9 @@ class History {
     const Context context = gather(Level::STATE);
     const std::lock_guard lock(mutex_);
     block.has_context = context != nullptr;
-    if (context) contexts_[block.address()] = context;
+    // First, as a pending block may have had this address.
     if (is_on()) complete_pending(segments);
+    if (context) contexts_[block.address()] = context;
     ledger_.add(block);
     if (!is_on()) return;
     if (!covers(traces_[block.device()].mapped, range_of(block.address(), block.size()))) update(segments, context);
@@ -198,6 +202,7 @@ class History {
     const Settings settings = settings_;
     lock.unlock();
     Context context;
+    if (!takes_stacks) return context;
     if (settings.enabled && settings.level >= level) without_throwing([&] { context = settings.recorder(); });
     return context;
   }

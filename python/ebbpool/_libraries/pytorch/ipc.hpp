@@ -41,7 +41,12 @@ class ExportedBlock {
   ebbpool_buffer buffer(Pool &pool, void *pointer, size_t size, cudaStream_t stream) {
     ebbpool_buffer &known = buffers_[{stream, size}];
     if (!known) {
-      const auto done = [](void *count) { delete static_cast<Count *>(count); };
+      // It may run on the pool's thread, for which one that holds the GIL is waiting.
+      const auto done = [](void *count) {
+        const bool before = std::exchange(History::takes_stacks, false);
+        delete static_cast<Count *>(count);
+        History::takes_stacks = before;
+      };
       check(ebbpool_buffer_wrap(pool.get(), pointer, size, stream, done, new Count(block_), &known), "share a tensor");
     }
     return known;

@@ -9,6 +9,7 @@
 #include <memory>
 #include <string>
 
+#include "ledger.hpp"
 #include "pool.hpp"
 
 namespace ebbpool_torch {
@@ -39,9 +40,11 @@ inline char *start_of_chunk(void *pointer) {
 }
 
 // A bare legacy handle, which a process that does not use ebbpool can open too.
-inline c10::cuda::CUDACachingAllocator::ShareableHandle share_with_process(Pool &pool, void *pointer) {
+inline c10::cuda::CUDACachingAllocator::ShareableHandle share_with_process(Pool &pool, const Block &block) {
+  void *const pointer = block.pointer();
   constexpr const char *ADVICE = "set EBBPOOL_LEGACY_IPC=1 in the process that sends it, or send tensor.cpu()";
-  TORCH_CHECK(pool.stats().chunked, "ebbpool shares pages only through Python's UntypedStorage._share_cuda_: ", ADVICE);
+  TORCH_CHECK(block.source.custom || pool.stats().chunked,
+              "ebbpool shares pages only through Python's UntypedStorage._share_cuda_: ", ADVICE);
   const c10::cuda::CUDAGuard guard(pool.device());
   // A queue pickles on a thread of its own, which has no context yet.
   device_free_bytes();
