@@ -78,6 +78,50 @@ def test_a_buffer_is_on_the_pool_until_it_is_closed_or_dropped(program):
     """)
 
 
+@pytest.mark.parametrize(
+    "held",
+    [
+        "allocate(MIB)",
+        "allocate(0)",
+        "allocate(1).copy_to(stream=other)",
+        "allocate(1).__dlpack__()",
+    ],
+)
+def test_a_buffer_that_dies_under_an_exception_is_freed_and_spares_it(program, held):
+    program(f"""
+        def allocate(size):
+            return device.allocate(size, stream=stream)
+
+        assert "OUT_OF_MEMORY" in str(error_of(lambda: [{held}, allocate(65 * MIB)]))
+        assert isinstance(error_of(lambda: [{held}, 1 / 0]), ZeroDivisionError)
+        assert live() == 0
+    """)
+
+
+def test_a_finalizer_in_a_cycle_finds_its_buffer_open(program):
+    program("""
+        class Holder:
+            def __del__(self):
+                seen.append((self.buffer.size, live()))
+
+        seen, buffer, holder = [], device.allocate(MIB, stream=stream), Holder()
+        holder.buffer, holder.cycle = buffer, holder
+        del buffer, holder
+        gc.collect()
+        assert (seen, live()) == ([(MIB, MIB)], 0)
+    """)
+
+
+def test_a_buffer_is_a_kernels_argument(program):
+    program("""
+        from cuda.core._kernel_arg_handler import ParamHolder
+        buffer = device.allocate(1, stream=stream)
+        arguments = ParamHolder([buffer])
+        first = ctypes.c_void_p.from_address(arguments.ptr).value
+        assert ctypes.c_void_p.from_address(first).value == int(buffer.handle)
+    """)
+
+
 def test_buffers_that_outlive_our_modules_go_in_silence(program):
     program("""
         import os

@@ -1,5 +1,6 @@
 """cuda.core: a `MemoryResource`, which each `Device` has unless the program gives it another."""
 
+import ctypes
 import functools
 import gc
 import importlib
@@ -77,9 +78,7 @@ class _Resource:
             block = client.allocate(size, handle)
         except OutOfMemoryError as error:
             raise _their_error(self._core)(f"CUDA_ERROR_OUT_OF_MEMORY: {error}") from error
-        # An earlier buffer does not know its stream, and is freed on the default one.
-        options = {"stream": stream} if release(self._core.__version__) >= (1, 2) else {}
-        buffer = self._core.Buffer.from_handle(block.ptr, size, self, **options)
+        buffer = self._buffer(block.ptr, size, stream)
         self._blocks[block.ptr] = block, _identity(handle)
         return buffer
 
@@ -93,6 +92,18 @@ class _Resource:
         # Otherwise dropping it frees it.
         if handle is not None and _identity(handle) != allocated_on:
             block.free_after(handle)
+
+    def _buffer(self, ptr: int, size: int, stream: object) -> Any:
+        version = release(self._core.__version__)
+        # An earlier buffer does not know its stream, and is freed on the default one.
+        options = {"stream": stream} if version >= (1, 2) else {}
+        if version >= (1, 3):
+            return self._core.Buffer.from_handle(ptr, size, self, **options)
+        buffer = _self_closing(self._core.Buffer)._init(ptr, size, self, **options)
+        # The collector would close it while other finalizers of a cycle may still use it. It
+        # refers only to this resource, so it is never part of a cycle that could be collected.
+        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(buffer))
+        return buffer
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -109,6 +120,14 @@ class _Resource:
 
 def _identity(handle: int) -> tuple[int, int]:
     return handle, threading.get_ident() if handle == _PER_THREAD_STREAM else 0
+
+
+@functools.cache
+def _self_closing(buffer: Any) -> Any:
+    """Before 1.3, a buffer's destructor calls `deallocate` even with an exception in flight, which
+    loses the exception and can crash. Python sets the exception aside while `__del__` runs.
+    """
+    return type("Buffer", (buffer,), {"__slots__": (), "__del__": buffer.close})
 
 
 @functools.cache
