@@ -419,6 +419,7 @@ int main(int count, char **arguments) {
            tensors_that_other_processes_have_dropped_make_room,
            ipc::a_block_lasts_until_its_storage_and_its_imports_are_gone,
            ipc::a_late_free_still_waits_for_the_stream_that_was_current_at_the_storages_end,
+           ipc::a_checkpoint_frees_no_block_that_an_importer_has,
            ipc::other_memory_is_left_to_pytorch,
            a_checkpoint_brings_back_its_blocks,
            a_capture_is_announced_until_it_ends_or_fails,

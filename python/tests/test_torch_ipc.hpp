@@ -53,6 +53,19 @@ void a_late_free_still_waits_for_the_stream_that_was_current_at_the_storages_end
   EXPECT(collected() == 0 && awaited == std::set<ebbpool_stream>{side.stream()});
 }
 
+void a_checkpoint_frees_no_block_that_an_importer_has() {
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  caching::beginAllocateToPool(0, PRIVATE, [](cudaStream_t) { return true; });
+  const auto checkpoint = caching::getCheckpointState(0, PRIVATE);
+  c10::DataPtr unshared = allocate(512);
+  std::shared_ptr<void> import = caching::getIpcDevPtr(send(*storage_of(allocate(MIB), MIB)));
+  caching::endAllocateToPool(0, PRIVATE);
+  EXPECT(fails_with("clone()", [&] { caching::setCheckpointPoolState(0, checkpoint); }) && collected() == MIB + 512);
+  import.reset();
+  EXPECT(caching::setCheckpointPoolState(0, checkpoint).ptrs_freed == std::vector{unshared.release_context()});
+  caching::releasePool(0, PRIVATE);
+}
+
 void other_memory_is_left_to_pytorch() {
   char foreign[8];
   const auto outside = storage_of({foreign, c10::Device(c10::kCUDA, 0)}, sizeof foreign), own = storage_of(allocate(8), 8);

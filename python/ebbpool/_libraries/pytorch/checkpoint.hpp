@@ -6,6 +6,7 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "memory.hpp"
@@ -22,6 +23,9 @@ class Checkpoint final : public c10::cuda::CUDACachingAllocator::AllocatorState 
 
   c10::cuda::CUDACachingAllocator::CheckpointDelta restore() const {
     TORCH_CHECK(memory().device(device_).private_pools.get(id_) == source_, "the checkpoint's pool has been released");
+    if (has_exported_block()) check(ebbpool_ipc_collect(), "free what other processes have closed");
+    TORCH_CHECK(!has_exported_block(), "cannot restore a checkpoint of a graph pool while one of its tensors is shared ",
+                "with another process: drop it in both, or send a clone() of a graph's output");
     c10::cuda::CUDACachingAllocator::CheckpointDelta delta;
     for (const Block &block : memory().ledger.on_device(device_, source_)) {
       memory().free(block.pointer());
@@ -35,6 +39,10 @@ class Checkpoint final : public c10::cuda::CUDACachingAllocator::AllocatorState 
   }
 
  private:
+  bool has_exported_block() const {
+    return std::ranges::any_of(memory().ledger.on_device(device_, source_), &Block::is_exported);
+  }
+
   const c10::DeviceIndex device_;
   const c10::MempoolId_t id_;
   const Source source_;

@@ -35,6 +35,7 @@ class ExportedBlock {
   static void take_over(c10::StorageImpl &storage, std::unique_ptr<ExportedBlock> owner) {
     c10::DataPtr &block = *owner->block_;
     block = storage.set_data_ptr({storage.mutable_data(), owner.release(), destroy, storage.device()});
+    if (block.get_deleter() == delete_block) memory().ledger.mark_exported(block.get());
   }
 
   // Each stream has its own, as a buffer would make one of PyTorch's streams wait for another.

@@ -46,6 +46,8 @@ struct Block {
   Source source;
   // Whether the history has its stack.
   bool has_context = false;
+  // Whether its free is up to other processes too.
+  bool is_exported = false;
 
   void *pointer() const { return memory.pointer; }
 
@@ -138,6 +140,11 @@ class Ledger {
     const std::lock_guard lock(mutex_);
     const auto found = blocks_.find(pointer);
     if (found != blocks_.end()) add_user(users_[pointer], found->second, stream);
+  }
+
+  void mark_exported(void *pointer) {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = blocks_.find(pointer); found != blocks_.end()) found->second.is_exported = true;
   }
 
   std::optional<Block> try_find(void *pointer) {
