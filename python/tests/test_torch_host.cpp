@@ -1,6 +1,6 @@
 // The allocator on PyTorch's real libraries and the host backend, with the few calls to the CUDA runtime answered here.
 // scripts/test-torch builds it, with `ebbpool_pool_describe` wrapped so that the host passes for a GPU, and
-// the frees so that they can be watched or made to fail.
+// the frees and imports so that they can be watched or made to fail.
 
 #include <c10/util/ScopeExit.h>
 #include <sys/mman.h>
@@ -420,6 +420,7 @@ int main(int count, char **arguments) {
            ipc::a_block_lasts_until_its_storage_and_its_imports_are_gone,
            ipc::a_late_free_still_waits_for_the_stream_that_was_current_at_the_storages_end,
            ipc::a_checkpoint_frees_no_block_that_an_importer_has,
+           ipc::an_import_gives_up_the_gil_and_takes_it_back_even_if_it_fails,
            ipc::other_memory_is_left_to_pytorch,
            a_checkpoint_brings_back_its_blocks,
            a_capture_is_announced_until_it_ends_or_fails,

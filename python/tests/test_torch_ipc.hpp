@@ -1,6 +1,25 @@
 // The part of test_torch_host.cpp that sends storages. This process is also the receiver, at other addresses.
 #pragma once
 
+bool has_gil = false;
+int imports_with_gil = 0;
+
+extern "C" {
+
+int PyGILState_Check() { return has_gil; }
+void *PyEval_SaveThread() { return has_gil = false, &has_gil; }
+void PyEval_RestoreThread(void *state) { has_gil = state == &has_gil; }
+
+decltype(ebbpool_ipc_import) __real_ebbpool_ipc_import;
+
+ebbpool_status __wrap_ebbpool_ipc_import(const ebbpool_pool *owner, const ebbpool_ipc_handle *handle,
+                                         ebbpool_stream stream, ebbpool_buffer *out) {
+  imports_with_gil += has_gil;
+  return __real_ebbpool_ipc_import(owner, handle, stream, out);
+}
+
+}  // extern "C"
+
 namespace ipc {
 
 c10::intrusive_ptr<c10::StorageImpl> storage_of(c10::DataPtr data, size_t size) {
@@ -64,6 +83,14 @@ void a_checkpoint_frees_no_block_that_an_importer_has() {
   import.reset();
   EXPECT(caching::setCheckpointPoolState(0, checkpoint).ptrs_freed == std::vector{unshared.release_context()});
   caching::releasePool(0, PRIVATE);
+}
+
+void an_import_gives_up_the_gil_and_takes_it_back_even_if_it_fails() {
+  const std::string sent = send(*storage_of(allocate(MIB), MIB));
+  has_gil = true;
+  EXPECT(caching::getIpcDevPtr(sent) != nullptr);
+  EXPECT(collected() == 0 && fails_with("stale", [&] { caching::getIpcDevPtr(sent); }));
+  EXPECT(std::exchange(has_gil, false) && imports_with_gil == 0);
 }
 
 void other_memory_is_left_to_pytorch() {

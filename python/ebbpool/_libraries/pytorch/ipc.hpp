@@ -12,6 +12,13 @@
 
 #include "memory.hpp"
 
+// Python's, and null in a program that has none.
+extern "C" {
+[[gnu::weak]] int PyGILState_Check();
+[[gnu::weak]] void *PyEval_SaveThread();
+[[gnu::weak]] void PyEval_RestoreThread(void *state);
+}
+
 namespace ebbpool_torch {
 
 // PyTorch's own allocator takes the first byte for a version, and refuses one as late as this.
@@ -102,8 +109,12 @@ inline std::shared_ptr<void> import_from_pool(const std::string &sent) {
   sent.copy(reinterpret_cast<char *>(handle.bytes), sizeof handle.bytes, HANDLE_PREFIX.size());
   ebbpool_buffer buffer = 0;
   ebbpool_buffer_info info{};
-  check(ebbpool_ipc_import(memory().device(c10::cuda::current_device()).pool.get(), &handle, nullptr, &buffer),
-        "open a tensor of another process");
+  const ebbpool_pool *const pool = memory().device(c10::cuda::current_device()).pool.get();
+  // PyTorch calls this with the GIL, and the sender's work may be waiting for another of this process's threads.
+  void *const python = PyGILState_Check && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+  const ebbpool_status status = ebbpool_ipc_import(pool, &handle, nullptr, &buffer);
+  if (python) PyEval_RestoreThread(python);
+  check(status, "open a tensor of another process");
   check(ebbpool_buffer_describe(buffer, &info, sizeof info), "open a tensor of another process");
   const auto close = [buffer](void *) {
     if (!Memory::is_abandoned()) ebbpool_buffer_free(buffer, nullptr);
