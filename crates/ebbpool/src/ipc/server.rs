@@ -8,7 +8,7 @@ use std::io::{self, ErrorKind};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::descriptor::{Descriptor, poll};
 use super::exports::{EarlierWork, Exports, Lease, Owner, Pages, stale};
@@ -23,6 +23,8 @@ use crate::stream::Stream;
 const LONGEST_EXIT: Duration = Duration::from_secs(5);
 /// What it is given where the system cannot say when a process has ended.
 const ASSUMED_EXIT: Duration = Duration::from_millis(500);
+/// How often it is asked whether such a process has ended.
+const EXIT_POLL: Duration = Duration::from_millis(2);
 /// How long `ipc_collect` waits. Its caller may hold a lock that a destructor needs.
 const LONGEST_COLLECTION: Duration = Duration::from_secs(1);
 
@@ -59,8 +61,7 @@ pub fn ipc_collect() {
     let _ = is_done.recv_timeout(LONGEST_COLLECTION);
 }
 
-/// Something to drop, once the process with this id has ended if there is one.
-type Garbage = (Option<libc::pid_t>, Box<dyn Send>);
+type Garbage = Box<dyn Send>;
 
 struct Server {
     address: Address,
@@ -77,6 +78,34 @@ struct Session {
     pid: libc::pid_t,
     /// By id, one for each open import.
     leases: HashMap<u64, Vec<Lease>>,
+}
+
+/// An importer whose socket has closed. One that is killed may lose that before the driver has stopped its kernels, which
+/// still write to the memory.
+struct Ending {
+    /// Readable once it has ended.
+    process: Option<Descriptor>,
+    deadline: Instant,
+    /// Its leases, and then the collections that wait for them.
+    garbage: Vec<Garbage>,
+}
+
+impl Ending {
+    fn new(Session { pid, leases, .. }: Session) -> Self {
+        // SAFETY: it gives a new descriptor.
+        let process = unsafe { Descriptor::open(|| libc::syscall(libc::SYS_pidfd_open, pid, 0) as _) }.ok();
+        let longest = match process {
+            Some(_) => LONGEST_EXIT,
+            // SAFETY: signal 0 only asks whether the process is there.
+            None if pid > 0 && unsafe { libc::kill(pid, 0) } != 0 => Duration::ZERO,
+            None => ASSUMED_EXIT,
+        };
+        Self { process, deadline: Instant::now() + longest, garbage: vec![Box::new(leases)] }
+    }
+
+    fn is_over(&self) -> bool {
+        Instant::now() >= self.deadline || poll(&self.process, Some(Duration::ZERO)) == [true]
+    }
 }
 
 impl Server {
@@ -104,12 +133,12 @@ impl Server {
     }
 
     fn serve(&self, listener: &Socket, mut spare: Option<Descriptor>) {
-        let mut sessions: Vec<Session> = Vec::new();
+        let (mut sessions, mut ending) = (Vec::<Session>::new(), Vec::<Ending>::new());
         loop {
             // These are taken before the poll, which so sees all that their callers could know of.
             let collections = std::mem::take(&mut *locked(&self.collections));
             let sockets = sessions.iter().map(|session| session.socket.descriptor());
-            let timeout = (!collections.is_empty()).then_some(Duration::ZERO);
+            let timeout = (!collections.is_empty()).then_some(Duration::ZERO).or(ending.first().map(|_| EXIT_POLL));
             let mut is_readable =
                 poll([&self.wake, listener.descriptor()].into_iter().chain(sockets), timeout).into_iter();
             let [is_woken, has_caller] = [(); 2].map(|()| is_readable.next() == Some(true));
@@ -118,12 +147,12 @@ impl Server {
                 unsafe { libc::eventfd_read(self.wake.raw(), &mut 0) };
             }
             let has_ended = |session: &mut Session| is_readable.next() == Some(true) && !self.read_all(session);
-            for Session { pid, leases, .. } in sessions.extract_if(.., has_ended) {
-                self.discard((!leases.is_empty()).then_some(pid), leases);
-            }
+            ending.extend(sessions.extract_if(.., has_ended).filter(|one| !one.leases.is_empty()).map(Ending::new));
+            ending.extract_if(.., |one| one.is_over()).for_each(|one| self.discard(one.garbage));
             sessions.extend(has_caller.then(|| accept(listener, &mut spare)).flatten());
             if !collections.is_empty() {
-                self.discard(None, collections);
+                ending.iter_mut().for_each(|one| one.garbage.push(Box::new(collections.clone())));
+                self.discard(collections);
             }
         }
     }
@@ -172,15 +201,15 @@ impl Server {
 
     fn close(&self, session: &mut Session, id: u64) {
         let Some(leases) = session.leases.get_mut(&id) else { return };
-        self.discard(None, leases.pop());
+        self.discard(leases.pop());
         if leases.is_empty() {
             session.leases.remove(&id);
         }
     }
 
-    fn discard(&self, after: Option<libc::pid_t>, garbage: impl Send + 'static) {
+    fn discard(&self, garbage: impl Send + 'static) {
         // The other thread never ends.
-        let _ = self.garbage.send((after, Box::new(garbage)));
+        let _ = self.garbage.send(Box::new(garbage));
     }
 }
 
@@ -223,23 +252,11 @@ fn new_counter() -> io::Result<Descriptor> {
     unsafe { Descriptor::open(|| libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) }
 }
 
-fn dispose((after, garbage): Garbage) {
-    after.into_iter().for_each(await_exit);
+fn dispose(garbage: Garbage) {
     let mut garbage = Some(garbage);
     // A destructor that panics has said so, and must not keep all later memory from coming back.
     unless_exiting(|| catch_unwind(AssertUnwindSafe(|| drop(garbage.take()))).is_ok());
     std::mem::forget(garbage);
-}
-
-/// A process that is killed may lose its socket before the driver has stopped its kernels, which still write to the memory.
-fn await_exit(pid: libc::pid_t) {
-    // SAFETY: it gives a new descriptor.
-    match unsafe { Descriptor::open(|| libc::syscall(libc::SYS_pidfd_open, pid, 0) as _) } {
-        Ok(process) => drop(poll([&process], Some(LONGEST_EXIT))),
-        // SAFETY: signal 0 only asks whether the process is there.
-        Err(_) if pid > 0 && unsafe { libc::kill(pid, 0) } != 0 => {}
-        Err(_) => std::thread::sleep(ASSUMED_EXIT),
-    }
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::{env, fs};
 
@@ -87,6 +88,7 @@ fn obey(pool: &Pool, stream: &Stream) -> ! {
                 Ok("ok".into())
             }
             "fork" => Ok(fork_and_linger(&socket, &mut imports).to_string()),
+            "exec" => panic!("{}", Command::new("sh").args(["-c", "echo ok >&0; read order"]).exec()),
             _ => panic!("{line}"),
         };
         writeln!(&socket, "{}", outcome.unwrap_or_else(|error| error.to_string())).unwrap();

@@ -30,6 +30,7 @@ cases!(on [host, cuda]:
     a_trainer_that_sends_every_step_holds_steady,
 );
 cases!(on [host]: running_out_of_descriptors_is_an_error_that_passes, a_forked_child_imports_and_exports_for_itself);
+cases!(on [host]: an_importer_that_is_slow_to_end_holds_up_no_other_memory);
 cases!(on [standin, cuda]: an_import_waits_for_the_exporters_work_and_a_close_for_the_importers);
 cases!(on [standin]: an_import_gives_everything_back_to_the_driver);
 
@@ -98,6 +99,18 @@ fn memory_comes_back_unasked_when_its_importer_is_killed_though_a_fork_of_that_l
     assert_eq!((live_after_collecting(&pool), peer.ask("values")), (8 * MIB, "[7]".into()));
     peer.kill();
     wait_until(|| pool.stats().live_bytes == 0);
+}
+
+fn an_importer_that_is_slow_to_end_holds_up_no_other_memory() {
+    let ((pool, stream), mut slow, mut other) = (start(|pool| pool), Peer::start(), Peer::start());
+    for (peer, size) in [(&mut slow, MIB), (&mut other, 8 * MIB)] {
+        peer.import(pool.export_ipc(&filled(&pool, size, 7, &stream), &stream).unwrap());
+    }
+    // It loses its socket, and lives on.
+    assert_eq!([slow.ask("exec"), other.ask("close")], ["ok", "1"]);
+    assert!(live_after_collecting(&pool) <= MIB);
+    slow.kill();
+    assert_eq!(live_after_collecting(&pool), 0);
 }
 
 fn a_request_that_would_fail_takes_what_an_importer_has_just_closed() {
