@@ -49,14 +49,16 @@ impl Pool {
     pub fn import_ipc<T: Pod>(&self, handle: IpcHandle, stream: &Stream) -> Result<SharedBuffer<T, Import>> {
         stream.check_device(self.device())?;
         let uses = Mutex::new(Uses::new(stream)?);
-        let (resource, range) = self.import_range(handle)?;
-        let (bytes, size, align) = (range.len() as usize, size_of::<T>(), align_of::<T>());
-        if !bytes.is_multiple_of(size) || !range.at.is_multiple_of(align as u64) {
-            let why =
-                format!("the {bytes} bytes at {:#x} are not elements of size {size} and alignment {align}", range.at);
-            return Err(Error::InvalidArgument(why));
-        }
-        let (block, len) = (ResourceId::ANYONE.issue(range.at, range.len(), 0), bytes / size.max(1));
+        let (size, align) = (size_of::<T>() as u64, align_of::<T>() as u64);
+        let (resource, range) = self.import_range(handle, |range| {
+            let (bytes, at) = (range.len(), range.at);
+            if bytes.is_multiple_of(size) && at.is_multiple_of(align) {
+                return Ok(());
+            }
+            let why = format!("the {bytes} bytes at {at:#x} are not elements of size {size} and alignment {align}");
+            Err(Error::InvalidArgument(why))
+        })?;
+        let (block, len) = (ResourceId::ANYONE.issue(range.at, range.len(), 0), (range.len() / size.max(1)) as usize);
         Ok(Buffer { resource, block, len, uses, elements: PhantomData }.into_shared())
     }
 }

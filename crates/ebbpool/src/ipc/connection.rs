@@ -79,7 +79,7 @@ pub(super) struct Opened {
 impl Opened {
     pub fn new(handle: IpcHandle) -> Result<Self> {
         let connection = Connection::to(handle.address)?;
-        match connection.ask(Request::Open { id: handle.id, serial: handle.serial })? {
+        match connection.ask(Request::Open { id: handle.id })? {
             Reply::Opened { range, extent } => Ok(Self { connection, handle, range, extent }),
             _ => Err(unexpected()),
         }
@@ -104,6 +104,8 @@ impl Opened {
     }
 
     /// Waits for the work that was queued before the export. It polls, so that neither side holds up other imports.
+    ///
+    /// Its success uses up the export, so nothing that can fail may come after it.
     pub fn await_earlier_work(&self) -> Result<()> {
         let ([mut pause, longest], IpcHandle { id, serial, .. }) = (PAUSES, self.handle);
         loop {

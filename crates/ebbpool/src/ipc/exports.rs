@@ -131,9 +131,9 @@ impl Exports {
         self.by_id.get_mut(&id)?.unopened.remove(&serial)
     }
 
-    /// A lease for an importer. The first takes over that of the export.
-    pub fn open(&mut self, id: u64, serial: u64) -> Result<Lease> {
-        self.take_unopened(id, serial).or_else(|| self.by_id.get_mut(&id)?.lease()).ok_or_else(stale)
+    /// A lease for an importer. The export keeps its own, as the import may yet fail.
+    pub fn open(&mut self, id: u64) -> Result<Lease> {
+        self.by_id.get_mut(&id).and_then(Memory::lease).ok_or_else(stale)
     }
 
     pub fn is_ready(&mut self, id: u64, serial: u64) -> Result<bool> {
@@ -187,7 +187,7 @@ mod tests {
             for owner in [&lasting, &(Arc::new(1) as Owner)] {
                 let work = EarlierWork::on(&stream).unwrap();
                 let (id, serial) = exports.add(owner, Weak::<NoPages>::new(), Range::new(0, 1), work);
-                drop(exports.open(id, serial).unwrap());
+                drop((exports.open(id).unwrap(), exports.take_unopened(id, serial)));
             }
         }
         assert!(exports.by_id.len() < 32 && exports.ids.len() == exports.by_id.len());

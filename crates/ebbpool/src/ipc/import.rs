@@ -34,8 +34,13 @@ impl Importer {
         Arc::new(Self { device: device.clone(), state: Mutex::default() })
     }
 
-    /// Also returns the addresses of the memory, which is ready for any stream.
-    pub fn import(self: &Arc<Self>, handle: IpcHandle) -> Result<(Import, Range)> {
+    /// Also returns the addresses of the memory, which is ready for any stream, unless `check` refuses them. A failure
+    /// leaves the export as it was.
+    pub fn import(
+        self: &Arc<Self>,
+        handle: IpcHandle,
+        check: impl FnOnce(Range) -> Result<()>,
+    ) -> Result<(Import, Range)> {
         self.device.process().check()?;
         let (theirs, ours) = (handle.backend, self.device.backend());
         if theirs != ours {
@@ -46,9 +51,10 @@ impl Importer {
         let (range, extent) = (opened.range(), opened.extent());
         let mapping = (extent.len() > 0).then(|| self.map(handle.address, &opened)).transpose()?;
         let address = mapping.as_ref().map_or(0, |mapping| mapping.address() + (range.at - extent.at));
-        let open = Open { _mapping: mapping, opened };
+        let (open, range) = (Open { _mapping: mapping, opened }, Range::new(address, range.len()));
+        check(range)?;
         open.opened.await_earlier_work()?;
-        Ok((Import { importer: self.clone(), open: Some(open) }, Range::new(address, range.len())))
+        Ok((Import { importer: self.clone(), open: Some(open) }, range))
     }
 
     fn map(&self, exporter: Address, opened: &Opened) -> Result<Arc<Mapping>> {

@@ -11,8 +11,9 @@ use crate::driver::ExportedHandle;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Request {
     /// Keeps the memory until a `Close`. The reply is `Opened`.
-    Open { id: u64, serial: u64 },
-    /// Whether the work before that export is over. The reply is `Ready`.
+    Open { id: u64 },
+    /// Whether the work before that export is over. The reply is `Ready`. A yes completes the import, and so ends
+    /// the export's own reference.
     IsReady { id: u64, serial: u64 },
     /// The next few physical handles, from the exporter's address `from` on. The reply is `Handles`.
     Handles { id: u64, from: u64 },
@@ -23,7 +24,7 @@ pub(super) enum Request {
 impl Request {
     pub fn encode(self) -> [u8; 24] {
         bytemuck::cast(match self {
-            Self::Open { id, serial } => [1, id, serial],
+            Self::Open { id } => [1, id, 0],
             Self::IsReady { id, serial } => [2, id, serial],
             Self::Handles { id, from } => [3, id, from],
             Self::Close { id } => [4, id, 0],
@@ -32,7 +33,7 @@ impl Request {
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         match words(bytes)[..] {
-            [1, id, serial] => Ok(Self::Open { id, serial }),
+            [1, id, _] => Ok(Self::Open { id }),
             [2, id, serial] => Ok(Self::IsReady { id, serial }),
             [3, id, from] => Ok(Self::Handles { id, from }),
             [4, id, _] => Ok(Self::Close { id }),

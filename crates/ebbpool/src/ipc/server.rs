@@ -185,13 +185,20 @@ impl Server {
 
     fn answer(&self, session: &mut Session, request: Request) -> Result<Reply> {
         match request {
-            Request::Open { id, serial } => {
-                let lease = locked(&self.exports).open(id, serial)?;
+            Request::Open { id } => {
+                let lease = locked(&self.exports).open(id)?;
                 let (range, extent) = (lease.range(), lease.pages().and_then(|pages| pages.extent(lease.range())));
                 session.leases.entry(id).or_default().push(lease);
                 extent.map(|extent| Reply::Opened { range, extent }).inspect_err(|_| self.close(session, id))
             }
-            Request::IsReady { id, serial } => locked(&self.exports).is_ready(id, serial).map(Reply::Ready),
+            Request::IsReady { id, serial } => {
+                let mut exports = locked(&self.exports);
+                let is_ready = exports.is_ready(id, serial)?;
+                if is_ready {
+                    self.discard(exports.take_unopened(id, serial));
+                }
+                Ok(Reply::Ready(is_ready))
+            }
             Request::Handles { id, from } => {
                 next_handles(session.leases.get(&id).and_then(|leases| leases.first()).ok_or_else(stale)?, from)
             }
@@ -269,7 +276,7 @@ mod tests {
         let (address, mut status) = (Server::get_or_start().unwrap().address, -1);
         let is_answered = || {
             let socket = Socket::connect(address).unwrap();
-            let _ = socket.send(&Request::Open { id: 0, serial: 0 }.encode(), &[]);
+            let _ = socket.send(&Request::Open { id: 0 }.encode(), &[]);
             socket.receive().is_ok_and(|received| !received.bytes.is_empty())
         };
         assert!(is_answered());

@@ -384,8 +384,12 @@ impl Pool {
         ipc::export(owner, &pages, range, stream).inspect(|_| self.0.inner().note_export())
     }
 
-    pub(crate) fn import_range(&self, handle: IpcHandle) -> Result<(Import, Range)> {
-        self.0.inner().importer().import(handle)
+    pub(crate) fn import_range(
+        &self,
+        handle: IpcHandle,
+        check: impl FnOnce(Range) -> Result<()>,
+    ) -> Result<(Import, Range)> {
+        self.0.inner().importer().import(handle, check)
     }
 
     #[inline(always)]

@@ -193,6 +193,10 @@ fn what_cannot_be_exported_or_imported_says_why() {
 
     let handle = pool.export_ipc(&buffer, &stream).unwrap();
     assert_fails(pool.import_ipc::<u32>(handle, &stream), "not elements of size 4");
+    let only_reference = pool.export_ipc(&filled(&pool, 1001, 7, &stream), &stream).unwrap();
+    assert_fails(pool.import_ipc::<u32>(only_reference, &stream), "not elements of size 4");
+    ipc_collect();
+    assert_eq!(values(&pool.import_ipc(only_reference, &stream).unwrap(), &stream), [7]);
     let import = pool.import_ipc::<u8>(handle, &stream).unwrap();
     assert_fails(pool.export_ipc(&import, &stream), "copy it");
     assert_fails(import.try_into_buffer().unwrap().resize(1, &stream), "cannot grow");
@@ -308,6 +312,7 @@ fn running_out_of_descriptors_is_an_error_that_passes() {
     assert_fails(pool.export_ipc(&buffer, &stream), "ulimit -n");
     limit_files(None);
     let handle = pool.export_ipc(&buffer, &stream).unwrap();
+    drop(buffer);
     for (ours, theirs) in [(Some(0), None), (Some(1), None), (None, Some(0)), (None, Some(1)), (Some(2), Some(3))] {
         ipc_collect();
         limit_files(ours);
