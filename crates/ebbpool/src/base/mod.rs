@@ -3,6 +3,7 @@
 mod biased;
 mod bytes;
 pub(crate) mod clock;
+pub(crate) mod descriptor;
 mod error;
 mod fork;
 pub(crate) mod range;

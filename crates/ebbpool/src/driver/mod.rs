@@ -12,9 +12,8 @@ mod plain;
 pub(crate) mod sim;
 mod system;
 
-use std::os::fd::OwnedFd;
-
 use crate::base::Range;
+use crate::base::descriptor::Descriptor;
 
 pub(crate) use captures::{CaptureListener, Captures};
 pub use captures::{capture_begins, capture_ended, watch_gpus};
@@ -49,7 +48,7 @@ impl Handle {
 
 /// A handle on its way to another process: `len` bytes of `file`, from `offset` on.
 pub(crate) struct ExportedHandle {
-    pub file: OwnedFd,
+    pub file: Descriptor,
     pub offset: u64,
     pub len: u64,
 }

@@ -5,10 +5,10 @@ use std::io::{self, ErrorKind};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::descriptor::Descriptor;
 use super::handle::{Address, IpcHandle};
 use super::message::{Reply, Request, failed, unexpected};
 use super::socket::Socket;
+use crate::base::descriptor::Descriptor;
 use crate::base::{Error, Mutex, PerProcess, Range, Result, locked};
 use crate::driver::ExportedHandle;
 

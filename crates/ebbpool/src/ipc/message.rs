@@ -1,9 +1,9 @@
 //! What goes over the socket: 64-bit words, of which the first says what the others are.
 
 use std::io;
-use std::os::fd::OwnedFd;
 
 use super::socket::Received;
+use crate::base::descriptor::Descriptor;
 use crate::base::{Error, Range, Result};
 use crate::driver::ExportedHandle;
 
@@ -57,7 +57,7 @@ const INVALID_ARGUMENT: u64 = u64::MAX;
 const UNAVAILABLE: u64 = u64::MAX - 1;
 
 impl Reply {
-    pub fn encode(outcome: Result<Self>) -> (Vec<u8>, Vec<OwnedFd>) {
+    pub fn encode(outcome: Result<Self>) -> (Vec<u8>, Vec<Descriptor>) {
         let (mut files, mut text) = (Vec::new(), String::new());
         let words = match outcome {
             Ok(Self::Opened { range, extent }) => vec![1, range.at, range.end, extent.at, extent.end],

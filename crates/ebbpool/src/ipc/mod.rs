@@ -5,7 +5,6 @@
 //! The reference lasts from the export until every importer has closed the memory or ended.
 
 mod connection;
-mod descriptor;
 mod exports;
 mod handle;
 mod import;

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
-use super::descriptor::{Descriptor, poll};
 use super::exports::{EarlierWork, Exports, Lease, Owner, Pages, stale};
 use super::handle::{Address, IpcHandle};
 use super::message::{Reply, Request, failed};
 use super::socket::{MOST_FILES, Socket};
 use crate::base::clock::{start_thread, unless_exiting};
+use crate::base::descriptor::{Descriptor, poll};
 use crate::base::{Error, Mutex, PerProcess, Range, Result, locked};
 use crate::stream::Stream;
 

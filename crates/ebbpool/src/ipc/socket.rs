@@ -1,13 +1,13 @@
 //! Unix sockets that keep messages apart, carry file descriptors, and know who is at the other end.
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::RawFd;
 use std::ptr::null_mut;
 
-use libc::{SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, c_int};
+use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, c_int};
 
-use super::descriptor::{Descriptor, retry};
 use super::handle::Address;
+use crate::base::descriptor::{Descriptor, retry};
 
 /// The most descriptors in one message. Neither process ever has more of them open for one import.
 pub(super) const MOST_FILES: usize = 16;
@@ -33,7 +33,7 @@ pub(super) struct Received {
     /// Empty if the peer has closed its end.
     pub bytes: Vec<u8>,
     /// Fewer than were sent, if this process has run out of descriptors.
-    pub files: Vec<OwnedFd>,
+    pub files: Vec<Descriptor>,
 }
 
 /// One that listens never blocks, and nor do those that it accepts.
@@ -91,12 +91,12 @@ impl Socket {
     }
 
     /// Sends one message, whole or not at all, with up to `MOST_FILES` descriptors.
-    pub fn send(&self, bytes: &[u8], files: &[OwnedFd]) -> io::Result<()> {
+    pub fn send(&self, bytes: &[u8], files: &[Descriptor]) -> io::Result<()> {
         let mut part = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
         let (mut message, mut rights) = blank(&mut part);
         if !files.is_empty() {
-            rights.files[..files.len()].iter_mut().zip(files).for_each(|(to, file)| *to = file.as_raw_fd());
-            let len = size_of::<libc::cmsghdr>() + size_of_val(files);
+            rights.files[..files.len()].iter_mut().zip(files).for_each(|(to, file)| *to = file.raw());
+            let len = size_of::<libc::cmsghdr>() + files.len() * size_of::<RawFd>();
             (rights.header.cmsg_len, rights.header.cmsg_level, rights.header.cmsg_type) =
                 (len as _, SOL_SOCKET, libc::SCM_RIGHTS);
             (message.msg_control, message.msg_controllen) = ((&raw mut rights).cast(), len.next_multiple_of(8) as _);
@@ -110,13 +110,20 @@ impl Socket {
         let mut part = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         let (mut message, mut rights) = blank(&mut part);
         (message.msg_control, message.msg_controllen) = ((&raw mut rights).cast(), size_of::<Rights>() as _);
-        // SAFETY: the message points at locals, with their lengths.
-        bytes.truncate(retry(|| unsafe { libc::recvmsg(self.0.raw(), &mut message, libc::MSG_CMSG_CLOEXEC) })?);
-        let has_files = (rights.header.cmsg_level, rights.header.cmsg_type) == (SOL_SOCKET, libc::SCM_RIGHTS);
-        let len = if has_files { rights.header.cmsg_len - size_of::<libc::cmsghdr>() } else { 0 };
-        // SAFETY: the kernel has just made these descriptors for us.
-        let files = rights.files[..len / size_of::<RawFd>()].iter().map(|&raw| unsafe { OwnedFd::from_raw_fd(raw) });
-        Ok(Received { bytes, files: files.collect() })
+        let (socket, mut received) = (self.0.raw(), 0);
+        // SAFETY: it writes nothing. It does the waiting, and leaves the message and its descriptors where they are.
+        retry(|| unsafe { libc::recv(socket, null_mut(), 0, libc::MSG_PEEK) })?;
+        let take = || {
+            // SAFETY: the message points at locals, with their lengths.
+            received = retry(|| unsafe { libc::recvmsg(socket, &mut message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT) })?;
+            let has_files = (rights.header.cmsg_level, rights.header.cmsg_type) == (SOL_SOCKET, libc::SCM_RIGHTS);
+            let len = if has_files { rights.header.cmsg_len - size_of::<libc::cmsghdr>() } else { 0 };
+            Ok(rights.files.into_iter().take(len / size_of::<RawFd>()))
+        };
+        // SAFETY: the kernel makes these descriptors for us, and the call does not wait.
+        let files = unsafe { Descriptor::open_all(take) }?;
+        bytes.truncate(received);
+        Ok(Received { bytes, files })
     }
 
     /// Tells the peer that no more messages will come. Its own still arrive.
@@ -132,4 +139,32 @@ fn blank(part: &mut libc::iovec) -> (libc::msghdr, Rights) {
     let (mut message, rights): (libc::msghdr, Rights) = unsafe { std::mem::zeroed() };
     (message.msg_iov, message.msg_iovlen) = (part, 1);
     (message, rights)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::driver::Device;
+
+    #[test]
+    fn a_child_has_no_handle_that_was_on_its_way_at_the_fork() {
+        Descriptor::close_in_children().unwrap();
+        let (address, device, mut status) = (Address::for_this_process(), Device::host().unwrap(), -1);
+        let (listener, receiver) = (Socket::listen(address).unwrap(), Socket::connect(address).unwrap());
+        let sent = [device.driver().export(&device.driver().create(2 << 20, true).unwrap()).unwrap().file];
+        listener.accept().unwrap().send(b"handle", &sent).unwrap();
+        let Received { bytes, files } = receiver.receive().unwrap();
+        // SAFETY: asking for a descriptor's flags changes nothing.
+        let open =
+            || sent.iter().chain(&files).filter(|file| unsafe { libc::fcntl(file.raw(), libc::F_GETFD) } >= 0).count();
+        // SAFETY: the child only counts, and exits.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::_exit(open() as _);
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!((&bytes[..], open(), status), (&b"handle"[..], 2, 0));
+    }
 }

@@ -1,10 +1,10 @@
 //! The CUDA backend's calls for virtual memory, streams and events.
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::Arc;
 
 use super::Cuda;
 use super::api::{self, Access, Properties};
+use crate::base::descriptor::Descriptor;
 use crate::base::{Error, Range, Result};
 use crate::driver::{Await, CaptureId, Driver, Event, ExportedHandle, Handle, Memory, Peer, RawStream, StreamId, Work};
 
@@ -116,13 +116,15 @@ impl Driver for Cuda {
                 cuMemExportToShareableHandle(&mut raw, handle.id, api::HANDLE_IS_FILE_DESCRIPTOR, 0)
             )?;
             libc::fcntl(raw, libc::F_SETFD, libc::FD_CLOEXEC);
-            OwnedFd::from_raw_fd(raw)
+            // The driver's call may block, and so cannot be made under the lock that a fork takes.
+            Descriptor::open(|| raw)
         };
+        let file = file.map_err(|_| Error::system("cuMemExportToShareableHandle", libc::EBADF))?;
         Ok(ExportedHandle { file, offset: 0, len: handle.len })
     }
 
     fn import(&self, ExportedHandle { file, len, .. }: ExportedHandle) -> Result<Handle> {
-        let (_relaxed, raw, mut id) = (self.relax(), file.as_raw_fd() as usize, 0);
+        let (_relaxed, raw, mut id) = (self.relax(), file.raw() as usize, 0);
         // SAFETY: the pointer is to a local. The driver takes the descriptor by value, and does not keep it.
         unsafe {
             call_in_context!(self, cuMemImportFromShareableHandle(&mut id, raw, api::HANDLE_IS_FILE_DESCRIPTOR))

@@ -15,6 +15,7 @@ use imports::Imports;
 
 use super::system::{self, check};
 use super::{Await, Driver, Event, ExportedHandle, Handle, Memory, Peer, RawStream, StreamId, Work};
+use crate::base::descriptor::Descriptor;
 use crate::base::{Error, Mutex, Range, Result, locked, thread_number};
 
 pub(crate) const PAGE: u64 = 2 << 20;
@@ -135,7 +136,9 @@ impl Driver for Host {
     }
 
     fn export(&self, handle: &Handle) -> Result<ExportedHandle> {
-        let file = self.file.try_clone().map_err(|_| system::last_error("fcntl"))?;
+        // SAFETY: it gives a new descriptor.
+        let file = unsafe { Descriptor::open(|| libc::fcntl(self.file.as_raw_fd(), libc::F_DUPFD_CLOEXEC, 0)) }
+            .map_err(|error| Error::system("fcntl", error.raw_os_error().unwrap_or(0)))?;
         Ok(ExportedHandle { file, offset: handle.id, len: handle.len })
     }
 

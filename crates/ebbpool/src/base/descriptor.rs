@@ -1,7 +1,7 @@
 //! File descriptors that a forked child closes.
 //!
-//! Each side learns of the other's end when their socket closes, which a copy in a child would put off for as long as that
-//! lives. So every descriptor is listed. The list changes only with the descriptor, under a lock that is held across a fork.
+//! A copy in a child would keep a socket open, or another process's memory allocated, for as long as the child lives. So
+//! every descriptor is listed. The list changes only with the descriptor, under a lock that is held across a fork.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -12,7 +12,7 @@ use crate::base::{PerProcess, Process, Result, lock_across_forks};
 
 static OPEN: PerProcess<BTreeSet<RawFd>> = PerProcess::new();
 
-pub(super) struct Descriptor {
+pub(crate) struct Descriptor {
     raw: RawFd,
     process: Process,
 }
@@ -30,10 +30,18 @@ impl Descriptor {
     /// # Safety
     /// `open` must return a new descriptor, or else set `errno` and return -1. It must not block.
     pub unsafe fn open(open: impl FnOnce() -> RawFd) -> io::Result<Self> {
-        let mut all = OPEN.lock();
-        let raw = Some(open()).filter(|&raw| raw >= 0).ok_or_else(io::Error::last_os_error)?;
-        all.insert(raw);
-        Ok(Self { raw, process: Process::current() })
+        let open = || Some([open()]).filter(|&[raw]| raw >= 0).ok_or_else(io::Error::last_os_error);
+        // SAFETY: the caller's contract.
+        unsafe { Self::open_all(open) }.map(|mut all| all.remove(0))
+    }
+
+    /// # Safety
+    /// `open` must return new descriptors. It must not block.
+    pub unsafe fn open_all<T: IntoIterator<Item = RawFd>>(
+        open: impl FnOnce() -> io::Result<T>,
+    ) -> io::Result<Vec<Self>> {
+        let (process, mut all) = (Process::current(), OPEN.lock());
+        Ok(open()?.into_iter().inspect(|&raw| _ = all.insert(raw)).map(|raw| Self { raw, process }).collect())
     }
 
     pub fn raw(&self) -> RawFd {
@@ -53,7 +61,7 @@ impl Drop for Descriptor {
 }
 
 /// Makes a system call again for as long as a signal interrupts it.
-pub(super) fn retry(mut call: impl FnMut() -> isize) -> io::Result<usize> {
+pub(crate) fn retry(mut call: impl FnMut() -> isize) -> io::Result<usize> {
     loop {
         match usize::try_from(call()).map_err(|_| io::Error::last_os_error()) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -63,7 +71,7 @@ pub(super) fn retry(mut call: impl FnMut() -> isize) -> io::Result<usize> {
 }
 
 /// Waits until one of `all` can be read or has been closed by its peer, and says for each whether it has.
-pub(super) fn poll<'a>(all: impl IntoIterator<Item = &'a Descriptor>, timeout: Option<Duration>) -> Vec<bool> {
+pub(crate) fn poll<'a>(all: impl IntoIterator<Item = &'a Descriptor>, timeout: Option<Duration>) -> Vec<bool> {
     let entry = |one: &Descriptor| libc::pollfd { fd: one.raw, events: libc::POLLIN, revents: 0 };
     let (mut entries, timeout) = (Vec::from_iter(all.into_iter().map(entry)), timeout.map(|it| it.as_millis() as _));
     // SAFETY: the pointer is to that many entries.
