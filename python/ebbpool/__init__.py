@@ -21,6 +21,7 @@ from ._default import (
 from ._errors import Error, OutOfMemoryError, UseAfterFreeError
 from ._hooks import Hook
 from ._install import install
+from ._ipc import cancel_pickle
 from ._native import Array, Stream
 from ._page import Report
 from ._paths import include_dir, library_path
@@ -41,6 +42,7 @@ __all__ = [
     "Stream",
     "Trimmed",
     "UseAfterFreeError",
+    "cancel_pickle",
     "compact",
     "default_pool",
     "empty",

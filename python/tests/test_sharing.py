@@ -131,6 +131,18 @@ def test_a_pickle_keeps_the_memory_for_one_load_and_is_stale_after_the_last_refe
         pickle.loads(message)
 
 
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_a_cancelled_pickle_keeps_no_memory(pool, protocol):
+    other = pickle.dumps(pool.zeros(MIB, "uint8"), protocol)
+    message = pickle.dumps([pool.zeros(MIB, "uint8"), bytes(64), "€", pool.zeros(4)], protocol)
+    assert [ebbpool.cancel_pickle(message) for _ in range(2)] == [2, 0]
+    assert pool.stats().live_bytes == MIB
+    with pytest.raises(ValueError, match="stale"):
+        pickle.loads(message)
+    with pickle.loads(other):
+        assert ebbpool.cancel_pickle(other) == 0
+
+
 def test_a_pickle_of_a_process_that_has_ended_is_stale(python):
     message = python("import ebbpool, pickle; print(pickle.dumps(ebbpool.zeros(3)).hex())")
     with pytest.raises(ValueError, match=r"stale.*has ended"):

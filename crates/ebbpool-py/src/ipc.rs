@@ -60,6 +60,16 @@ pub fn import_ipc<'py>(py: Python<'py>, pool: &Pool, pickled: Pickled<'py>) -> P
     Array { reference, layout, pool_info: pool.pool_info, readonly }.publish(py)
 }
 
+/// Gives up the export that `bytes` name, and says whether they named one of this process that nobody had imported.
+#[pyfunction]
+pub fn ipc_cancel(py: Python<'_>, bytes: [u8; 64]) -> PyResult<bool> {
+    // SAFETY: any bytes may be passed.
+    fetch(py, |out| match unsafe { ebbpool_ipc_cancel(Some(&ebbpool_ipc_handle { bytes }), Some(out)) } {
+        EBBPOOL_INVALID_ARGUMENT => EBBPOOL_OK,
+        status => status,
+    })
+}
+
 /// Frees what other processes are done with.
 #[pyfunction]
 pub fn ipc_collect(py: Python<'_>) -> PyResult<()> {

@@ -66,7 +66,7 @@ mod _native {
         driver::{capture_begins, capture_ended, expect_peer_copies, interpose},
         finish_logs,
         gc_thread::close_helpers,
-        ipc::{import_ipc, ipc_collect},
+        ipc::{import_ipc, ipc_cancel, ipc_collect},
         package::connect,
         pool::{Pool, default_address},
         register_gc::{default_devices, register_gc},
