@@ -30,6 +30,7 @@ cases!(on [host, cuda]:
     a_trainer_that_sends_every_step_holds_steady,
 );
 cases!(on [host]: running_out_of_descriptors_is_an_error_that_passes, a_forked_child_imports_and_exports_for_itself);
+cases!(on [host]: an_importer_that_is_slow_to_end_holds_up_no_other_memory);
 cases!(on [standin, cuda]: an_import_waits_for_the_exporters_work_and_a_close_for_the_importers);
 cases!(on [standin]: an_import_gives_everything_back_to_the_driver);
 
@@ -98,6 +99,18 @@ fn memory_comes_back_unasked_when_its_importer_is_killed_though_a_fork_of_that_l
     assert_eq!((live_after_collecting(&pool), peer.ask("values")), (8 * MIB, "[7]".into()));
     peer.kill();
     wait_until(|| pool.stats().live_bytes == 0);
+}
+
+fn an_importer_that_is_slow_to_end_holds_up_no_other_memory() {
+    let ((pool, stream), mut slow, mut other) = (start(|pool| pool), Peer::start(), Peer::start());
+    for (peer, size) in [(&mut slow, MIB), (&mut other, 8 * MIB)] {
+        peer.import(pool.export_ipc(&filled(&pool, size, 7, &stream), &stream).unwrap());
+    }
+    // It loses its socket, and lives on.
+    assert_eq!([slow.ask("exec"), other.ask("close")], ["ok", "1"]);
+    assert!(live_after_collecting(&pool) <= MIB);
+    slow.kill();
+    assert_eq!(live_after_collecting(&pool), 0);
 }
 
 fn a_request_that_would_fail_takes_what_an_importer_has_just_closed() {
@@ -180,6 +193,10 @@ fn what_cannot_be_exported_or_imported_says_why() {
 
     let handle = pool.export_ipc(&buffer, &stream).unwrap();
     assert_fails(pool.import_ipc::<u32>(handle, &stream), "not elements of size 4");
+    let only_reference = pool.export_ipc(&filled(&pool, 1001, 7, &stream), &stream).unwrap();
+    assert_fails(pool.import_ipc::<u32>(only_reference, &stream), "not elements of size 4");
+    ipc_collect();
+    assert_eq!(values(&pool.import_ipc(only_reference, &stream).unwrap(), &stream), [7]);
     let import = pool.import_ipc::<u8>(handle, &stream).unwrap();
     assert_fails(pool.export_ipc(&import, &stream), "copy it");
     assert_fails(import.try_into_buffer().unwrap().resize(1, &stream), "cannot grow");
@@ -295,6 +312,7 @@ fn running_out_of_descriptors_is_an_error_that_passes() {
     assert_fails(pool.export_ipc(&buffer, &stream), "ulimit -n");
     limit_files(None);
     let handle = pool.export_ipc(&buffer, &stream).unwrap();
+    drop(buffer);
     for (ours, theirs) in [(Some(0), None), (Some(1), None), (None, Some(0)), (None, Some(1)), (Some(2), Some(3))] {
         ipc_collect();
         limit_files(ours);
