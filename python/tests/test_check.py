@@ -30,7 +30,8 @@ def _backend():
 
 __version__, version = "2.11.0", Names(cuda="13.0", git_version="0")
 cuda = Names(get_allocator_backend=_backend, is_initialized=bool, change_current_allocator=id)
-cuda.memory = cuda
+cuda.memory, cuda.ipc_collect = cuda, id
+storage, UntypedStorage = Names(), Names(_share_cuda_=id)
 """
 HOOK = """
 #include <crt/host_defines.h>
