@@ -5,11 +5,4 @@
 #[path = "../../crates/ebbpool-trace/tests/common/invariants.rs"]
 mod invariants;
 
-use ebbpool_trace::Error;
-
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Err(Error::SeveralDevices { found }) = invariants::read_checked(bytes, None) {
-        let chosen = invariants::read_checked(bytes, found.last().copied());
-        assert!(!matches!(chosen, Err(Error::SeveralDevices { .. } | Error::NoSuchDevice { .. })));
-    }
-});
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| invariants::check_every_choice(bytes));

@@ -1,4 +1,4 @@
-//! Any pickle is refused, or gives a sound trace.
+//! Any pickle is refused, or gives a sound trace, which has a report.
 //!
 //! Few mutations leave a pickle whole. So input that does not start as one picks the values of a well-formed snapshot
 //! instead, from so few addresses that its events overlap and contradict each other.
@@ -11,7 +11,8 @@ mod invariants;
 #[path = "../../crates/ebbpool-trace/tests/common/python.rs"]
 mod python;
 
-use ebbpool_trace::Error;
+use ebbpool_report::Report;
+use ebbpool_trace::DeviceChoice;
 use python::{block, event, frame, int, list, pickle, segment, snapshot, with};
 
 const ACTIONS: [&str; 6] = ["alloc", "free_requested", "free_completed", "segment_map", "segment_unmap", "oom"];
@@ -30,7 +31,8 @@ fn well_formed(bytes: &[u8]) -> Vec<u8> {
             }
             None => {
                 let blocks = [other, other / 3].map(|state| block(size / 2, STATES[state as usize % 3]));
-                segments.push(segment(address, size, blocks));
+                let pool = list([int(0), int(other % 3)]);
+                segments.push(with(segment(address, size, blocks), "segment_pool_id", pool));
             }
         }
     }
@@ -38,10 +40,10 @@ fn well_formed(bytes: &[u8]) -> Vec<u8> {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if !bytes.starts_with(&[0x80]) {
-        invariants::read_checked(&well_formed(bytes), None).unwrap();
-    } else if let Err(Error::SeveralDevices { found }) = invariants::read_checked(bytes, None) {
-        let chosen = invariants::read_checked(bytes, found.last().copied());
-        assert!(!matches!(chosen, Err(Error::SeveralDevices { .. } | Error::NoSuchDevice { .. })));
+    if bytes.starts_with(&[0x80]) {
+        invariants::check_every_choice(bytes);
+    } else {
+        let trace = invariants::read_checked(&well_formed(bytes), DeviceChoice::Only).unwrap();
+        Report::of_trace("", trace).unwrap().page().unwrap();
     }
 });

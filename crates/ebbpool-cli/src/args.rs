@@ -12,8 +12,8 @@ use crate::limit::Limit;
 use crate::measure::DEFAULT_PASSES;
 use crate::settings::Then;
 
-const LOG_HELP: &str = "An RMM or ebbpool log, a PyTorch memory snapshot or a table of buffer lifetimes: plain, gzip or xz, \
-                        or - for standard input";
+const LOG_HELP: &str = "An RMM or ebbpool log, a PyTorch memory snapshot, viewer's page or profiler trace, or a table of \
+                        buffer lifetimes: plain, gzip or xz, or - for standard input";
 
 /// A stream-ordered GPU memory pool that gives memory back
 #[derive(Parser)]
@@ -112,7 +112,11 @@ pub struct ReportArgs {
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
 
-    /// The device to read from a log of several
+    /// Compare the peak with that of another log, by call site
+    #[arg(long, value_name = "OTHER_LOG")]
+    pub against: Option<PathBuf>,
+
+    /// The device to read from a log of several [default: the one that failed, or else the fullest]
     #[arg(long, value_name = "N")]
     pub log_device: Option<u32>,
 

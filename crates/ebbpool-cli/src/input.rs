@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use ebbpool_trace::{Error, Figures, ReadOptions, Trace};
+use ebbpool_trace::{DeviceChoice, Error, Figures, ReadOptions, Trace};
 
 use crate::failure::{Failure, Result};
 use crate::output::{count, remark};
@@ -17,7 +17,7 @@ pub fn name(path: &Path) -> String {
 
 pub fn read(path: &Path, device: Option<u32>) -> Result<Trace> {
     let mut options = ReadOptions::default();
-    options.device = device;
+    options.device = device.map_or(DeviceChoice::Only, DeviceChoice::Number);
     read_with(path, &options)
 }
 

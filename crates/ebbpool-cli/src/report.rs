@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use ebbpool_report::Report;
-use ebbpool_trace::ReadOptions;
+use ebbpool_trace::{DeviceChoice, ReadOptions};
 
 use crate::args::ReportArgs;
 use crate::failure::{Failure, Result};
@@ -14,13 +14,24 @@ use crate::progress::Progress;
 use crate::{input, output};
 
 pub fn run(args: &ReportArgs) -> Result<()> {
-    args.output.as_deref().map(|page| check_destination(page, &args.log)).transpose()?;
+    for log in [Some(&args.log), args.against.as_ref()].into_iter().flatten() {
+        args.output.as_deref().map(|page| check_destination(page, log)).transpose()?;
+    }
+    if input::is_stdin(&args.log) && args.against.as_deref().is_some_and(input::is_stdin) {
+        return Err(Failure::Input("only one of the two logs can come from standard input".into()));
+    }
     let mut options = ReadOptions::default();
-    (options.device, options.details) = (args.log_device, true);
+    (options.device, options.details) =
+        (args.log_device.map_or(DeviceChoice::FailedOrFullest, DeviceChoice::Number), true);
     let trace = input::read_with(&args.log, &options)?;
+    let other =
+        args.against.as_deref().map(|path| input::read_with(path, &options).map(|other| (path, other))).transpose()?;
 
     let progress = Progress::endless("replaying");
-    let report = Report::of_trace(&input::name(&args.log), trace)?;
+    let mut report = Report::of_trace(&input::name(&args.log), trace)?;
+    if let Some((path, other)) = other {
+        report.compare(&input::name(path), &other);
+    }
     let page = args.output.as_deref().map(|path| report.page().map(|page| (path, page))).transpose()?;
     drop(progress);
 

@@ -192,7 +192,10 @@ fn a_log_that_did_not_end_normally_gets_no_cheerful_verdict() {
             assert_has(&replay.json(0), json!({"incomplete": true, "allocations": rows.matches(",allocate,").count()}));
             assert!(replay.stderr.contains("warning: "));
         }
-        assert_has(&piped("report - --json", format!("{HEADER}{rows}")).json(0), json!({"incomplete": false}));
+        assert_has(
+            &piped("report - --json", format!("{HEADER}{rows}")).json(0),
+            json!({"incomplete": false, "log_complete": true}),
+        );
     }
 }
 
@@ -230,11 +233,15 @@ fn a_log_with_no_rows_replays_nothing() {
 }
 
 #[test]
-fn a_log_of_several_devices_needs_one_chosen() {
+fn of_several_devices_a_replay_needs_one_chosen_and_a_report_takes_the_fullest() {
     let log = "Event Type,Device ID,Address,Stream,Size (bytes)\nAlloc,0,0x100,0,10\nAlloc,1,0x100,0,20\n";
     piped("replay - --backend sim", log).refused(2, "(0, 1); choose one with --log-device");
     let report = piped("replay - --backend sim --log-device 1 --json", log).json(0);
     assert_eq!(number(&report, "peak_live_bytes"), 20);
+    let others = json!([{"device": 0, "peak_live_bytes": 10, "recorded_failures": 0}]);
+    assert_has(&piped("report - --json", log).json(0), json!({"device": 1, "other_devices": others}));
+    assert!(piped("report -", log).stdout.contains("Device 0 had 10 B live at its peak, and no failure."));
+    assert_has(&piped("report - --json --log-device 0", log).json(0), json!({"device": 0, "peak_live_bytes": 10}));
 }
 
 #[test]
@@ -368,13 +375,31 @@ fn a_report_gives_the_inputs_figures_and_a_limit_that_replay_confirms() {
     for log in ["rmm-26.10.csv", "torch-2.11.pickle.xz", "cupy-analytics.csv.xz"] {
         let report = run(&format!("report {log} --json")).json(0);
         let limit = number(&report, "smallest_limit_bytes");
-        let replay = run(&format!("replay {log} --json --limit {limit}")).json(0);
+        let replay = run(&format!("replay {log} --json --limit {limit} --verify")).json(0);
         for key in ["allocations", "frees", "recorded_failures", "unmatched_frees", "peak_live_bytes", "end_live_bytes"]
         {
             assert_eq!(number(&report, key), number(&replay, key), "{key} of {log}");
         }
-        assert_eq!(run(&format!("replay {log} --limit {}", limit - PAGE)).status, 1, "{log}");
+        let sites = report["top_sites"].as_array().unwrap().iter().map(|site| number(site, "bytes"));
+        assert_eq!(sites.sum::<u64>(), number(&report, "peak_live_bytes"), "{log}");
     }
+}
+
+#[test]
+fn a_report_compares_its_log_with_another_which_the_page_never_replaces() {
+    let log = format!("{HEADER}1,,allocate,0x100,4096,0\n");
+    let report = piped("report - --against ebbpool-version-1.csv --json", &log).json(0);
+    assert_has(&report["against"], json!({"input": "ebbpool-version-1.csv", "peak_live_bytes": 820_000}));
+    assert_eq!(
+        report["against"]["sites"][0],
+        json!({"site": "4.00 KiB each", "bytes": 4096, "other_bytes": 0, "new": true})
+    );
+    piped("report - --against -", &log).refused(2, "only one of the two");
+    piped("report - --against absent.csv", &log).refused(2, "absent.csv");
+    let other = format!("{}/other.csv", env!("CARGO_TARGET_TMPDIR"));
+    fs::write(&other, &log).unwrap();
+    let refused = command("report rmm-26.10.csv --against").args([&other, "-o", &other]).output().unwrap();
+    assert_eq!((refused.status.code(), fs::read_to_string(other).unwrap()), (Some(2), log));
 }
 
 #[test]
@@ -387,7 +412,8 @@ fn a_page_has_the_verdict_of_the_terminal_and_never_replaces_the_log() {
     fs::write(format!("{folder}/own.csv"), &log).unwrap();
     let words = String::from_utf8(report("own.html").stdout).unwrap();
     let page = fs::read_to_string(format!("{folder}/own.html")).unwrap();
-    assert!(words.starts_with("4.00 KiB was live") && words.lines().all(|line| page.contains(line)), "{words}");
+    let mut cells = words.lines().flat_map(|line| line.split("  ")).map(|cell| cell.trim_matches([' ', '-', ':']));
+    assert!(words.starts_with("4.00 KiB was live") && cells.all(|cell| page.contains(cell)), "{words}");
     for (page, cause) in [("./own.csv", "it is the log"), (".", "is a directory"), ("absent/a.html", "no directory")] {
         let refused = report(page);
         assert!(refused.status.code() == Some(2) && String::from_utf8_lossy(&refused.stderr).contains(cause), "{page}");

@@ -45,3 +45,64 @@ def snapshot(names, traced=True):
     segment = {"device": 0, "address": BASE, "total_size": 64 * MIB, "stream": 0, "blocks": blocks}
     content = {"segments": [segment], "device_traces": [trace if traced else []]}
     return pickle.dumps(content, protocol=4)
+
+
+def taking_turns():
+    """Four streams each reach 64 MiB, one after the other, and keep 1 MiB."""
+    lines = ["Action,Pointer,Size,Stream"]
+    for stream in range(4):
+        kept, passing = hex(BASE + stream * MIB), hex(BASE + 8 * MIB)
+        rows = [("allocate", kept, 1), ("allocate", passing, 63), ("free", passing, 63)]
+        lines += [f"{verb},{at},{size * MIB},0x{stream + 1}0" for verb, at, size in rows]
+    return "\n".join([*lines, ""]).encode()
+
+
+def deep_stack(function, line, caller="main"):
+    """As PyTorch records one: the user's two frames are the 28th and the 35th of 42."""
+    native = [{"filename": "??", "line": 0, "name": f"c10::call{n}()"} for n in range(34)]
+    layer = {"filename": "/env/site-packages/torch/nn/modules/module.py", "name": "_call_impl"}
+    own = {"filename": "/work/model.py", "line": line, "name": function}
+    outer = {"filename": "/work/train.py", "line": 9, "name": caller}
+    layers = [layer | {"line": n + 1} for n in range(6)]
+    return [*native[:27], own, *layers, outer, *native[27:]]
+
+
+def split_segment():
+    """A block of 512 bytes stays in the middle of a segment of 1 GiB, and two requests fail.
+
+    Another segment is full of 24 blocks of 4 MiB from one line, with two callers, and one of
+    32 MiB from before the recording.
+    """
+    half, other = 512 * MIB, BASE + 2048 * MIB
+
+    def event(action, address, size, frames=()):
+        return {"action": action, "addr": address, "size": size, "stream": 0, "frames": [*frames]}
+
+    def failure(size, frames):
+        return event("oom", 0, size, frames) | {"device_free": 10 * MIB}
+
+    def block(address, size, frames=None):
+        state = "inactive" if frames is None else ALLOCATED
+        return {"address": address, "size": size, "state": state, "frames": frames or []}
+
+    weights = [
+        block(other + 4 * n * MIB, 4 * MIB, deep_stack("load", 3, "resume" if n % 4 else "main"))
+        for n in range(24)
+    ]
+    tiny = block(BASE + half, 512, deep_stack("log_loss", 77))
+    trace = [
+        *(event("alloc", one["address"], one["size"], one["frames"]) for one in weights),
+        event("segment_alloc", BASE, 2 * half),
+        event("alloc", BASE, half, deep_stack("forward", 42)),
+        event("alloc", tiny["address"], 512, tiny["frames"]),
+        failure(4096 * MIB, deep_stack("probe", 12)),
+        event("free_completed", BASE, half),
+        failure(768 * MIB, deep_stack("attention", 57)),
+    ]
+    split = [block(BASE, half), tiny, block(BASE + half + 512, half - 512)]
+    full = [*weights, block(other + 96 * MIB, 32 * MIB, [])]
+    segments = [
+        {"address": BASE, "total_size": 2 * half, "blocks": split},
+        {"address": other, "total_size": 128 * MIB, "blocks": full},
+    ]
+    return pickle.dumps({"segments": segments, "device_traces": [trace]}, protocol=4)

@@ -3,12 +3,12 @@
 import html
 
 import pytest
-from logs import BASE, MIB, rmm_log, snapshot, staircase
+from logs import BASE, MIB, rmm_log, snapshot, split_segment, staircase, taking_turns
 from playwright.sync_api import expect
 
 WHOLE = "Operations 0 to 70"
 # The margins of the timeline's plot, in pixels.
-LEFT, RIGHT = 56, 6
+LEFT, RIGHT = 68, 6
 
 
 def point(page, at, positions=71):
@@ -137,14 +137,18 @@ def test_choosing_a_moment_changes_the_maps(stairs):
     assert len(pictures) == 5
 
 
-def test_a_long_log_snaps_to_a_moment_that_both_maps_have(open_report):
+def test_in_a_long_log_a_click_chooses_its_operation_and_the_maps_show_the_nearest(open_report):
     page = open_report("gpt2-train.csv.xz")
-    page.mouse.click(*point(page, 50_000, positions=136_670))
-    expect(page.locator("#moment")).to_contain_text("the nearest kept to")
-    for _ in range(4):
-        recorded, replayed = (facts(shown)["Live"] for shown in page.locator(".map").all())
-        assert recorded == replayed
-        page.locator("#slider").press("ArrowRight")
+    page.locator("#slider").fill("50003")
+    expect(page.locator("#map-scale")).to_contain_text("the nearest that the page keeps")
+    recorded, replayed = (facts(shown)["Live"] for shown in page.locator(".map").all())
+    assert recorded == replayed
+    for _ in range(12):
+        page.locator("#timeline").press("+")
+    first, last = shown_range(page)
+    for offset in (7, 8):
+        page.mouse.click(*point(page, offset, positions=last - first + 1))
+        expect(page.locator("#moment")).to_contain_text(f"After operation {first + offset:,} ")
 
 
 def test_many_failures_are_chosen_from_a_list(open_report):
@@ -178,7 +182,7 @@ def test_hovering_over_a_map_describes_the_range(open_report):
     expect(page.locator("#map-scale")).to_contain_text("Each row is 4 MiB")
     canvas.scroll_into_view_if_needed()
     settle(page)
-    canvas.hover(position={"x": 100, "y": 20})
+    canvas.hover(position={"x": 100, "y": 26})
     expect(tooltip.locator("h3")).to_have_text("Live")
     shown = facts(tooltip)
     assert (shown["Address"], shown["Size"]) == (hex(BASE + 4 * MIB), "4.00 MiB")
@@ -197,7 +201,7 @@ def test_a_row_opens_to_its_call_stack_and_tabs_regroup(open_report):
     expect(peak.locator(".stack li")).to_contain_text(["second", "outermost"])
     row.click()
     expect(peak.locator(".stack")).to_have_count(0)
-    peak.get_by_role("button", name="Stream").click()
+    peak.get_by_role("button", name="Size").click()
     expect(peak.locator("td:not(:first-child)")).to_have_text(["8.00 MiB", "2", "100.0%"])
 
 
@@ -221,6 +225,128 @@ def test_canvases_have_a_pixel_for_each_of_the_screens(open_report):
     assert page.locator("canvas").evaluate_all(ratios) == [2, 2, 2]
 
 
+@pytest.fixture
+def split(open_report):
+    return open_report("split.pickle", split_segment())
+
+
+def focused(page):
+    return page.locator(":focus")
+
+
+def coloured(canvas, colour):
+    """How many of a canvas's pixels have a colour of the style sheet."""
+    count = """(canvas, name) => {
+        const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+        copy.drawImage(canvas, 0, 0);
+        const pixels = copy.getImageData(0, 0, canvas.width, canvas.height);
+        const style = getComputedStyle(canvas).getPropertyValue(name);
+        const wanted = parseInt(`${style.trim().slice(1)}ff`, 16);
+        const view = new DataView(pixels.data.buffer);
+        let found = 0;
+        for (let i = 0; i < view.byteLength; i += 4) found += view.getUint32(i) === wanted;
+        return found;
+    }"""
+    settle(canvas.page)
+    return canvas.evaluate(count, f"--{colour}")
+
+
+def test_it_opens_on_the_last_failure_with_the_users_frames_first(split):
+    box = split.locator("#failure")
+    expect(box.locator("h3")).to_have_text("Failure 2 of 2, in attention (model.py:57)")
+    own = ["attention (/work/model.py:57)", "main (/work/train.py:9)"]
+    expect(box.locator("li:visible")).to_have_text(own)
+    box.locator("summary").press("Enter")
+    expect(box.locator("li:visible")).to_have_count(2 + 42)
+    split.get_by_role("button", name="Failure 1").click()
+    expect(box.locator("li:visible").first).to_have_text("probe (/work/model.py:12)")
+
+
+def test_the_largest_blocks_follow_the_moment_and_open_to_their_stacks(split):
+    largest = split.locator("#largest")
+    expect(largest.locator(".name").first).to_have_text("(no call stack)")
+    largest.locator(".name").first.press("Enter")
+    expect(largest.locator(".reason")).to_contain_text("before the recording")
+    split.locator("#slider").press("ArrowLeft")
+    expect(largest.locator(".lead")).to_have_text("640.00 MiB was live, in 27 blocks.")
+    expect(largest.locator("tbody").first.locator("td")).to_have_text(
+        ["forward (model.py:42)", "512.00 MiB", "26", "0"]
+    )
+    largest.locator(".name").first.press("Enter")
+    expect(largest.locator("li:visible").first).to_have_text("forward (/work/model.py:42)")
+
+
+def test_a_row_that_sums_several_stacks_says_so_and_shows_each(split):
+    peak = split.locator("#peak")
+    peak.get_by_role("button", name="load (model.py:3) 2 stacks").click()
+    expect(peak.locator(".reason")).to_have_text("This row sums 2 stacks.")
+    expect(peak.locator("h4")).to_have_text(["72.00 MiB in 18 blocks", "24.00 MiB in 6 blocks"])
+    expect(peak.locator("li:visible")).to_contain_text(["load", "resume", "load", "main"])
+
+
+def test_a_tiny_block_is_visible_and_marked_where_it_splits_free_memory(split, open_report):
+    canvas = split.locator(".map canvas").first
+    expect(split.locator("#splits td")).to_have_text(
+        ["log_loss (model.py:77)", "512 B", "1024.00 MiB", "0"]
+    )
+    assert coloured(canvas, "failure") > 24
+    # Rows are 64 MiB, so the block starts the ninth.
+    canvas.click(position={"x": 1, "y": 6 + 8 * 15 + 5})
+    expect(focused(split)).to_have_text("log_loss (model.py:77) chosen in the map")
+    expect(split.locator("#largest li:visible").first).to_have_text("log_loss (/work/model.py:77)")
+    split.locator("#slider").fill("20")
+    expect(split.locator("#splits")).to_be_hidden()
+    assert coloured(canvas, "failure") == 0
+
+    rows = [("allocate", 0, 1 << 16), ("allocate", 1 << 16, 1), ("free", 0, 1 << 16)]
+    page = open_report("tiny.csv", rmm_log(rows))
+    page.get_by_role("button", name="End", exact=True).click()
+    assert coloured(page.locator(".map canvas").first, "live") == 2 * 12
+
+
+def test_the_keys_do_it_all_and_never_drop_the_focus(split):
+    split.locator("#timeline").press("ArrowDown")
+    expect(split.locator("#moment")).to_have_text("After operation 27")
+    canvas = split.locator(".map canvas").first
+    canvas.press("Home")
+    canvas.press("ArrowRight")
+    assert facts(split.locator("#tooltip"))["Site"] == "log_loss (model.py:77)"
+    canvas.press("Enter")
+    expect(focused(split)).to_have_attribute("aria-expanded", "true")
+    expect(focused(split)).to_contain_text("log_loss")
+
+    # Each control is used until it has no more effect.
+    lost = "document.activeElement === document.body"
+    for name in ["#zoom-in", "#zoom-out", "#zoom-reset", "#largest .more", "#pinning .link"]:
+        split.locator(name).first.focus()
+        for _ in range(4):
+            split.keyboard.press("Enter")
+            assert not split.evaluate(lost), name
+
+
+def test_each_stream_has_its_own_peak_and_line(open_report):
+    page = open_report("turns.csv", taking_turns())
+    streams = page.locator("#streams")
+    expect(streams.locator("td:nth-child(2)")).to_have_text(["64.00 MiB"] * 4)
+    expect(streams.locator("td:nth-child(4)")).to_have_text(["1.00 MiB"] * 3 + ["64.00 MiB"])
+    is_high = "(path, at) => path.isPointInFill(new DOMPoint(at + 0.5, 100))"
+    for line, peak in zip(streams.locator("path").all(), (2, 5, 8, 11), strict=True):
+        assert [at for at in range(13) if line.evaluate(is_high, at)] == [peak]
+    streams.get_by_role("button", name="5", exact=True).click()
+    expect(page.locator("#moment")).to_have_text("After operation 5")
+
+
+def test_zooming_fits_the_vertical_axis_to_what_is_shown(open_report):
+    rows = [("allocate", 0, 8192)] + [("allocate", 8192 + 8 * n, 8) for n in range(40)]
+    page = open_report("tall.csv", rmm_log(rows))
+    expect(page.locator("#scale")).to_have_text("0 B to 8.64 GiB")
+    before = coloured(page.locator("#timeline"), "live-area")
+    page.locator("#zoom-in").click()
+    expect(page.locator("#range")).to_have_text("Operations 21 to 41")
+    expect(page.locator("#scale")).to_have_text("8.14 GiB to 8.33 GiB")
+    assert coloured(page.locator("#timeline"), "live-area") < 0.7 * before
+
+
 MARKUP = [
     "<script>",
     "</script><script>window.ran=1</script>",
@@ -241,13 +367,13 @@ def test_markup_in_a_frame_is_text(open_report):
     page = open_report("frames.pickle", snapshot(MARKUP))
     for row in page.locator("#peak button.name").all():
         row.click()
-    innermost = page.locator("#peak .stack li:first-child").all_inner_texts()
+    innermost = page.locator("#peak .stack > ol > li:first-child").all_inner_texts()
     for index, name in enumerate(MARKUP):
         assert any(f"{name}.py:{index + 1}" in frame for frame in innermost), innermost
     canvas = page.locator(".map canvas").first
     canvas.scroll_into_view_if_needed()
     settle(page)
-    canvas.hover(position={"x": 100, "y": 50})
+    canvas.hover(position={"x": 100, "y": 56})
     expect(page.locator("#tooltip")).to_contain_text(MARKUP[3])
     assert_nothing_ran(page)
 
@@ -287,7 +413,8 @@ def test_an_empty_log_has_only_a_verdict(open_report):
 def test_the_verdict_reads_with_no_script(open_report):
     page = open_report("stairs.csv", staircase(), java_script_enabled=False)
     expect(page.locator("#verdict h2")).to_be_visible()
-    expect(page.locator("#verdict li.fragmentation")).to_be_visible()
+    expect(page.locator("#verdict .part-failures")).to_contain_text("That is fragmentation")
+    expect(page.locator("#key .part-sums")).to_contain_text("40 blocks")
 
 
 def test_the_page_works_in_a_notebooks_sandboxed_frame(make_page, visit, tmp_path):

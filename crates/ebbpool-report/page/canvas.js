@@ -40,3 +40,10 @@ function pointOn(canvas, { clientX, clientY }) {
     const { left, top } = canvas.getBoundingClientRect();
     return [clientX - left, clientY - top];
 }
+
+/** @type {(pen: CanvasRenderingContext2D, ...corners: number[][]) => void} */
+function polygon(pen, ...corners) {
+    pen.beginPath();
+    for (const [x, y] of corners) pen.lineTo(x, y);
+    pen.fill();
+}

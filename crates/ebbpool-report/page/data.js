@@ -11,14 +11,18 @@
  * @property {?Object<string, number>} pool The figures of a running pool with no log.
  * @property {number} peak_at
  * @property {string} recorder
+ * @property {?number} shown_limit The smallest limit, rounded up as the verdict prints it.
  * @property {Figures} figures
  * @property {Series} timeline
  * @property {Mark[]} marks
  * @property {Failure[]} failures
+ * @property {{step: number, lines: StreamLine[]}} stream_lines
+ * @property {Blocks} blocks
+ * @property {number[]} listed The positions whose largest blocks are all known, even if `blocks` does not have all.
  * @property {AddressMap[]} maps
  * @property {Breakdown} peak
  * @property {Breakdown} never_freed
- * @property {{name: string, frames: number[]}[]} sites Frames are innermost first.
+ * @property {Site[]} sites
  * @property {string[]} frames
  * @property {string[]} streams
  *
@@ -28,8 +32,8 @@
  * @property {number} peak_live_bytes
  * @property {number} end_live_bytes
  * @property {?number} recorded_peak_held_bytes
- * @property {?number} peak_held_bytes Null if the log was too large to replay.
- * @property {?number} smallest_limit_bytes
+ * @property {?{held_bytes: number}} at_peak
+ * @property {{needed_bytes: number, available_bytes: number}[]} failures
  * @property {number} recorded_failures
  *
  * @typedef {object} Series Bucket `i` covers the positions from `i * step + 1` to `(i + 1) * step`.
@@ -42,8 +46,14 @@
  * @property {?number[]} seconds
  *
  * @typedef {{at: number, kind: "release" | "move" | "recorded_release", bytes: number}} Mark
- * @typedef {{at: number, size: number, live_bytes: number, cause: string, sentence: string, site: ?number,
+ * @typedef {{at: number, size: number, live_bytes: number, cause: string, sentence: string, site: number,
  *     stream: ?number}} Failure
+ *
+ * @typedef {{name: string, own: number[], frames: number[], reason: ?string}} Site Frames are innermost first. One with
+ *     none has the reason.
+ * @typedef {{stream: number, peak_bytes: number, peak_at: number, share_bytes: number, live: number[]}} StreamLine
+ * @typedef {{has_all: boolean} & Record<"born" | "life" | "size" | "site" | "stream", number[]>} Blocks Columns, in the
+ *     order of allocation. `born` counts from the block before, and `life` is 0 for one that is never freed.
  *
  * @typedef {object} AddressMap
  * @property {string} name
@@ -52,16 +62,20 @@
  * @property {number} length Of the axis, which is the regions end to end.
  * @property {{offset: number, address: string}[]} regions
  * @property {number[]} moments The positions that it can show, ascending.
- * @property {{free: number, pending: number, largest_free: number}[]} totals One for each moment.
+ * @property {{free: number, pending: number, private: number, largest_free: number}[]} totals One for each moment.
  * @property {Runs} runs
+ * @property {Split[]} splits
  * @property {?Pinning} pinning
  *
- * @typedef {Record<"from" | "to" | "offset" | "bytes" | "state" | "live" | "blocks" | "site" | "stream", number[]>}
- *     Runs Columns. A run exists at the moments whose index is at least `from` and below `to`.
- * @typedef {{size: number, pinned_bytes: number, born: number, site: ?number, stream: ?number}} Pin
+ * @typedef {Record<"from" | "to" | "offset" | "bytes" | "state" | "live" | "blocks" | "size" | "site" | "stream",
+ *     number[]>} Runs Columns. A run exists at the moments whose index is at least `from` and below `to`. The last three
+ *     are of its largest block, whose `size` is 0 if it equals `live`.
+ * @typedef {{at: number, offset: number, size: number, free_bytes: number, site: number, stream: number}} Split
+ * @typedef {{size: number, pinned_bytes: number, born: number, site: number, stream: number}} Pin
  * @typedef {{at: number, unit: string, total_bytes: number, rows: Pin[]}} Pinning
- * @typedef {{name: string, bytes: number, blocks: number, site: ?number}} Group
- * @typedef {{bytes: number, blocks: number, by_site: Group[], by_stream: Group[], by_size: Group[]}} Breakdown
+ * @typedef {{bytes: number, blocks: number}} Sum
+ * @typedef {Sum & {name: string, stacks: number, paths: (Sum & {site: number})[]}} Group
+ * @typedef {Sum & {by_site: Group[], by_size: Group[]}} Breakdown
  */
 
 /** @type {PageData} */

@@ -15,6 +15,15 @@ function element(tag, properties, ...children) {
     return made;
 }
 
+/**
+ * Replaces what is in `holder`. If the focus was in there, it goes to the control of the chosen moment.
+ * @type {(holder: HTMLElement, ...children: (Node | null | false)[]) => void}
+ */
+function replaceKeepingFocus(holder, ...children) {
+    if (holder.contains(document.activeElement)) byId("slider").focus({ preventScroll: true });
+    holder.replaceChildren(.../** @type {Node[]} */ (children.filter(Boolean)));
+}
+
 /** @type {(label: Node | string, onclick: () => void, className?: string) => HTMLButtonElement} */
 const button = (label, onclick, className = "") => element("button", { type: "button", className, onclick }, label);
 
@@ -47,7 +56,7 @@ const terms = (facts) =>
 /** @type {(list: HTMLElement, facts: Fact[]) => void} */
 const showFigures = (list, facts) => list.replaceChildren(...terms(facts).map((pair) => element("div", {}, ...pair)));
 
-/** @type {(pointer: MouseEvent, heading: string, facts: Fact[]) => void} */
+/** @type {(pointer: {clientX: number, clientY: number}, heading: string, facts: Fact[]) => void} */
 function showTooltip({ clientX, clientY }, heading, facts) {
     const tooltip = byId("tooltip");
     tooltip.replaceChildren(element("h3", {}, heading), element("dl", {}, ...terms(facts).flat()));

@@ -29,6 +29,13 @@ function formatBytes(bytes) {
 /** For an axis or a scale: no zeros after the point. @param {number} bytes */
 const formatRoundBytes = (bytes) => formatBytes(bytes).replace(/\.00 |(\.\d)0 /, "$1 ");
 
+/** For an axis, in a unit that tells it from a tick `step` away. @type {(bytes: number, step: number) => string} */
+function formatTick(bytes, step) {
+    const power = Math.floor(Math.log2(bytes) / 10);
+    if (step * 50 >= 1024 ** power) return formatRoundBytes(bytes);
+    return `${formatCount(Math.round(bytes / 1024 ** (power - 1)))} ${BYTE_UNITS[power - 1]}`;
+}
+
 /** @type {(part: number, whole: number) => string} */
 function formatShare(part, whole) {
     const percent = whole ? (100 * part) / whole : 0;
@@ -47,3 +54,6 @@ function formatSeconds(seconds) {
 /** @type {(first: number, last: number) => string} */
 const formatOperations = (first, last) =>
     first === last ? `Operation ${formatCount(first)}` : `Operations ${formatCount(first)} to ${formatCount(last)}`;
+
+/** @param {Failure} failure */
+const formatFailure = ({ size, cause }) => `${formatBytes(size)}, ${cause.replace("_", " ")}`;

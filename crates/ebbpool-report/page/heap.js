@@ -1,11 +1,10 @@
 // One map at one moment, as ranges in order of address that cover its whole axis. Knows nothing of drawing.
 
-/** The state of what no run covers. It follows those in the data: live, free, pending and mixed. */
-const GAP = 4;
+/** The state of what no run covers. It follows those in the data: live, free, pending, mixed and private. */
+const GAP = 5;
 
 /**
- * @typedef {{offset: number, bytes: number, state: number, live: number, blocks: number, site: number,
- *     stream: number}} Stretch
+ * @typedef {{offset: number, bytes: number, state: number, live: number, blocks: number, largest?: Block}} Stretch
  */
 
 /**
@@ -14,7 +13,7 @@ const GAP = 4;
  * @returns {Stretch[]}
  */
 function rangesAt(map, moment) {
-    const { from, to, offset, bytes, state, live, blocks, site, stream } = map.runs;
+    const { from, to, offset, bytes, state, live, blocks, size, site, stream } = map.runs;
     const present = [];
     for (let i = 0; i < from.length; i++) if (from[i] <= moment && moment < to[i]) present.push(i);
     present.sort((a, b) => offset[a] - offset[b]);
@@ -26,7 +25,7 @@ function rangesAt(map, moment) {
         while (end < limit) {
             while (map.regions[region]?.offset <= end) region++;
             const stop = Math.min(limit, map.regions[region]?.offset ?? limit);
-            ranges.push({ offset: end, bytes: stop - end, state: GAP, live: 0, blocks: 0, site: -1, stream: -1 });
+            ranges.push({ offset: end, bytes: stop - end, state: GAP, live: 0, blocks: 0 });
             end = stop;
         }
     };
@@ -38,8 +37,7 @@ function rangesAt(map, moment) {
             state: state[i],
             live: live[i],
             blocks: blocks[i],
-            site: site[i],
-            stream: stream[i],
+            largest: blocks[i] ? { size: size[i] || live[i], site: site[i], stream: stream[i] } : undefined,
         });
         end = Math.max(end, offset[i] + bytes[i]);
     }
@@ -60,17 +58,18 @@ function totalsOf(ranges) {
 }
 
 /**
- * The range to describe for a pixel that covers the offsets from `start` to `end`: its largest with anything live,
- * since those are drawn however small, or else the one in its middle.
- * @type {(ranges: Stretch[], start: number, end: number) => Stretch | undefined}
+ * The range to describe at `offset`. A live one that is shorter than `reach` is drawn wider than it is, and comes first if
+ * it is that near.
+ * @type {(ranges: Stretch[], offset: number, reach: number) => Stretch | undefined}
  */
-function rangeUnder(ranges, start, end) {
-    const touched = ranges.slice(
-        partitionPoint(ranges, ({ offset, bytes }) => offset + bytes <= start),
-        partitionPoint(ranges, ({ offset }) => offset < end),
+function rangeUnder(ranges, offset, reach) {
+    const near = ranges.slice(
+        partitionPoint(ranges, (range) => range.offset + range.bytes <= offset - reach),
+        partitionPoint(ranges, (range) => range.offset < offset + reach),
     );
-    const live = touched.filter((range) => range.live).sort((a, b) => b.live - a.live);
-    return live[0] ?? touched.findLast(({ offset }) => offset <= (start + end) / 2);
+    const distance = (/** @type {Stretch} */ range) => Math.abs(range.offset - offset);
+    const tiny = near.filter(({ live }) => live && live < reach).sort((a, b) => distance(a) - distance(b));
+    return tiny[0] ?? near.find((range) => range.offset <= offset && offset < range.offset + range.bytes);
 }
 
 /** Addresses can pass 2^53. @type {(map: AddressMap, offset: number) => string} */

@@ -4,26 +4,28 @@ function main() {
     startTheme();
     addEventListener("scroll", hideTooltip, { passive: true });
     showSummary();
-    if (!report.ops) return;
+    if (!report.ops && !report.failures.length) return;
 
     const moment = new Moment();
-    if (!report.is_still) {
-        byId("over-time").hidden = false;
-        new Timeline(moment);
-    }
+    const hasTimeline = report.ops > report.earlier && !report.is_still;
+    byId("over-time").hidden = !hasTimeline;
+    const timeline = hasTimeline ? new Timeline(moment) : null;
 
+    byId("at-moment").hidden = false;
+    showMomentControls(moment);
+    const largest = new LargestBlocks(moment);
     const maps = report.maps.filter((map) => map.length && map.moments.length);
     if (maps.length) {
         byId("addresses").hidden = false;
-        showMomentControls(moment);
-        showMaps(maps, moment);
+        showMaps(maps, moment, (block) => largest.show(block));
     }
-    moment.choose(report.failures[0]?.at ?? report.peak_at);
+    moment.choose(report.failures.at(-1)?.at ?? report.peak_at);
 
     byId("breakdowns").hidden = false;
     showBreakdown(byId("peak"), report.is_still ? "Live" : "Live at the peak", report.peak, "Nothing was live.");
     if (report.is_still) byId("never-freed").remove();
     else showBreakdown(byId("never-freed"), "Never freed", report.never_freed, "Every block was freed.");
+    showStreams(moment, timeline);
     showPinning(maps, moment);
 }
 

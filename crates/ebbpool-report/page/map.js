@@ -3,45 +3,65 @@
 const ROW_PITCH = 15;
 const ROW_HEIGHT = 12;
 const MOST_ROWS = 20;
-/** However little of a pixel is live, it is drawn as this much: a small block can pin a lot. */
-const LEAST_LIVE_SHARE = 0.75;
+/** However small a live block is, it is drawn this many pixels wide: it can pin a lot. */
+const LEAST_LIVE_WIDTH = 2;
+/** Above the first row, for the marks on blocks that split free memory. */
+const MAP_TOP = 6;
 
 class MapView {
     /** @type {Stretch[]} */
     ranges = [];
-    /** @type {Stretch | undefined} */
+    /** @type {Split[]} */
+    splits = [];
+    /** The range under the pointer, or the one that the keys have reached. @type {Stretch | undefined} */
     hovered;
 
-    /** @param {AddressMap} map @param {number} rowBytes @param {Moment} moment */
-    constructor(map, rowBytes, moment) {
+    /** @param {AddressMap} map @param {number} rowBytes @param {Moment} moment @param {(block: Block) => void} choose */
+    constructor(map, rowBytes, moment, choose) {
         this.map = map;
         this.rowBytes = rowBytes;
+        this.choose = choose;
         this.rows = Math.ceil(map.length / rowBytes);
         this.gapName = map.knows_held ? "Unmapped" : "Free or unmapped";
         this.totals = element("dl", { className: "figures" });
-        this.canvas = element("canvas", { role: "img", ariaLabel: `Address map: ${map.name}` });
-        this.canvas.style.height = `${this.rows * ROW_PITCH}px`;
+        const ariaLabel = `Address map: ${map.name}. The arrow keys go from block to block, and Enter shows its stack.`;
+        this.canvas = element("canvas", { role: "application", ariaLabel, tabIndex: 0 });
+        this.canvas.style.height = `${MAP_TOP + this.rows * ROW_PITCH}px`;
         const heading = element("h3", {}, capitalised(map.name));
         byId("maps").append(element("div", { className: "map" }, heading, this.totals, this.canvas));
 
         this.redraw = keepDrawn(this.canvas, (pen, _width, _height, density) => this.draw(pen, density));
-        this.canvas.onpointermove = this.canvas.onclick = (event) => this.hover(event);
+        this.canvas.onpointermove = (event) => this.hover(event);
+        this.canvas.onclick = (event) => {
+            this.hover(event);
+            this.open();
+        };
+        this.canvas.onkeydown = (event) => this.key(event);
         this.canvas.onpointerleave = () => this.leave();
-        moment.addEventListener("change", () => this.show(moment.at));
+        this.canvas.onblur = hideTooltip;
+        moment.addEventListener("change", () => this.show(moment));
     }
 
-    /** @param {number} at */
-    show(at) {
+    /** The bytes in one CSS pixel. */
+    get perPixel() {
+        return this.rowBytes / this.canvas.getBoundingClientRect().width;
+    }
+
+    /** @param {Moment} moment */
+    show(moment) {
         const { map } = this;
-        const index = nearest(map.moments, at);
+        const index = nearest(map.moments, moment.mapped);
+        this.splits = splitsOf(map, moment);
         this.ranges = rangesAt(map, index);
         const { live, gaps, largestGap } = totalsOf(this.ranges);
-        const { free, pending, largest_free } = map.totals[index];
+        const { free, pending, largest_free, private: inPools } = map.totals[index];
+        const hasPools = map.totals.some((totals) => totals.private);
         /** @type {Fact[]} */
         const rest = map.knows_held
             ? [
                   ["Free", formatBytes(free), swatch("free")],
                   ["Pending", formatBytes(pending), swatch("pending")],
+                  ["Free in private pools", hasPools ? formatBytes(inPools) : null, swatch("private")],
                   [this.gapName, formatBytes(gaps), swatch("unmapped")],
                   ["Largest free run", formatBytes(largest_free)],
               ]
@@ -62,19 +82,53 @@ class MapView {
     /** @param {MouseEvent} event */
     hover(event) {
         const [x, y] = pointOn(this.canvas, event);
-        const perPixel = this.rowBytes / this.canvas.getBoundingClientRect().width;
-        const start = Math.floor(y / ROW_PITCH) * this.rowBytes + Math.floor(x) * perPixel;
-        const range = rangeUnder(this.ranges, start, start + perPixel);
-        if (!range) return this.leave();
+        const offset = Math.floor(Math.max(0, y - MAP_TOP) / ROW_PITCH) * this.rowBytes + x * this.perPixel;
+        const range = rangeUnder(this.ranges, offset, (LEAST_LIVE_WIDTH + 1) * this.perPixel);
+        if (range) this.describe(range, event);
+        else this.leave();
+    }
+
+    /** @param {KeyboardEvent} event */
+    key(event) {
+        const live = this.ranges.filter((range) => range.largest);
+        const from = this.hovered?.offset ?? -Infinity;
+        const after = (/** @type {number} */ offset) => partitionPoint(live, (range) => range.offset < offset);
+        const index = {
+            ArrowRight: after(from + 1),
+            ArrowLeft: after(from) - 1,
+            ArrowDown: after(from + this.rowBytes),
+            ArrowUp: after(from - this.rowBytes + 1) - 1,
+            Home: 0,
+            End: live.length,
+        }[event.key];
+        const opens = event.key === "Enter" || event.key === " ";
+        if ((index === undefined && !opens) || !live.length || event.ctrlKey || event.metaKey || event.altKey) return;
+        event.preventDefault();
+        if (opens && this.hovered) return this.open();
+        const range = live[clamp(index ?? 0, 0, live.length - 1)];
+        const { left, top } = this.canvas.getBoundingClientRect();
+        const clientY = top + MAP_TOP + Math.floor(range.offset / this.rowBytes) * ROW_PITCH;
+        this.describe(range, { clientX: left + (range.offset % this.rowBytes) / this.perPixel, clientY });
+    }
+
+    open() {
+        if (this.hovered?.largest) this.choose(this.hovered.largest);
+    }
+
+    /** @param {Stretch} range @param {{clientX: number, clientY: number}} pointer */
+    describe(range, pointer) {
+        const { offset, bytes, live, blocks, largest } = range;
+        const states = ["Live", "Free", "Pending: waits for a fence", "Many small ranges", "Free in a private pool"];
+        const split = this.splits.find((split) => offset <= split.offset && split.offset < offset + bytes);
         this.hovered = range;
-        const state = ["Live", "Free", "Pending: waits for a fence", "Many small ranges", this.gapName][range.state];
-        showTooltip(event, state, [
-            ["Address", addressOf(this.map, range.offset)],
-            ["Size", formatBytes(range.bytes)],
-            ["Live", range.live > 0 && range.live !== range.bytes ? formatBytes(range.live) : null],
-            ["Blocks", range.blocks > 1 ? formatCount(range.blocks) : null],
-            ["Site", report.sites[range.site]?.name],
-            ["Stream", report.streams[range.stream]],
+        showTooltip(pointer, states[range.state] ?? this.gapName, [
+            ["Address", addressOf(this.map, offset)],
+            ["Size", formatBytes(bytes)],
+            ["Live", live > 0 && live !== bytes ? formatBytes(live) : null],
+            ["Blocks", blocks > 1 ? `${formatCount(blocks)}, the largest of ${formatBytes(largest.size)}` : null],
+            ["Site", report.sites[largest?.site]?.name],
+            ["Stream", report.streams[largest?.stream]],
+            ["Splits", split && `${formatBytes(split.free_bytes)} of free memory`, swatch("failure", "down")],
         ]);
         this.redraw();
     }
@@ -86,7 +140,7 @@ class MapView {
         const perPixel = this.rowBytes / width;
         const height = Math.round(ROW_HEIGHT * density);
         /** @param {number} row */
-        const top = (row) => Math.round(row * ROW_PITCH * density);
+        const top = (row) => Math.round((MAP_TOP + row * ROW_PITCH) * density);
         pen.resetTransform();
 
         const strip = element("canvas", { width, height: this.rows });
@@ -111,9 +165,27 @@ class MapView {
             if (endsRegion || spares(range, 4)) cut(end, Math.round((endsRegion ? 2 : 1) * density));
         }
 
+        pen.globalAlpha = 1;
+        const least = Math.round(LEAST_LIVE_WIDTH * density);
+        /** Draws a block too small to see, and gives its middle and top. @param {number} offset */
+        const sliver = (offset) => {
+            const pixel = Math.floor(offset / perPixel);
+            const [x, y] = [Math.min(pixel % width, width - least), top(Math.floor(pixel / width))];
+            pen.fillRect(x, y, least, height);
+            return [x + least / 2, y];
+        };
+        pen.fillStyle = colourOf("live");
+        for (const { offset, live } of this.ranges) if (live && live < least * perPixel) sliver(offset);
+        pen.fillStyle = colourOf("failure");
+        for (const { offset } of this.splits) {
+            const [[x, y], side] = [sliver(offset), MAP_TOP * density];
+            const middle = clamp(x, side, width - side);
+            polygon(pen, [middle - side, y - side], [middle + side, y - side], [x, y + side]);
+        }
+
         if (!hovered) return;
         const first = Math.floor(hovered.offset / perPixel);
-        const end = Math.ceil((hovered.offset + hovered.bytes) / perPixel);
+        const end = Math.max(first + least, Math.ceil((hovered.offset + hovered.bytes) / perPixel));
         pen.globalAlpha = 0.3;
         pen.fillStyle = colourOf("ink");
         for (let row = Math.floor(first / width); row * width < end; row++) {
@@ -125,8 +197,10 @@ class MapView {
     pixels(width) {
         const perPixel = this.rowBytes / width;
         const count = width * this.rows;
-        const [live, free, pending, gap] = Array.from({ length: 4 }, () => new Float32Array(count));
-        const rests = [live, free, pending, this.map.knows_held ? free : gap, gap];
+        const names = ["live", "free", "pending", "private", "unmapped"];
+        const layers = names.map(() => new Float32Array(count));
+        const [live, free, pending, inPool, gap] = layers;
+        const rests = [live, free, pending, this.map.knows_held ? free : gap, inPool, gap];
         /** @type {(shares: Float32Array, from: number, to: number) => void} */
         const cover = (shares, from, to) => {
             const [start, end] = [from / perPixel, to / perPixel];
@@ -138,17 +212,13 @@ class MapView {
             cover(rests[range.state], range.offset + range.live, range.offset + range.bytes);
         }
 
-        const [ofLive, ofFree, ofPending, ofGap] = ["live", "free", "pending", "unmapped"].map((name) =>
-            colourOf(name).match(/\w\w/g).map((hex) => parseInt(hex, 16)),
-        );
+        const colours = names.map((name) => colourOf(name).match(/\w\w/g).map((hex) => parseInt(hex, 16)));
         const image = new ImageData(width, this.rows);
         for (let i = 0; i < count; i++) {
-            const rest = free[i] + pending[i] + gap[i];
-            if (!rest && !live[i]) continue;
-            const share = live[i] ? Math.max(LEAST_LIVE_SHARE, live[i] / (live[i] + rest)) : 0;
+            const whole = layers.reduce((sum, layer) => sum + layer[i], 0);
+            if (!whole) continue;
             for (let c = 0; c < 3; c++) {
-                const other = rest && (free[i] * ofFree[c] + pending[i] * ofPending[c] + gap[i] * ofGap[c]) / rest;
-                image.data[4 * i + c] = share * ofLive[c] + (1 - share) * other;
+                image.data[4 * i + c] = layers.reduce((sum, layer, k) => sum + layer[i] * colours[k][c], 0) / whole;
             }
             image.data[4 * i + 3] = 255;
         }
@@ -156,14 +226,23 @@ class MapView {
     }
 }
 
-/** @param {AddressMap[]} maps @param {Moment} moment */
-function showMaps(maps, moment) {
+/** @type {(map: AddressMap, moment: Moment) => Split[]} */
+const splitsOf = (map, moment) => map.splits.filter(({ at }) => at === moment.at);
+
+/** `choose` gets a block that is clicked. @type {(maps: AddressMap[], moment: Moment, choose: (block: Block) => void) => void} */
+function showMaps(maps, moment, choose) {
     const least = Math.max(...maps.map(({ length }) => length), MOST_ROWS) / MOST_ROWS;
     const power = 2 ** Math.floor(Math.log2(least));
     const rowBytes = power * [1, 1.5, 2].find((factor) => power * factor >= least);
-    for (const map of maps) new MapView(map, rowBytes, moment);
-    byId("map-scale").textContent = [
-        `Each row is ${formatRoundBytes(rowBytes)} of addresses. Long stretches that were never used are left out.`,
-        maps.some((map) => map.is_replay) ? "ebbpool can join free runs by moving their pages." : "",
-    ].join(" ");
+    for (const map of maps) new MapView(map, rowBytes, moment, choose);
+    moment.addEventListener("change", () => {
+        const { at, mapped } = moment;
+        byId("map-scale").textContent = [
+            mapped === at ? "" : `The maps are of operation ${formatCount(mapped)}, the nearest that the page keeps.`,
+            `Each row is ${formatRoundBytes(rowBytes)} of addresses. Long stretches that were never used are left out.`,
+            maps.some((map) => map.is_replay) ? "ebbpool can join free runs by moving their pages." : "",
+            "Click a block, or use the arrow keys and Enter, to see its stack.",
+        ].join(" ");
+        showSplits(splitsOf(maps[0], moment));
+    });
 }

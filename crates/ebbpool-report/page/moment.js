@@ -1,26 +1,31 @@
-// The chosen moment, which the timeline marks and the maps show, and its controls.
-// It is always a position that every map has, so maps side by side can be compared.
+// The chosen moment, which the timeline marks and the maps and the table of blocks show, and its controls.
 
 class Moment extends EventTarget {
-    /** The positions that can be chosen, ascending. Every map has the end. */
+    /** The positions that every map has, ascending, so that maps side by side can be compared. The end is one. */
     stops = (report.maps[0]?.moments ?? [report.ops]).filter((at) =>
         report.maps.every(({ moments }) => moments[nearest(moments, at)] === at),
     );
-    asked = 0;
-    index = 0;
+    at = 0;
     /** Retries fail at one position, so the position alone does not say which is meant. @type {Failure | undefined} */
     failure;
 
-    get at() {
-        return this.stops[this.index];
+    /** The position that the maps show. */
+    get mapped() {
+        return this.stops[nearest(this.stops, this.at)];
     }
 
     /** @param {number} at */
-    choose(at, failure = report.failures.find((failure) => failure.at === at)) {
-        this.asked = at;
+    choose(at, failure = report.failures.findLast((failure) => failure.at === at)) {
+        this.at = clamp(at, report.earlier, report.ops);
         this.failure = failure;
-        this.index = nearest(this.stops, at);
         this.dispatchEvent(new Event("change"));
+    }
+
+    /** For a control that is far from what it changes. @param {number} at */
+    visit(at) {
+        this.choose(at);
+        byId("slider").focus({ preventScroll: true });
+        byId("at-moment").scrollIntoView({ block: "start" });
     }
 }
 
@@ -30,10 +35,9 @@ const MOST_FAILURE_BUTTONS = 3;
 /** @param {Moment} moment */
 function showMomentControls(moment) {
     const { failures } = report;
-    const slider = byId("slider");
-    slider.max = moment.stops.length - 1;
-    slider.oninput = () => moment.choose(moment.stops[slider.valueAsNumber]);
-    slider.hidden = byId("jumps").hidden = report.is_still || moment.stops.length < 2;
+    const slider = Object.assign(byId("slider"), { min: report.earlier, max: report.ops });
+    slider.oninput = () => moment.choose(slider.valueAsNumber);
+    slider.hidden = byId("jumps").hidden = report.is_still && !failures.length;
 
     /** @type {(label: string, at: number, failure?: Failure) => HTMLElement} */
     const jump = (label, at, failure) => {
@@ -49,25 +53,35 @@ function showMomentControls(moment) {
     byId("jumps").append(jump("Peak", report.peak_at), ...toFailures, jump("End", report.ops));
 
     moment.addEventListener("change", () => {
-        const { at, asked, failure } = moment;
-        const seconds = secondsAt(at);
+        const seconds = secondsAt(moment.at);
         const time = seconds === null ? "" : ` · ${formatSeconds(seconds)}`;
-        const snapped = asked === at ? "" : `, the nearest kept to ${formatCount(asked)}`;
-        const label = report.is_still ? "" : `After operation ${formatCount(at)}${snapped}${time}`;
+        const label = report.is_still ? "" : `After operation ${formatCount(moment.at)}${time}`;
         byId("moment").textContent = label;
-        slider.value = moment.index;
+        slider.value = moment.at;
         slider.setAttribute("aria-valuetext", label);
-        const site = report.sites[failure?.site];
-        byId("failure").hidden = !failure;
-        byId("failure").textContent = (failure?.sentence ?? "") + (site ? ` It came from ${site.name}.` : "");
+        showFailure(moment.failure);
     });
+}
+
+/** @param {Failure | undefined} failure */
+function showFailure(failure) {
+    const { failures } = report;
+    const which = failures.length > 1 ? `Failure ${failures.indexOf(failure) + 1} of ${failures.length}` : "Failure";
+    const site = report.sites[failure?.site];
+    const content = failure && [
+        element("h3", {}, site.reason ? which : `${which}, in ${site.name}`),
+        element("p", {}, failure.sentence),
+        hasStack(failure.site) && stackOf(failure.site),
+    ];
+    replaceKeepingFocus(byId("failure"), ...(content ?? []));
+    byId("failure").hidden = !failure;
 }
 
 /** @param {Moment} moment */
 function failureList(moment) {
     const { failures } = report;
     const prompt = element("option", { disabled: true }, "Failure…");
-    const options = failures.map(({ size, cause }, i) => new Option(`${i + 1}: ${formatBytes(size)}, ${cause}`));
+    const options = failures.map((failure, i) => new Option(`${i + 1}: ${formatFailure(failure)}`));
     const list = element("select", { ariaLabel: "Go to a failure" }, prompt, ...options);
     list.onchange = () => {
         const failure = failures[list.selectedIndex - 1];

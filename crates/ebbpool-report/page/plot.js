@@ -18,7 +18,7 @@ class Plot {
     constructor(first, last, width, height) {
         this.first = first;
         this.last = last;
-        this.left = 56;
+        this.left = 68;
         this.right = Math.floor(width) - 6;
         this.top = 18;
         this.axis = height - 20;
@@ -53,13 +53,29 @@ class Plot {
     }
 }
 
+/**
+ * The bytes at the bottom and the top of the plot. The whole log is drawn from 0. A part fills the height with its live
+ * memory, and with the lines of held memory only if they are near.
+ * @type {(first: number, last: number) => number[]}
+ */
+function verticalRange(first, last) {
+    const { least, most, pool, recorded } = extremes(first, last);
+    if (first === report.earlier && last === report.ops) return [0, Math.max(most, pool, recorded, 4) * 1.04];
+    const span = Math.max(most - least, most / 100, 4 * report.timeline.unit);
+    const top = Math.max(most, ...[pool, recorded].filter((held) => held <= most + span));
+    return [Math.max(0, least - span / 8), top + span / 8];
+}
+
 /** @type {(pen: CanvasRenderingContext2D, plot: Plot, density: number) => void} */
 function drawPlot(pen, plot, density) {
-    const { most, pool, recorded } = extremes(plot.first, plot.last);
-    const ceiling = Math.max(most, pool, recorded, 4) * 1.04;
+    const [floor, ceiling] = verticalRange(plot.first, plot.last);
     /** @param {number} bytes */
-    const y = (bytes) => plot.bottom - (bytes / ceiling) * (plot.bottom - plot.top);
-    drawAxes(pen, plot, ceiling, y);
+    const y = (bytes) => plot.bottom - ((bytes - floor) / (ceiling - floor)) * (plot.bottom - plot.top);
+    drawAxes(pen, plot, floor, ceiling, y);
+    pen.save();
+    pen.beginPath();
+    pen.rect(plot.left, plot.top, plot.right - plot.left, plot.bottom - plot.top + 1);
+    pen.clip();
 
     const pixel = 1 / density;
     const columns = Array.from({ length: Math.round((plot.right - plot.left) * density) }, (_, i) =>
@@ -93,7 +109,8 @@ function drawPlot(pen, plot, density) {
     pen.lineWidth = 1.75;
     if (report.timeline.held.length) line("pool", "pool");
     if (report.timeline.recorded_held) line("recorded", "recorded", [6, 3]);
-    pen.setLineDash([]);
+    pen.restore();
+    drawLinesAbove(pen, plot, ceiling);
 
     drawMarks(pen, plot);
     if (plot.shows(report.peak_at)) {
@@ -101,21 +118,39 @@ function drawPlot(pen, plot, density) {
         pen.arc(plot.x(report.peak_at), y(report.figures.peak_live_bytes), 3.5, 0, 2 * Math.PI);
         pen.fillStyle = colourOf("ink");
         pen.strokeStyle = colourOf("card");
+        pen.lineWidth = 1.75;
         pen.stroke();
         pen.fill();
     }
 }
 
-/** @type {(pen: CanvasRenderingContext2D, plot: Plot, ceiling: number, y: (bytes: number) => number) => void} */
-function drawAxes(pen, plot, ceiling, y) {
+/** Names the lines that leave the top. @type {(pen: CanvasRenderingContext2D, plot: Plot, ceiling: number) => void} */
+function drawLinesAbove(pen, plot, ceiling) {
+    const { pool, recorded } = extremes(plot.first, plot.last);
+    const lines = [
+        { bytes: recorded, holder: report.recorder, colour: "recorded" },
+        { bytes: pool, holder: "ebbpool", colour: "pool" },
+    ];
+    let x = plot.left;
+    pen.textAlign = "left";
+    for (const { bytes, holder, colour } of lines.filter(({ bytes }) => bytes > ceiling)) {
+        const label = `↑ ${capitalised(holder)} holds up to ${formatBytes(bytes)}`;
+        pen.fillStyle = colourOf(colour);
+        pen.fillText(label, x, plot.top - 10);
+        x += pen.measureText(label).width + 20;
+    }
+}
+
+/** @type {(pen: CanvasRenderingContext2D, plot: Plot, floor: number, ceiling: number, y: (bytes: number) => number) => void} */
+function drawAxes(pen, plot, floor, ceiling, y) {
     const [rule, muted] = [colourOf("rule"), colourOf("muted")];
-    const byteStep = 2 ** Math.ceil(Math.log2(ceiling / 6));
+    const byteStep = 2 ** Math.ceil(Math.log2(Math.max(1, (ceiling - floor) / 6)));
     pen.textAlign = "right";
-    for (let bytes = 0; bytes <= ceiling; bytes += byteStep) {
+    for (let bytes = Math.ceil(floor / byteStep) * byteStep; bytes <= ceiling; bytes += byteStep) {
         pen.fillStyle = rule;
         pen.fillRect(plot.left, Math.round(y(bytes)), plot.right - plot.left, 1);
         pen.fillStyle = muted;
-        pen.fillText(bytes ? formatRoundBytes(bytes) : "0", plot.left - 8, y(bytes));
+        pen.fillText(bytes ? formatTick(bytes, byteStep) : "0", plot.left - 8, y(bytes));
     }
 
     const least = Math.max(1, (pen.measureText(formatCount(plot.last)).width + 36) * plot.perPixel);
@@ -133,18 +168,12 @@ function drawAxes(pen, plot, ceiling, y) {
 function drawMarks(pen, plot) {
     /** One for each pixel that has any. @param {{at: number}[]} marks */
     const places = (marks) => new Set(marks.filter(({ at }) => plot.shows(at)).map(({ at }) => Math.floor(plot.x(at))));
-    /** @param {number[][]} corners */
-    const polygon = (...corners) => {
-        pen.beginPath();
-        for (const [x, y] of corners) pen.lineTo(x, y);
-        pen.fill();
-    };
     MARK_KINDS.forEach(({ marks, colour, shape }, lane) => {
         const y = plot.bottom + lane * LANE_HEIGHT + 7;
         pen.fillStyle = colourOf(colour);
         for (const x of places(marks)) {
             if (shape === "tick") pen.fillRect(x - 1, y - 4, 2, 8);
-            else polygon([x, y - 4], [x + 4, y], [x, y + 4], [x - 4, y]);
+            else polygon(pen, [x, y - 4], [x + 4, y], [x, y + 4], [x - 4, y]);
         }
     });
     pen.fillStyle = colourOf("failure");
@@ -152,6 +181,6 @@ function drawMarks(pen, plot) {
         pen.globalAlpha = 0.55;
         pen.fillRect(x, plot.top - 4, 1, plot.bottom - plot.top + 4);
         pen.globalAlpha = 1;
-        polygon([x - 5, plot.top - 13], [x + 6, plot.top - 13], [x + 0.5, plot.top - 3]);
+        polygon(pen, [x - 5, plot.top - 13], [x + 6, plot.top - 13], [x + 0.5, plot.top - 3]);
     }
 }

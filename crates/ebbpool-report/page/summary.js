@@ -9,20 +9,23 @@ function showSummary() {
         byId("comparison").append(element("div", { className: "compared" }, line, bar(bytes, longest, colour)));
     }
     showFigures(byId("figures"), counts);
-    byId("key").hidden = false;
 }
 
 /** The bars, each with the live bytes that it is compared with, and the counts. @param {PageData} data */
-function traceFigures({ figures, recorder, is_still }) {
+function traceFigures({ figures, recorder, is_still, shown_limit }) {
     const live = figures.peak_live_bytes;
-    const limit = figures.smallest_limit_bytes;
-    const compared = [
-        { label: is_still ? "Live" : "Peak live", bytes: live, colour: "live" },
-        { label: `Most held by ${recorder}`, bytes: figures.recorded_peak_held_bytes, colour: "recorded", live },
-        limit === null
-            ? { label: "Most held by ebbpool", bytes: figures.peak_held_bytes, colour: "pool", live }
-            : { label: "Smallest limit for ebbpool", bytes: limit, colour: "pool", live },
-    ];
+    const failure = figures.failures.at(-1);
+    const held = figures.at_peak
+        ? { label: `Held by ${recorder} then`, bytes: figures.at_peak.held_bytes, colour: "recorded", live }
+        : { label: `Most held by ${recorder}`, bytes: figures.recorded_peak_held_bytes, colour: "recorded" };
+    // After a failure, a limit that leaves out the failed request would look like a rescue.
+    const outcome = failure
+        ? [
+              { label: "Needed with the failed request", bytes: failure.needed_bytes, colour: "failure" },
+              { label: "Known to have had", bytes: failure.available_bytes, colour: "muted" },
+          ]
+        : [{ label: "Limit for ebbpool", bytes: shown_limit, colour: "pool", live }];
+    const compared = [{ label: is_still ? "Live" : "Peak live", bytes: live, colour: "live" }, held, ...outcome];
     const counts = [
         ["Allocations", formatCount(figures.allocations)],
         ["Frees", formatCount(figures.frees)],

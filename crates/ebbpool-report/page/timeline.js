@@ -5,7 +5,8 @@
 const REACH = 4;
 const FEWEST_POSITIONS = 8;
 
-class Timeline {
+/** It sends "change" when the range that it shows has changed. */
+class Timeline extends EventTarget {
     /** @type {HTMLCanvasElement} */
     canvas = byId("timeline");
     first = report.earlier;
@@ -17,6 +18,7 @@ class Timeline {
 
     /** @param {Moment} moment */
     constructor(moment) {
+        super();
         this.moment = moment;
         this.redraw = keepDrawn(this.canvas, (pen, _width, _height, density) => this.draw(pen, density));
         moment.addEventListener("change", () => {
@@ -41,8 +43,11 @@ class Timeline {
         this.first = clamp(Math.round(first), report.earlier, report.ops - kept);
         this.last = this.first + kept;
         byId("range").textContent = formatOperations(this.first, this.last);
-        byId("zoom-in").disabled = kept === least;
-        byId("zoom-out").disabled = byId("zoom-reset").disabled = kept === whole;
+        byId("scale").textContent = verticalRange(this.first, this.last).map(Math.round).map(formatBytes).join(" to ");
+        // A button that is really disabled would drop the focus.
+        byId("zoom-in").ariaDisabled = String(kept === least);
+        byId("zoom-out").ariaDisabled = byId("zoom-reset").ariaDisabled = String(kept === whole);
+        this.dispatchEvent(new Event("change"));
         hideTooltip();
         this.redraw();
     }
@@ -58,7 +63,7 @@ class Timeline {
 
     /** @param {number} factor Of the span. @param {number} about The position that stays in place. */
     zoom(factor, about = this.plot.shows(this.moment.at) ? this.moment.at : (this.first + this.last) / 2) {
-        if (byId(factor < 1 ? "zoom-in" : "zoom-out").disabled) return;
+        if (byId(factor < 1 ? "zoom-in" : "zoom-out").ariaDisabled === "true") return;
         const span = this.last - this.first;
         const wanted = factor < 1 ? Math.floor(span * factor) : Math.ceil(span * factor);
         this.show(about - ((about - this.first) * wanted) / span, wanted);
@@ -75,7 +80,7 @@ class Timeline {
             this.pressed = pointOn(canvas, event)[0];
         };
         canvas.onpointermove = (event) => this.hover(event);
-        canvas.onpointerup = (event) => this.release(pointOn(canvas, event)[0]);
+        canvas.onpointerup = (event) => this.release(...pointOn(canvas, event));
         canvas.onpointerleave = canvas.onpointercancel = () => {
             this.pointer = this.pressed = null;
             hideTooltip();
@@ -95,6 +100,8 @@ class Timeline {
             0: () => this.reset(),
             ArrowLeft: () => this.pan(-stride),
             ArrowRight: () => this.pan(stride),
+            ArrowUp: () => this.moment.choose(this.moment.at + Math.ceil(stride / 20)),
+            ArrowDown: () => this.moment.choose(this.moment.at - Math.ceil(stride / 20)),
         }[event.key];
         if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
         event.preventDefault();
@@ -116,8 +123,8 @@ class Timeline {
         event.preventDefault();
     }
 
-    /** Ends a drag or a click. @param {number} x */
-    release(x) {
+    /** Ends a drag or a click. @param {number} x @param {number} y */
+    release(x, y) {
         const { plot, pressed } = this;
         if (pressed === null) return;
         this.pressed = null;
@@ -125,8 +132,10 @@ class Timeline {
             const [first, last] = [plot.position(Math.min(x, pressed)), plot.position(Math.max(x, pressed))];
             this.show(first, last - first);
         } else {
-            const [notable] = nearby(plot, x, [...report.failures, { at: report.peak_at }]);
-            this.moment.choose(notable?.at ?? plot.position(x));
+            // A failure's flag, above the plot, is wider than its operation. Below, a pixel may hold several operations.
+            const flagged = y < plot.top ? nearby(plot, x, report.failures) : [];
+            const inPixel = [{ at: report.peak_at }, ...report.failures].filter(({ at }) => Math.abs(plot.x(at) - x) <= 0.5);
+            this.moment.choose((flagged.at(-1) ?? inPixel.at(-1))?.at ?? plot.position(x));
         }
     }
 
@@ -149,8 +158,8 @@ class Timeline {
             if (bytes) facts.push([label, formatBytes(bytes), swatch(colour, shape)]);
         }
         const failures = nearby(plot, x, report.failures);
-        for (const { size, cause } of failures.slice(0, 3)) {
-            facts.push(["Failed", `${formatBytes(size)}, ${cause}`, swatch("failure", "down")]);
+        for (const failure of failures.slice(0, 3)) {
+            facts.push(["Failed", formatFailure(failure), swatch("failure", "down")]);
         }
         if (failures.length > 3) facts.push(["More failures", formatCount(failures.length - 3)]);
         const time = seconds === null ? "" : ` · ${formatSeconds(seconds)}`;
@@ -196,7 +205,8 @@ function showTimelineLegend() {
     add("Live for part of the time", "live-range");
     add("Peak", "ink", "dot");
     if (report.timeline.recorded_held) add(`Held by ${report.recorder}`, "recorded", "dashes");
-    if (report.timeline.held.length) add("Held by ebbpool, under its smallest limit", "pool", "line");
+    const without = report.failures.length ? ", without what failed" : "";
+    if (report.timeline.held.length) add(`Held by ebbpool under its limit${without}`, "pool", "line");
     if (report.failures.length) add("Failure", "failure", "down");
     for (const { label, colour, shape } of MARK_KINDS) add(label, colour, shape);
     if (report.earlier) {

@@ -1,16 +1,19 @@
-//! The blocks that are live at one moment, added up by call site, by stream and by size.
+//! The page's tables of the blocks that are live at one moment, by call site and by size.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use ebbpool::internal::Bytes;
+use ebbpool_trace::Details;
 use serde::Serialize;
 
-use crate::census::{Census, Live};
+use crate::census::{Census, Origin};
+use crate::names;
+use crate::ranking::{self, SiteSum, Sum};
 use crate::sites::Sites;
 
 const GROUPS: usize = 40;
-const EARLIER: &str = "(allocated before the recording)";
+const PATHS: usize = 5;
 
 /// Each class of size ends at this many times its start.
 const CLASS_BITS: u32 = 2;
@@ -20,68 +23,57 @@ pub struct Breakdown {
     bytes: u64,
     blocks: u64,
     by_site: Vec<Group>,
-    by_stream: Vec<Group>,
     by_size: Vec<Group>,
 }
 
 #[derive(Default, Serialize)]
 struct Group {
     name: String,
-    bytes: u64,
-    blocks: u64,
-    /// The stack that has the most of its bytes.
-    site: Option<u32>,
+    #[serde(flatten)]
+    sum: Sum,
+    /// How many different stacks it sums.
+    stacks: usize,
+    /// The largest of the ways in which the user's own code got there.
+    paths: Vec<CallPath>,
 }
 
-impl Group {
-    fn add(&mut self, bytes: u64, blocks: u64) {
-        self.bytes += bytes;
-        self.blocks += blocks;
-    }
+#[derive(Serialize)]
+struct CallPath {
+    /// The stack that has the most of its bytes.
+    site: u32,
+    #[serde(flatten)]
+    sum: Sum,
 }
 
 impl Breakdown {
-    pub fn new(census: &Census, streams: &[String], sites: &mut Sites) -> Self {
-        let mut stacks: Vec<_> =
-            sum_by(census, |block| Some((block.site?, sites.is_earlier(block)))).into_iter().collect();
-        stacks.sort_by_key(|(_, group)| Reverse(group.bytes));
-        let mut by_name = BTreeMap::<String, Group>::new();
-        for ((site, is_earlier), stack) in stacks.into_iter().filter_map(|(site, stack)| Some((site?, stack))) {
-            let first = Group { site: Some(site), ..Group::default() };
-            let name = if is_earlier { EARLIER.into() } else { sites.name(site) };
-            by_name.entry(name).or_insert(first).add(stack.bytes, stack.blocks);
+    pub fn new(census: &Census, details: &Details, sites: &mut Sites) -> Self {
+        let mut sums = if details.site_of.is_empty() { Vec::new() } else { ranking::by_site(census, details) };
+        let rest = sums.split_off(if sums.len() > GROUPS + 1 { GROUPS } else { sums.len() });
+        let mut by_site = Vec::from_iter(sums.into_iter().map(|one| Group::of_site(one, details, sites)));
+        if !rest.is_empty() {
+            let mut others = Group { name: format!("{} others", rest.len()), ..Group::default() };
+            rest.iter().for_each(|one| others.sum.add(one.sum));
+            by_site.push(others);
         }
-        let mut by_site = largest(by_name.into_iter().map(|(name, group)| Group { name, ..group }));
-        by_site.iter_mut().for_each(|group| group.site = sites.number(group.site));
-
-        let by_stream = sum_by(census, |block| usize::from(block.stream)).into_iter();
-        let by_size = sum_by(census, |block| block.size.max(256).ilog2() / CLASS_BITS).into_iter();
-        Self {
-            bytes: census.live_bytes,
-            blocks: census.blocks().count() as u64,
-            by_site,
-            by_stream: largest(by_stream.map(|(stream, group)| Group { name: streams[stream].clone(), ..group })),
-            by_size: by_size.map(|(class, group)| Group { name: class_name(class), ..group }).collect(),
-        }
+        let by_size = ranking::sum_by(census, |block| block.size.max(256).ilog2() / CLASS_BITS).into_iter();
+        let by_size = by_size.map(|(class, sum)| Group { name: class_name(class), sum, ..Group::default() }).collect();
+        Self { bytes: census.live_bytes, blocks: census.blocks().count() as u64, by_site, by_size }
     }
 }
 
-fn sum_by<K: Ord>(census: &Census, key: impl Fn(Live) -> K) -> BTreeMap<K, Group> {
-    let mut groups = BTreeMap::<K, Group>::new();
-    census.blocks().for_each(|(_, block)| groups.entry(key(block)).or_default().add(block.size, 1));
-    groups
-}
-
-/// Largest first, with those past `GROUPS` as one.
-fn largest(groups: impl Iterator<Item = Group>) -> Vec<Group> {
-    let mut groups: Vec<_> = groups.collect();
-    groups.sort_by_key(|group| Reverse(group.bytes));
-    if groups.len() > GROUPS + 1 {
-        let mut rest = Group { name: format!("{} others", groups.len() - GROUPS), ..Group::default() };
-        groups.drain(GROUPS..).for_each(|group| rest.add(group.bytes, group.blocks));
-        groups.push(rest);
+impl Group {
+    fn of_site(SiteSum { site: name, sum, stacks }: SiteSum, details: &Details, sites: &mut Sites) -> Self {
+        let mut paths = BTreeMap::new();
+        for &(origin, sum) in &stacks {
+            let path = if let Origin::Site(site) = origin { Ok(names::own_frames(details, site)) } else { Err(origin) };
+            paths.entry(path).or_insert((origin, Sum::default())).1.add(sum);
+        }
+        let mut paths = Vec::from_iter(paths.into_values());
+        paths.sort_by_key(|(_, sum)| Reverse(sum.bytes));
+        let paths =
+            paths.into_iter().take(PATHS).map(|(origin, sum)| CallPath { site: sites.number(origin), sum }).collect();
+        Self { name, sum, stacks: stacks.iter().filter(|(origin, _)| matches!(origin, Origin::Site(_))).count(), paths }
     }
-    groups
 }
 
 fn class_name(class: u32) -> String {

@@ -1,13 +1,33 @@
 //! Which blocks are live as a trace goes by. A position is the number of operations done.
 
-use ebbpool_trace::{Action, Trace};
+use ebbpool_trace::{Action, Details, Trace};
 
-#[derive(Clone, Copy)]
+/// Where a block came from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    /// An index in the trace's sites, of one that has frames.
+    Site(u32),
+    /// It has no stack, as it is from before the recording.
+    Earlier,
+    Unknown,
+}
+
+impl Origin {
+    #[inline]
+    pub fn of(details: &Details, site: Option<u32>, is_earlier: bool) -> Self {
+        match site.filter(|&site| !details.sites[site as usize].is_empty()) {
+            Some(site) => Self::Site(site),
+            None if is_earlier => Self::Earlier,
+            None => Self::Unknown,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Live {
     pub size: u64,
     pub stream: u16,
-    /// Its index in the trace's sites.
-    pub site: Option<u32>,
+    pub origin: Origin,
     /// Where the recorded allocator put it.
     pub address: Option<u64>,
     /// The position after its allocation.
@@ -28,26 +48,21 @@ impl<'a> Census<'a> {
         Self { trace, allocations: 0, blocks: vec![None; trace.slots()], at: 0, live_bytes: 0 }
     }
 
-    /// Does the next operation, and returns the block if that freed one.
+    /// Does the next operation. Gives its block, and whether that is now live.
     #[inline]
-    pub fn step(&mut self) -> Option<Live> {
+    pub fn step(&mut self) -> (Live, bool) {
         let (op, details) = (self.trace.ops()[self.at], self.trace.details());
         let slot = &mut self.blocks[op.slot as usize];
         self.at += 1;
-        if op.action == Action::Free {
+        if let Some(block) = slot.take() {
             self.live_bytes -= op.size;
-            return slot.take();
+            return (block, false);
         }
-        let (site, address) = (details.site_of.get(self.allocations), details.addresses.get(self.allocations));
+        let origin = Origin::of(details, details.site_of.get(self.allocations).copied(), self.at <= details.earlier);
+        let address = details.addresses.get(self.allocations).copied().filter(|&address| address != 0);
         self.allocations += 1;
         self.live_bytes += op.size;
-        slot.replace(Live {
-            size: op.size,
-            stream: op.stream,
-            site: site.copied(),
-            address: address.copied(),
-            born: self.at,
-        })
+        (*slot.insert(Live { size: op.size, stream: op.stream, origin, address, born: self.at }), true)
     }
 
     /// Each live block, with its slot.
@@ -63,4 +78,9 @@ pub fn live_bytes(trace: &Trace) -> impl Iterator<Item = u64> {
         Some(*live)
     });
     [0].into_iter().chain(later)
+}
+
+/// The first position with the most live.
+pub fn peak_at(trace: &Trace) -> usize {
+    live_bytes(trace).position(|bytes| bytes == trace.figures().peak_live_bytes).unwrap_or(0)
 }

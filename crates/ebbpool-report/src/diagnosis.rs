@@ -3,25 +3,27 @@
 //! A log does not give the size of the device, so a failure is judged by what the program is known to have had. If the
 //! device was full, that is what the allocator held and what was left. Otherwise it is the most that it ever had before.
 
-use ebbpool_trace::{Failure, Trace};
+use ebbpool_trace::{Details, Failure, Trace};
 use serde::Serialize;
 
-use crate::Result;
-use crate::census::live_bytes;
-use crate::recorded::held_bytes;
+use crate::census::Origin;
 use crate::running::Running;
-use crate::sim_replay::SimReplay;
+use crate::sim_replay::{MOST_BYTES, PAGE, Script, SimReplay};
+use crate::walk::Walk;
+use crate::{Result, names};
 
 /// Other failures are only counted.
 const MOST: usize = 1000;
 
 /// Why an allocation failed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Cause {
     /// The program had enough memory for the request and all that was live, but not in one piece.
     Fragmentation,
+    /// It had enough, but only with the free memory of private pools, which serves nothing else.
+    PrivatePools,
     /// The request and what was live came to more than the program is known to have had.
     Exhaustion,
 }
@@ -34,10 +36,14 @@ pub struct Diagnosis {
     pub position: usize,
     /// Its line, in a text file.
     pub line: Option<u64>,
+    /// The call site that asked, if the input says.
+    pub site: Option<String>,
     /// The size asked for.
     pub requested_bytes: u64,
     /// What was live then.
     pub live_bytes: u64,
+    /// The two together.
+    pub needed_bytes: u64,
     /// The most memory that the program is known to have had then.
     pub available_bytes: u64,
     /// What the device had free then, if the input says.
@@ -46,6 +52,51 @@ pub struct Diagnosis {
     pub cause: Cause,
     /// Whether ebbpool serves the request under [`Verdict::trial_limit_bytes`](crate::Verdict::trial_limit_bytes).
     pub served: bool,
+    /// The limit under which ebbpool did serve it. That is not looked for after exhaustion.
+    pub served_limit_bytes: Option<u64>,
+    #[serde(skip)]
+    pub(crate) private_free_bytes: u64,
+}
+
+impl Diagnosis {
+    /// `walk` is at the failure.
+    pub(crate) fn new(failure: &Failure, walk: &Walk, details: &Details, running: Option<&Running>) -> Self {
+        let (live, most) = (walk.census.live_bytes, walk.most_bytes().max(failure.held_bytes.unwrap_or(0)));
+        // If there was room for the whole request, something else was in the way, and the room was not the program's.
+        let scant = |room: Option<u64>| room.filter(|&room| room < failure.size);
+        let available_bytes = match (running.map(Running::held_and_room), scant(failure.device_free_bytes)) {
+            (Some((held, room)), _) => most.max(held.saturating_add(scant(room).unwrap_or(0))),
+            // What it had before may have gone to another process since.
+            (None, Some(room)) => failure.held_bytes.unwrap_or(0).max(live).saturating_add(room),
+            (None, None) => most,
+        };
+        let (_, private_free_bytes) = walk.private_bytes();
+        let cause = match live.checked_add(failure.size).and_then(|needed| available_bytes.checked_sub(needed)) {
+            None => Cause::Exhaustion,
+            Some(spare) if spare < private_free_bytes => Cause::PrivatePools,
+            Some(_) => Cause::Fragmentation,
+        };
+        Self {
+            position: failure.at,
+            line: failure.line,
+            site: failure.site.map(|site| names::name(details, Origin::Site(site))),
+            requested_bytes: failure.size,
+            live_bytes: live,
+            needed_bytes: live.saturating_add(failure.size),
+            available_bytes,
+            device_free_bytes: failure.device_free_bytes,
+            cause,
+            served: false,
+            served_limit_bytes: None,
+            private_free_bytes,
+        }
+    }
+
+    /// Whether ebbpool serves it in no more pages than the program had.
+    pub(crate) fn is_saved(&self) -> bool {
+        let fits = |limit: u64| limit / PAGE <= self.available_bytes.div_ceil(PAGE);
+        self.cause != Cause::Exhaustion && self.served_limit_bytes.is_some_and(fits)
+    }
 }
 
 /// The first failures, and the last, which is the one that ended the program if any did.
@@ -59,44 +110,24 @@ pub fn first_and_last<T>(items: &[T], most: usize) -> impl Iterator<Item = &T> {
     first.iter().chain(rest.last())
 }
 
-pub fn diagnose(trace: &Trace, running: Option<&Running>) -> Vec<Diagnosis> {
-    let (mut figures, mut next, mut live, mut most) = (live_bytes(trace).zip(held_bytes(trace)), 0, 0, 0);
-    let judge = |failure: &Failure| {
-        for (now, held) in figures.by_ref().take(failure.at + 1 - next) {
-            (live, most) = (now, most.max(now).max(held));
+/// Replays under the least that the program had at a failure that more care could have avoided, and makes each failed
+/// request again at its moment. Gives that limit.
+pub fn retry(script: &Script, diagnoses: &mut [Diagnosis]) -> Result<u64> {
+    let avoidable = diagnoses.iter().filter(|failure| failure.cause != Cause::Exhaustion);
+    let had = avoidable.map(|failure| failure.available_bytes).min().unwrap_or(0).min(MOST_BYTES);
+    let limit = had.next_multiple_of(PAGE).max(script.least_limit());
+    let mut sim_replay = SimReplay::new(script, Some(limit))?;
+    for (diagnosis, failure) in diagnoses.iter_mut().zip(judged(script.trace)) {
+        if diagnosis.needed_bytes > MOST_BYTES || diagnosis.cause == Cause::Exhaustion && diagnosis.needed_bytes > limit
+        {
+            continue;
         }
-        next = failure.at + 1;
-        // If there was room for the whole request, something else was in the way, and the room was not the program's.
-        let scant = |room: Option<u64>| room.filter(|&room| room < failure.size);
-        let available_bytes = match (running.map(Running::held_and_room), scant(failure.device_free_bytes)) {
-            (Some((held, room)), _) => most.max(held.saturating_add(scant(room).unwrap_or(0))),
-            // What it had before may have gone to another process since.
-            (None, Some(room)) => failure.held_bytes.unwrap_or(0).max(live).saturating_add(room),
-            (None, None) => most,
-        };
-        let fits = live.checked_add(failure.size).is_some_and(|needed| needed <= available_bytes);
-        Diagnosis {
-            position: failure.at,
-            line: failure.line,
-            requested_bytes: failure.size,
-            live_bytes: live,
-            available_bytes,
-            device_free_bytes: failure.device_free_bytes,
-            cause: if fits { Cause::Fragmentation } else { Cause::Exhaustion },
-            served: false,
-        }
-    };
-    judged(trace).map(judge).collect()
-}
-
-/// Replays under `limit`, and makes each failed request again at its moment.
-pub fn retry(trace: &Trace, diagnoses: &mut [Diagnosis], limit: u64) -> Result<()> {
-    let (mut sim_replay, mut at) = (SimReplay::new(trace, Some(limit))?, 0);
-    for (diagnosis, failure) in diagnoses.iter_mut().zip(judged(trace)) {
-        if !sim_replay.complete(&trace.ops()[std::mem::replace(&mut at, failure.at)..failure.at])? {
+        if !sim_replay.go_to(failure.at)? {
             break;
         }
-        diagnosis.served = sim_replay.serves(failure.size, failure.stream.unwrap_or(0))?;
+        let may_raise = diagnosis.cause != Cause::Exhaustion;
+        diagnosis.served_limit_bytes = sim_replay.limit_for(failure.size, failure.stream.unwrap_or(0), may_raise)?;
+        diagnosis.served = diagnosis.served_limit_bytes == Some(limit);
     }
-    Ok(())
+    Ok(limit)
 }

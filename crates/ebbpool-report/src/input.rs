@@ -25,6 +25,8 @@ pub struct Input {
     pub cut_off_line: Option<u64>,
     /// Whether the file is known to stop before its program did.
     pub incomplete: bool,
+    /// The opposite of that.
+    pub log_complete: bool,
 }
 
 impl Input {
@@ -40,6 +42,7 @@ impl Input {
             missing_frees: figures.missing_frees,
             cut_off_line: figures.cut_off_line,
             incomplete: figures.incomplete,
+            log_complete: !figures.incomplete,
         }
     }
 }

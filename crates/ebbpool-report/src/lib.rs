@@ -20,20 +20,29 @@
 
 mod breakdown;
 mod census;
+mod comparison;
 mod diagnosis;
+mod findings;
+mod graph_pools;
+mod holding;
 mod input;
+mod lifetimes;
 mod limit;
 mod map;
+mod names;
 mod page;
 mod picture;
 mod pinning;
-mod recorded;
+mod ranking;
 mod running;
 mod sim_replay;
 mod sites;
+mod splits;
+mod streams;
 mod survey;
 mod timeline;
 mod verdict;
+mod walk;
 mod words;
 
 use std::io::Read;
@@ -43,9 +52,12 @@ use ebbpool_trace::Trace;
 
 #[doc(hidden)]
 pub use {
+    comparison::{Change, Comparison},
     diagnosis::{Cause, Diagnosis},
+    holding::Holding,
     input::Input,
-    verdict::Verdict,
+    ranking::{SiteSum, Sum},
+    verdict::{OtherDevice, Verdict},
 };
 
 /// Why there is no report.
@@ -85,6 +97,12 @@ impl Report {
     pub fn of_pool(name: &str, pool: &Pool, log: Option<&mut dyn Read>) -> Result<Self> {
         let (trace, running, layout) = running::look_at(pool, log)?;
         Ok(Self { verdict: Verdict::new(name, &trace, Some(running))?, trace, layout })
+    }
+
+    /// Adds a comparison with `other`, which `name` stands for.
+    #[doc(hidden)]
+    pub fn compare(&mut self, name: &str, other: &Trace) {
+        self.verdict.against = Some(Comparison::new(&self.trace, name, other));
     }
 
     /// The statistics, which print as a few sentences.

@@ -1,67 +1,94 @@
-//! What ebbpool needs for a trace: the smallest limit that completes, and what it holds with none.
+//! What ebbpool needs for a trace: a limit that can be relied on, and what it holds with none.
+//!
+//! Where blocks land depends on the limit, the pass and the timing of the streams. So a limit that completes once may fail
+//! on the next pass, and so may a larger one. The limit given is the most that any replay needed, with a margin.
+//!
+//! The replays have a budget of work, so a long trace gets a fixed few passes, and the result is the same on any machine.
 
-use ebbpool_trace::Trace;
+use std::ops::RangeInclusive;
 
 use crate::Result;
-use crate::sim_replay::{MOST_BYTES, PAGE, SimReplay, least_limit};
+use crate::sim_replay::{PAGE, Script, SimReplay};
 
-/// As many as `ebbpool replay` makes by default, so that it confirms the limit.
-const PASSES: usize = 5;
+/// The passes of the replay that looks for the limit. The second is the first that starts with a used pool.
+const SEARCH_PASSES: RangeInclusive<u64> = 2..=16;
 
-/// A long trace gets fewer passes.
-const OPS_A_TRIAL: usize = 5_000_000;
+/// How many limits are then tried, from that one up, and the passes under each.
+const TRIALS: u64 = 8;
+const TRIAL_PASSES: RangeInclusive<u64> = 1..=4;
 
-/// A limit that completes, where one page less does not. `None` for a trace too large to replay.
-pub fn smallest(trace: &Trace) -> Result<Option<u64>> {
-    if trace.figures().peak_live_bytes > MOST_BYTES {
-        return Ok(None);
+/// The work that the search may do, and the trials again, in operations of one stream.
+const BUDGET: u64 = 4_000_000;
+
+/// Near the limit a request looks at every stream, and this many cost as much as an operation.
+const STREAMS_PER_OP: u64 = 8;
+
+/// What the search that ends in a driver call costs.
+const OPS_PER_DRIVER_CALL: u64 = 40;
+
+/// The margin is this part of what a replay needed above its live bytes.
+const MARGIN_DIVISOR: u64 = 2;
+
+#[derive(Default)]
+pub struct Needs {
+    pub limit: Option<u64>,
+    /// In one pass with no limit.
+    pub peak_held: Option<u64>,
+}
+
+/// One replay, of several passes.
+struct Outcome {
+    /// What its limit rose to, and the same with the margin.
+    reached: u64,
+    safe: u64,
+    floor: u64,
+    work: u64,
+}
+
+/// Both are `None` if the trace does not fit on the simulated device.
+pub fn needs(script: &Script) -> Result<Needs> {
+    let mut unlimited = SimReplay::new(script, None)?;
+    if !unlimited.pass()? {
+        return Ok(Needs::default());
     }
-    let pages = first_true(least_limit(trace) / PAGE, 2 * MOST_BYTES / PAGE, |pages| completes(trace, pages * PAGE))?;
-    Ok(pages.map(|pages| pages * PAGE))
+    let peak_held = unlimited.pool.stats().peak_held_bytes;
+    drop(unlimited);
+    Ok(Needs { limit: reliable_limit(script, peak_held)?, peak_held: Some(peak_held) })
 }
 
-/// The most that a pool with the default settings holds in one pass.
-pub fn peak_held(trace: &Trace) -> Result<Option<u64>> {
-    let mut sim_replay = SimReplay::new(trace, None)?;
-    Ok(sim_replay.complete(trace.ops())?.then(|| sim_replay.pool.stats().peak_held_bytes))
-}
-
-fn completes(trace: &Trace, limit: u64) -> Result<bool> {
-    let mut sim_replay = SimReplay::new(trace, Some(limit))?;
-    for _ in 0..(OPS_A_TRIAL / trace.ops().len().max(1)).clamp(1, PASSES) {
-        sim_replay.free_all()?;
-        if !sim_replay.complete(trace.ops())? {
-            return Ok(false);
+fn reliable_limit(script: &Script, peak_held: u64) -> Result<Option<u64>> {
+    let Some(search) = replay(script, script.least_limit(), SEARCH_PASSES, BUDGET)? else { return Ok(None) };
+    // A limit that the pool does not reach by itself needs no margin.
+    let mut limit = if search.reached <= peak_held { search.safe.min(peak_held) } else { search.safe };
+    let (stride, mut work) = (((limit - search.floor) / TRIALS).max(1).next_multiple_of(PAGE), 0);
+    for trial in 0..TRIALS {
+        let tried = limit + trial * stride;
+        let Some(outcome) = replay(script, tried, TRIAL_PASSES, BUDGET / TRIALS)? else { return Ok(None) };
+        if outcome.reached > tried {
+            limit = outcome.safe;
+        }
+        work += outcome.work;
+        if work > BUDGET {
+            break;
         }
     }
-    Ok(true)
+    Ok(Some(limit))
 }
 
-/// Gallops up from `least`, as the answer is usually close, and then bisects.
-fn first_true(least: u64, most: u64, mut test: impl FnMut(u64) -> Result<bool>) -> Result<Option<u64>> {
-    let (mut low, mut high, mut stride) = (least, least, 1);
-    while !test(high)? {
-        if high >= most {
+/// Makes the least of `passes`, and more while `budget` lasts.
+fn replay(script: &Script, limit: u64, passes: RangeInclusive<u64>, budget: u64) -> Result<Option<Outcome>> {
+    let (mut sim_replay, mut work) = (SimReplay::new(script, Some(limit))?, 0);
+    let pass_work = script.trace.ops().len() as u64 * (1 + script.trace.figures().streams as u64 / STREAMS_PER_OP);
+    for pass in 1..=*passes.end() {
+        if !sim_replay.pass()? {
             return Ok(None);
         }
-        (low, high, stride) = (high + 1, most.min(high + stride), 2 * stride);
-    }
-    while low < high {
-        let middle = low.midpoint(high);
-        if test(middle)? { high = middle } else { low = middle + 1 }
-    }
-    Ok(Some(high))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_search_finds_every_threshold_and_gives_up_past_the_most() {
-        for threshold in 0..140 {
-            let found = first_true(7, 100, |n| Ok(n >= threshold)).unwrap();
-            assert_eq!(found, (threshold <= 100).then_some(threshold.max(7)));
+        work = pass * pass_work + sim_replay.pool.stats().driver_calls * OPS_PER_DRIVER_CALL;
+        if pass >= *passes.start() && work > budget {
+            break;
         }
     }
+    let (reached, floor) = (sim_replay.limit(), sim_replay.floor());
+    let safe = reached + ((reached - floor) / MARGIN_DIVISOR).next_multiple_of(PAGE);
+    Ok(Some(Outcome { reached, safe, floor, work }))
 }

@@ -7,16 +7,18 @@ use std::ops::Range;
 
 use serde::Serialize;
 
+use crate::census::Origin;
 use crate::picture::{Picture, Stretch, Use, len};
 use crate::pinning::Pinning;
 use crate::sites::Sites;
+use crate::splits::Split;
 
 /// About how many runs the most memory is cut into. A long trace trades some for more moments.
 const RESOLUTION: u64 = 1024;
 const LONG_RESOLUTION: u64 = 256;
 const LONG_OPS: usize = 1_000_000;
 const RUNS_A_PICTURE: usize = 2500;
-const RUNS: usize = 40_000;
+const RUNS: usize = 32_000;
 const REGIONS: usize = 1024;
 
 /// With `RUNS_A_PICTURE`, these fit in `RUNS`.
@@ -28,6 +30,7 @@ enum State {
     Free,
     Pending,
     Mixed,
+    Private,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -36,24 +39,24 @@ struct Run {
     state: State,
     live_bytes: u64,
     blocks: u32,
-    site: Option<u32>,
-    stream: Option<u16>,
+    /// The size, origin and stream of its largest block.
+    largest: Option<(u64, Origin, u16)>,
 }
 
 impl Run {
     fn of(stretch: &Stretch) -> Self {
         let range = stretch.range.clone();
-        let unused = |state| Self { range: range.clone(), state, live_bytes: 0, blocks: 0, site: None, stream: None };
+        let unused = |state| Self { range: range.clone(), state, live_bytes: 0, blocks: 0, largest: None };
         match stretch.what {
             Use::Live(block) => Self {
                 live_bytes: block.size.min(len(&range)),
                 blocks: 1,
-                site: block.site,
-                stream: Some(block.stream),
+                largest: Some((block.size, block.origin, block.stream)),
                 ..unused(State::Live)
             },
             Use::Free => unused(State::Free),
             Use::Pending => unused(State::Pending),
+            Use::Private => unused(State::Private),
         }
     }
 
@@ -61,10 +64,7 @@ impl Run {
         if next.state != self.state || next.range.start != self.range.end {
             self.state = State::Mixed;
         }
-        if next.blocks > 0 {
-            self.site = next.site.filter(|_| self.blocks == 0 || self.site == next.site);
-            self.stream = next.stream.filter(|_| self.blocks == 0 || self.stream == next.stream);
-        }
+        self.largest = self.largest.max(next.largest);
         self.range.end = next.range.end;
         self.live_bytes += next.live_bytes;
         self.blocks += next.blocks;
@@ -76,6 +76,7 @@ impl Run {
 struct Totals {
     free: u64,
     pending: u64,
+    private: u64,
     largest_free: u64,
 }
 
@@ -88,6 +89,7 @@ impl Totals {
                 Use::Live(_) => {}
                 Use::Free => (totals.free, totals.largest_free) = (totals.free + bytes, totals.largest_free.max(bytes)),
                 Use::Pending => totals.pending += bytes,
+                Use::Private => totals.private += bytes,
             }
         }
         totals
@@ -114,13 +116,15 @@ pub struct Mapper {
     /// Those of the latest picture, by address, each with its first position.
     open: Vec<(Run, usize)>,
     pinning: Option<Pinning>,
+    /// Each with the position of its failure.
+    splits: Vec<(usize, Split)>,
 }
 
 impl Mapper {
     pub fn new(ops: usize, most_bytes: u64, pinning: Option<Pinning>) -> Self {
         let (moments, ended, open) = Default::default();
         let resolution = if ops > LONG_OPS { LONG_RESOLUTION } else { RESOLUTION };
-        Self { grain: (most_bytes / resolution).max(1), moments, stride: 1, ended, open, pinning }
+        Self { grain: (most_bytes / resolution).max(1), moments, stride: 1, ended, open, pinning, splits: Vec::new() }
     }
 
     pub fn wants(&self, turn: usize) -> bool {
@@ -145,6 +149,11 @@ impl Mapper {
             self.moments.retain(|moment| moment.turn.is_multiple_of(self.stride));
             self.ended.retain(|&(_, first, last)| !Self::indices(&self.moments, first, last).is_empty());
         }
+    }
+
+    /// They are of the picture at `at`.
+    pub fn mark(&mut self, at: usize, splits: Vec<Split>) {
+        self.splits.extend(splits.into_iter().map(|split| (at, split)));
     }
 
     fn runs_of(&mut self, picture: &Picture) -> Vec<Run> {
@@ -176,12 +185,19 @@ impl Mapper {
         let mut length = 0;
         let offsets: Vec<_> = stretches.iter().map(|range| (length, length += len(range)).0).collect();
         let pinning = self.pinning.map(|pinning| pinning.finish(sites));
+        let offset_of = |address: u64| {
+            let region = stretches.partition_point(|range| range.end <= address);
+            offsets[region] + (address - stretches[region].start)
+        };
+        let splits = Vec::from_iter(self.splits.iter().map(|&(at, Split { address, block, free_bytes })| {
+            let (offset, site) = (offset_of(address), sites.number(block.origin));
+            Marker { at, offset, size: block.size, free_bytes, site, stream: block.stream }
+        }));
         let mut runs = Columns::default();
         for (run, first, last) in self.ended {
             let moments = Self::indices(&self.moments, first, last);
-            let region = stretches.partition_point(|range| range.end <= run.range.start);
             if !moments.is_empty() {
-                runs.push(&run, moments, offsets[region] + (run.range.start - stretches[region].start), sites);
+                runs.push(&run, moments, offset_of(run.range.start), sites);
             }
         }
         let region = |(range, offset): (&Range<u64>, u64)| Region { offset, address: format!("{:#x}", range.start) };
@@ -194,6 +210,7 @@ impl Mapper {
             moments: self.moments.iter().map(|moment| moment.at).collect(),
             totals: self.moments.iter().map(|moment| moment.totals).collect(),
             runs,
+            splits,
             pinning,
         }
     }
@@ -229,7 +246,19 @@ pub struct Map {
     /// One for each moment.
     totals: Vec<Totals>,
     runs: Columns,
+    splits: Vec<Marker>,
     pinning: Option<Pinning>,
+}
+
+/// A block that split free memory at a failure.
+#[derive(Serialize)]
+struct Marker {
+    at: usize,
+    offset: u64,
+    size: u64,
+    free_bytes: u64,
+    site: u32,
+    stream: u16,
 }
 
 #[derive(Serialize)]
@@ -239,7 +268,8 @@ struct Region {
     address: String,
 }
 
-/// The runs, a field at a time. One is there at the moments `from..to`, and has -1 for no site or stream.
+/// The runs, a field at a time. One is there at the moments `from..to`. `size`, `site` and `stream` are
+/// of its largest block, and `size` is 0 if that is all that is live in the run.
 #[derive(Default, Serialize)]
 struct Columns {
     from: Vec<usize>,
@@ -249,8 +279,9 @@ struct Columns {
     state: Vec<u8>,
     live: Vec<u64>,
     blocks: Vec<u32>,
-    site: Vec<i64>,
-    stream: Vec<i32>,
+    size: Vec<u64>,
+    site: Vec<u32>,
+    stream: Vec<u16>,
 }
 
 impl Columns {
@@ -262,7 +293,9 @@ impl Columns {
         self.state.push(run.state as u8);
         self.live.push(run.live_bytes);
         self.blocks.push(run.blocks);
-        self.site.push(sites.number(run.site).map_or(-1, i64::from));
-        self.stream.push(run.stream.map_or(-1, i32::from));
+        let (size, origin, stream) = run.largest.unwrap_or((0, Origin::Unknown, 0));
+        self.size.push(if size == run.live_bytes { 0 } else { size });
+        self.site.push(sites.number(origin));
+        self.stream.push(stream);
     }
 }

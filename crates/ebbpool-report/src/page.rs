@@ -1,8 +1,8 @@
 //! Puts the page together. Text from a log is escaped here, and the script shows it only as text.
 
-use crate::diagnosis::Cause;
 use crate::survey::Survey;
 use crate::verdict::Verdict;
+use crate::words::{self, Part};
 
 const TEMPLATE: &str = include_str!("../page/page.html");
 const STYLE: &str = include_str!("../page/style.css");
@@ -15,38 +15,38 @@ const SCRIPT: &str = concat!(
     include_str!("../page/theme.js"),
     include_str!("../page/canvas.js"),
     include_str!("../page/summary.js"),
+    include_str!("../page/stacks.js"),
+    include_str!("../page/table.js"),
     include_str!("../page/moment.js"),
+    include_str!("../page/blocks.js"),
     include_str!("../page/plot.js"),
     include_str!("../page/timeline.js"),
+    include_str!("../page/streams.js"),
     include_str!("../page/heap.js"),
     include_str!("../page/map.js"),
-    include_str!("../page/tables.js"),
+    include_str!("../page/sums.js"),
     include_str!("../page/main.js"),
 );
 
 pub fn render(verdict: &Verdict, survey: &Survey) -> String {
     // With no `<` in it, no string can end its element or open a comment.
     let data = serde_json::to_string(survey).expect("every key is a name").replace('<', "\\u003c");
-    let (title, words) = (escape(&verdict.input.name), words(verdict));
-    fill(TEMPLATE, &[("title", &title), ("style", STYLE), ("script", SCRIPT), ("verdict", &words), ("data", &data)])
+    // Tables go beside the sentences. Both read with no script.
+    let (tables, sentences): (Vec<_>, _) = words::parts(verdict).into_iter().partition(|part| part.rows[0].len() > 1);
+    let [tables, sentences] = [tables, sentences].map(|parts| parts.iter().map(markup).collect::<String>());
+    let (title, headline) = (escape(&verdict.input.name), escape(&words::headline(verdict)));
+    let texts = [("title", &*title), ("headline", &headline), ("sentences", &sentences), ("tables", &tables)];
+    fill(TEMPLATE, &[&texts[..], &[("style", STYLE), ("script", SCRIPT), ("data", &data)]].concat())
 }
 
-/// It reads with no script.
-fn words(verdict: &Verdict) -> String {
-    let wrap = |open: &str, text: &str, close: &str| format!("<{open}>{}</{close}>\n", escape(text));
-    let list =
-        |class, items: String| if items.is_empty() { items } else { format!("<ul class=\"{class}\">\n{items}</ul>\n") };
-    let failures = verdict.shown_failures().map(|failure| {
-        let class = if failure.cause == Cause::Fragmentation { "fragmentation" } else { "exhaustion" };
-        wrap(&format!("li class=\"{class}\""), &verdict.explain(failure), "li")
-    });
-    [
-        wrap("h2", &verdict.headline(), "h2"),
-        verdict.sentences().iter().map(|sentence| wrap("p", sentence, "p")).collect(),
-        list("failures", failures.collect()),
-        list("notes", verdict.notes().iter().map(|note| wrap("li", note, "li")).collect()),
-    ]
-    .concat()
+fn markup(Part { name, heading, rows }: &Part) -> String {
+    let wrap = |tag: &str, inner: &str| format!("<{tag}>{inner}</{tag}>\n");
+    let cells = |tag, row: &[String]| row.iter().map(|cell| wrap(tag, &escape(cell))).collect::<String>();
+    let body = match rows[0].len() {
+        1 => wrap("ul", &rows.iter().map(|row| cells("li", row)).collect::<String>()),
+        _ => wrap("table", &rows.iter().map(|row| wrap("tr", &cells("td", row))).collect::<String>()),
+    };
+    format!("<div class=\"part part-{name}\">{}{body}</div>\n", cells("h3", heading.as_slice()))
 }
 
 /// Replaces each `{{name}}` in one pass, so that no value is itself searched.

@@ -1,12 +1,16 @@
 //! A trace put to a pool on the simulated device, one operation at a time.
+//!
+//! A request that does not fit raises the limit until it does. So one replay tells about how much a trace needs.
 
 use std::time::Duration;
 
 use ebbpool::sim::Sim;
-use ebbpool::{Block, Error, Pool, Stream};
-use ebbpool_trace::{Action, Op, Trace};
+use ebbpool::{Block, Error, GraphPool, Pool, Resource, Stream};
+use ebbpool_trace::{Action, Trace};
+use rustc_hash::FxHashMap;
 
 use crate::Result;
+use crate::graph_pools::{self, Step};
 
 pub const PAGE: u64 = 2 << 20;
 
@@ -16,80 +20,179 @@ pub const MOST_BYTES: u64 = 4 << 40;
 /// The device is so much larger than a trace needs that only the limit matters.
 const SPARE_BYTES: u64 = 80 << 30;
 
-pub struct SimReplay {
-    sim: Sim,
-    pub pool: Pool,
-    streams: Vec<Stream>,
-    /// By slot, each with its stream.
-    blocks: Vec<Option<(Block, u16)>>,
+/// A limit rises by this part of what it already has above the floor.
+const RAISE_DIVISOR: u64 = 8;
+
+/// A trace, with what every replay of it needs.
+pub struct Script<'a> {
+    pub trace: &'a Trace,
+    steps: Vec<(usize, Step)>,
+    /// What its private pools held when the recording began.
+    private_bytes: u64,
 }
 
-impl SimReplay {
-    pub fn new(trace: &Trace, limit: Option<u64>) -> Result<Self> {
-        let sim = Sim::new(SPARE_BYTES + 2 * limit.unwrap_or(0).max(least_limit(trace)));
+impl<'a> Script<'a> {
+    /// `None` for a trace that is too large to replay.
+    pub fn new(trace: &'a Trace) -> Option<Self> {
+        let steps = graph_pools::steps(trace);
+        let private_bytes =
+            steps.iter().map(|(_, step)| if let Step::Hold { bytes, .. } = step { *bytes } else { 0 }).sum();
+        (trace.figures().peak_live_bytes.max(private_bytes) <= MOST_BYTES).then_some(Self {
+            trace,
+            steps,
+            private_bytes,
+        })
+    }
+
+    /// No limit below this can hold the trace's peak.
+    pub fn least_limit(&self) -> u64 {
+        self.trace.figures().peak_live_bytes.max(1).next_multiple_of(PAGE)
+    }
+}
+
+pub struct SimReplay<'a> {
+    script: &'a Script<'a>,
+    /// The next operation, and the next of the script's steps.
+    at: usize,
+    next_step: usize,
+    /// By slot, each with its stream and whether it is in a graph pool.
+    blocks: Vec<Option<(Block, u16, bool)>>,
+    graph_pools: FxHashMap<u16, GraphPool>,
+    pub pool: Pool,
+    streams: Vec<Stream>,
+    sim: Sim,
+    capacity: u64,
+    limit: Option<u64>,
+    floor: u64,
+}
+
+impl<'a> SimReplay<'a> {
+    pub fn new(script: &'a Script<'a>, limit: Option<u64>) -> Result<Self> {
+        let (trace, floor) = (script.trace, script.least_limit());
+        let capacity = SPARE_BYTES + 2 * limit.unwrap_or(0).max(floor) + script.private_bytes;
+        let sim = Sim::new(capacity);
         let device = sim.device();
         let pool = limit.into_iter().fold(Pool::builder(&device), |builder, limit| builder.limit(limit)).build()?;
         let streams = (0..trace.figures().streams.max(1)).map(|_| Stream::new(&device));
         let streams = streams.collect::<ebbpool::Result<_>>()?;
-        Ok(Self { sim, pool, streams, blocks: (0..trace.slots()).map(|_| None).collect() })
+        let (blocks, graph_pools) = ((0..trace.slots()).map(|_| None).collect(), FxHashMap::default());
+        Ok(Self { script, at: 0, next_step: 0, blocks, graph_pools, pool, streams, sim, capacity, limit, floor })
     }
 
-    /// False if the pool is out of memory.
-    #[inline]
-    pub fn apply(&mut self, op: &Op) -> Result<bool> {
-        let (slot, stream) = (&mut self.blocks[op.slot as usize], &self.streams[usize::from(op.stream)]);
-        match op.action {
-            Action::Allocate => *slot = unless_lacking(self.pool.allocate(op.size, stream))?.map(|b| (b, op.stream)),
-            Action::Free => {
-                slot.take().map_or(Ok(()), |(block, _)| self.pool.free(block, stream)).map_err(Error::from)?
-            }
-        }
-        Ok(op.action == Action::Free || slot.is_some())
+    /// The limit, as far as it has had to rise.
+    pub fn limit(&self) -> u64 {
+        self.limit.unwrap_or(self.capacity)
     }
 
-    /// Stops, with false, at the first allocation that fails.
-    pub fn complete(&mut self, ops: &[Op]) -> Result<bool> {
-        for op in ops {
-            if !self.apply(op)? {
+    /// The most that the pool is known to have needed for live blocks alone, after rounding and with its graph pools.
+    pub fn floor(&self) -> u64 {
+        self.floor
+    }
+
+    /// Does the operations up to position `end`. False if one does not fit under any limit.
+    pub fn go_to(&mut self, end: usize) -> Result<bool> {
+        while self.at < end {
+            if !self.step()? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// Whether a request for `size` bytes succeeds now. It is freed at once.
-    pub fn serves(&self, size: u64, stream: u16) -> Result<bool> {
-        let stream = &self.streams[usize::from(stream)];
-        let Some(block) = unless_lacking(self.pool.allocate(size, stream))? else { return Ok(false) };
-        self.pool.free(block, stream).map_err(Error::from)?;
-        Ok(true)
-    }
-
-    pub fn free_all(&mut self) -> Result<()> {
-        for (block, stream) in self.blocks.iter_mut().filter_map(Option::take) {
+    /// Frees what the last pass has left, and does the whole trace.
+    pub fn pass(&mut self) -> Result<bool> {
+        for (block, stream, _) in self.blocks.iter_mut().filter_map(Option::take) {
             self.pool.free(block, &self.streams[usize::from(stream)]).map_err(Error::from)?;
         }
-        Ok(())
+        self.graph_pools.clear();
+        (self.at, self.next_step) = (0, 0);
+        self.go_to(self.script.trace.ops().len())
     }
 
-    pub fn address(&self, slot: usize) -> Option<u64> {
-        self.blocks[slot].as_ref().map(|(block, _)| block.address())
+    /// The limit under which a request succeeds now, if there is one. Its block is freed, and the limit goes back.
+    pub fn limit_for(&mut self, size: u64, stream: u16, may_raise: bool) -> Result<Option<u64>> {
+        let (limit, floor) = (self.limit, self.floor);
+        let block = if may_raise { self.allocate(size, stream, 0)? } else { self.try_allocate(size, stream, 0)? };
+        let needed = block.is_some().then(|| self.limit());
+        block.map_or(Ok(()), |block| self.pool.free(block, &self.streams[usize::from(stream)])).map_err(Error::from)?;
+        if self.limit != limit {
+            (self.limit, self.floor) = (limit, floor);
+            self.pool.set_limit(limit.map(Into::into))?;
+        }
+        Ok(needed)
+    }
+
+    /// The address of the block in `slot`, and whether it is in a graph pool.
+    pub fn place(&self, slot: usize) -> Option<(u64, bool)> {
+        self.blocks[slot].as_ref().map(|(block, _, in_graph_pool)| (block.address(), *in_graph_pool))
     }
 
     /// Lets the release policy act.
     pub fn advance(&self, time: Duration) {
         self.sim.advance(time);
     }
-}
 
-/// No limit below this can hold the trace's peak.
-pub fn least_limit(trace: &Trace) -> u64 {
-    trace.figures().peak_live_bytes.clamp(1, MOST_BYTES).next_multiple_of(PAGE)
-}
+    #[inline]
+    fn step(&mut self) -> Result<bool> {
+        let (op, mut private_pool) = (self.script.trace.ops()[self.at], 0);
+        while let Some(&(_, step)) = self.script.steps.get(self.next_step).filter(|(at, _)| *at == self.at) {
+            self.next_step += 1;
+            match step {
+                Step::Allocate(pool) => private_pool = pool,
+                Step::End(pool) => _ = self.graph_pools.remove(&pool),
+                Step::Hold { pool, bytes, stream } => match self.allocate(bytes, stream, pool)? {
+                    Some(block) => self.pool.free(block, &self.streams[usize::from(stream)]).map_err(Error::from)?,
+                    None => return Ok(false),
+                },
+            }
+        }
+        self.at += 1;
+        if op.action == Action::Allocate {
+            let block = self.allocate(op.size, op.stream, private_pool)?;
+            self.blocks[op.slot as usize] = block.map(|block| (block, op.stream, private_pool > 0));
+            return Ok(self.blocks[op.slot as usize].is_some());
+        }
+        if let Some((block, ..)) = self.blocks[op.slot as usize].take() {
+            self.pool.free(block, &self.streams[usize::from(op.stream)]).map_err(Error::from)?;
+        }
+        Ok(true)
+    }
 
-fn unless_lacking(outcome: ebbpool::Result<Block>) -> Result<Option<Block>> {
-    match outcome {
-        Err(Error::OutOfMemory(_)) => Ok(None),
-        other => Ok(Some(other?)),
+    #[inline]
+    fn allocate(&mut self, size: u64, stream: u16, private_pool: u16) -> Result<Option<Block>> {
+        loop {
+            let block = self.try_allocate(size, stream, private_pool)?;
+            if block.is_some() || self.limit() >= self.capacity {
+                return Ok(block);
+            }
+            let wanted = self.pool.stats().live_bytes.saturating_add(size).min(self.capacity);
+            self.floor = self.floor.max(wanted.next_multiple_of(PAGE));
+            let more = (self.limit().saturating_sub(self.floor) / RAISE_DIVISOR).max(1).next_multiple_of(PAGE);
+            self.limit = Some(self.floor.max(self.limit() + more));
+            self.pool.set_limit(self.limit.map(Into::into))?;
+        }
+    }
+
+    #[inline]
+    fn try_allocate(&mut self, size: u64, stream: u16, private_pool: u16) -> Result<Option<Block>> {
+        let outcome = match private_pool {
+            0 => self.pool.allocate(size, &self.streams[usize::from(stream)]),
+            _ => self.allocate_for_graph(size, stream, private_pool),
+        };
+        match outcome {
+            Err(Error::OutOfMemory(_)) => Ok(None),
+            other => Ok(Some(other?)),
+        }
+    }
+
+    #[cold]
+    fn allocate_for_graph(&mut self, size: u64, stream: u16, private_pool: u16) -> ebbpool::Result<Block> {
+        if !self.graph_pools.contains_key(&private_pool) {
+            self.graph_pools.insert(private_pool, self.pool.graph_pool()?);
+        }
+        let block = self.graph_pools[&private_pool].allocate(size, &self.streams[usize::from(stream)])?;
+        // The end of a capture is what makes a graph pool keep its memory when it is short.
+        drop(self.sim.device().announce_capture()?);
+        Ok(block)
     }
 }

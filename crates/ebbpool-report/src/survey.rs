@@ -2,27 +2,28 @@
 
 use std::time::Duration;
 
-use ebbpool::internal::Bytes;
 use ebbpool::{Layout, Stats};
-use ebbpool_trace::{Format, Op, Trace};
+use ebbpool_trace::{Format, Trace};
 use serde::Serialize;
 
-use crate::Result;
 use crate::breakdown::Breakdown;
-use crate::census::{Census, live_bytes};
+use crate::census::{Origin, peak_at};
 use crate::diagnosis::{Cause, judged};
+use crate::lifetimes::{Collector, Lifetimes, MOST_MOMENTS};
 use crate::map::{KEY_MOMENTS, Map, Mapper};
+use crate::names::printable;
 use crate::picture::Picture;
 use crate::pinning::Pinning;
-use crate::recorded::Recorded;
-use crate::sim_replay::{PAGE, SimReplay};
-use crate::sites::{Site, Sites, shorten};
+use crate::sim_replay::{PAGE, Script, SimReplay};
+use crate::sites::{Site, Sites};
+use crate::streams::StreamLines;
 use crate::timeline::{Kind, Mark, Marks, Timeline};
 use crate::verdict::Verdict;
+use crate::walk::Walk;
+use crate::{Result, splits, words};
 
 /// How many blocks and handles the pictures look at in all, which is what takes the time.
 const PICTURED: usize = 8_000_000;
-const MOST_MOMENTS: usize = 10_000;
 
 /// An idle pool has given all back by then.
 const LONGEST_PAUSE: f32 = 120.0;
@@ -36,10 +37,16 @@ pub struct Survey<'a> {
     pool: Option<Totals>,
     peak_at: usize,
     recorder: &'static str,
+    /// The smallest limit, as the verdict prints it.
+    shown_limit: Option<u64>,
     figures: &'a Verdict,
     timeline: Timeline,
     marks: Vec<Mark>,
     failures: Vec<Failure>,
+    stream_lines: StreamLines,
+    /// The positions whose largest blocks are all in `blocks`, if that does not have every block.
+    listed: Vec<usize>,
+    blocks: Lifetimes,
     maps: Vec<Map>,
     peak: Breakdown,
     never_freed: Breakdown,
@@ -75,75 +82,88 @@ struct Failure {
     live_bytes: u64,
     cause: Cause,
     sentence: String,
-    site: Option<u32>,
+    site: u32,
     stream: Option<u16>,
 }
 
 impl<'a> Survey<'a> {
     pub fn new(trace: &Trace, verdict: &'a Verdict, layout: Option<&Layout>) -> Result<Self> {
         let (ops, details) = (trace.ops(), trace.details());
-        let stream_name = |stream: usize| details.streams.get(stream).map_or(stream.to_string(), |name| shorten(name));
+        let stream_name =
+            |stream: usize| details.streams.get(stream).map_or(stream.to_string(), |name| printable(name));
         let streams: Vec<_> = (0..verdict.input.streams).map(stream_name).collect();
-        let peak_at = live_bytes(trace).position(|bytes| bytes == verdict.peak_live_bytes).unwrap_or(0);
-        let pool = verdict.running.filter(|_| verdict.is_still()).map(|pool| pool.stats);
+        let peak_at = peak_at(trace);
+        let pool = verdict.context.running.filter(|_| verdict.is_still()).map(|pool| pool.stats);
         // A replay of only the blocks that a pool has now says nothing of the limit that it needs.
         let limit = verdict.smallest_limit_bytes.filter(|_| pool.is_none());
         let most =
             [limit, verdict.recorded_peak_held_bytes].into_iter().flatten().fold(verdict.peak_live_bytes, u64::max);
         let (mut timeline, mut marks, mut sites) = (Timeline::new(trace, most), Marks::new(trace), Sites::new(details));
 
-        let (mut census, mut recorded, mut peak) = (Census::new(trace), Recorded::new(trace), Breakdown::default());
+        let (mut walk, mut blocks, mut peak) = (Walk::new(trace), Collector::new(trace), Breakdown::default());
         let unit = match trace.format() {
             Format::Heap => "handle",
-            _ => recorded.page_bytes().map_or("segment", |_| "page"),
+            _ => verdict.recorded_page_bytes.map_or("segment", |_| "page"),
         };
-        let pinning = (!details.heap.is_empty()).then(|| Pinning::new(unit, recorded.page_bytes()));
+        let pinning = (!details.heap.is_empty()).then(|| Pinning::new(unit));
         let mut recorded_map = (!details.addresses.is_empty()).then(|| Mapper::new(ops.len(), most, pinning));
-        let mut replay = limit.map(|limit| Replay::new(trace, limit, most)).transpose()?;
+        let script = Script::new(trace);
+        let mut replay =
+            script.as_ref().zip(limit).map(|(script, limit)| Replay::new(script, limit, most)).transpose()?;
         let handles = limit.map_or(0, |limit| (limit / PAGE).min(4096) as usize);
-        let mut moments = moments(trace, verdict, peak_at, trace.slots() + handles).into_iter().peekable();
+        let moments = moments(trace, verdict, peak_at, trace.slots() + handles);
+        let listed = moments.iter().map(|&(at, _)| at).collect();
+        let mut moments = moments.into_iter().peekable();
 
-        recorded.follow(0, None);
         for at in 0..=ops.len() {
             if at > 0 {
-                recorded.follow(at, census.step());
+                blocks.follow(at, ops[at - 1].slot as usize, walk.step());
                 if let Some(replay) = &mut replay {
-                    if (at - 1).is_multiple_of(timeline.step) {
-                        replay.start_bucket(details.seconds.get(at - 1).copied());
-                    }
-                    replay.apply(&ops[at - 1])?;
-                    if at.is_multiple_of(timeline.step) || at == ops.len() {
-                        replay.end_bucket(at, &mut timeline, &mut marks);
-                    }
+                    replay.go_to(at, &details.seconds, &mut timeline, &mut marks)?;
                 }
             }
             if at == peak_at {
-                peak = Breakdown::new(&census, &streams, &mut sites);
+                peak = Breakdown::new(&walk.census, details, &mut sites);
             }
             let Some((_, turn)) = moments.next_if(|&(moment, _)| moment == at) else { continue };
+            blocks.keep_largest(&walk.census);
             if let Some(map) = recorded_map.as_mut().filter(|map| map.wants(turn)) {
-                let running = layout.map(|layout| Picture::of_running(layout.clone(), &census));
-                map.add(at, turn, &running.unwrap_or_else(|| recorded.picture(&census)));
+                let so_far = &details.failures[..details.failures.partition_point(|failure| failure.at <= at)];
+                let failure = so_far.last().filter(|failure| failure.at == at);
+                let at_end = if at == ops.len() { details.heap.len() } else { 0 };
+                walk.catch_up(failure.map_or(at_end, |failure| failure.heap_events));
+                let picture =
+                    layout.map_or_else(|| walk.picture(), |layout| Picture::of_running(layout.clone(), &walk.census));
+                map.add(at, turn, &picture);
+                if let Some(failure) = failure.filter(|_| turn == 0) {
+                    map.mark(at, splits::find(&picture, failure.size));
+                }
             }
             if let Some(replay) = replay.as_mut().filter(|replay| replay.map.wants(turn)) {
-                replay.map.add(at, turn, &Picture::of_replay(&replay.sim_replay, &census));
+                replay.map.add(at, turn, &Picture::of_replay(&replay.sim_replay, &walk.census));
             }
         }
 
-        let never_freed = Breakdown::new(&census, &streams, &mut sites);
-        let failures = verdict.failures.iter().zip(judged(trace)).map(|(diagnosis, failure)| Failure {
+        let never_freed = Breakdown::new(&walk.census, details, &mut sites);
+        let mut failures = Vec::from_iter(verdict.failures.iter().zip(judged(trace)));
+        // The last failure has the first claim on the room for stacks.
+        failures.reverse();
+        let mut failures = Vec::from_iter(failures.into_iter().map(|(diagnosis, failure)| Failure {
             at: failure.at,
             size: failure.size,
             live_bytes: diagnosis.live_bytes,
             cause: diagnosis.cause,
-            sentence: verdict.explain(diagnosis),
-            site: sites.number(failure.site),
+            sentence: words::explain(verdict, diagnosis),
+            site: sites.number(Origin::of(details, failure.site, false)),
             stream: failure.stream,
-        });
-        let failures = failures.collect();
+        }));
+        failures.reverse();
+        let blocks = blocks.finish(&mut sites);
         let recorded_map = recorded_map.map(|map| map.finish(verdict.recorder().into(), false, &mut sites));
         let replay_map = replay.map(|replay| {
-            replay.map.finish(format!("ebbpool, under a limit of {}", Bytes(replay.limit)), true, &mut sites)
+            let without = if verdict.failures.is_empty() { "" } else { ", without what failed" };
+            let name = format!("ebbpool, under a limit of {}{without}", words::limit(replay.sim_replay.limit()));
+            replay.map.finish(name, true, &mut sites)
         });
         Ok(Self {
             title: &verdict.input.name,
@@ -153,10 +173,14 @@ impl<'a> Survey<'a> {
             pool: pool.map(Totals::of),
             peak_at,
             recorder: verdict.recorder(),
+            shown_limit: verdict.smallest_limit_bytes.map(|limit| words::limit(limit).0),
             figures: verdict,
             timeline,
             marks: marks.finish(),
             failures,
+            stream_lines: StreamLines::new(trace, peak_at),
+            listed,
+            blocks,
             maps: recorded_map.into_iter().chain(replay_map).collect(),
             peak,
             never_freed,
@@ -181,9 +205,9 @@ fn moments(trace: &Trace, verdict: &Verdict, peak_at: usize, cost: usize) -> Vec
 }
 
 /// ebbpool under its smallest limit, with time passing as it did in the log.
-struct Replay {
-    sim_replay: SimReplay,
-    limit: u64,
+struct Replay<'a> {
+    sim_replay: SimReplay<'a>,
+    ops: usize,
     map: Mapper,
     seconds: f32,
     /// The totals at the end of the last bucket.
@@ -191,29 +215,23 @@ struct Replay {
     pages_moved: u64,
 }
 
-impl Replay {
-    fn new(trace: &Trace, limit: u64, most_bytes: u64) -> Result<Self> {
-        let (sim_replay, map) = (
-            SimReplay::new(trace, Some(limit))?,
-            Mapper::new(trace.ops().len(), most_bytes, Some(Pinning::new("handle", None))),
-        );
-        Ok(Self { sim_replay, limit, map, seconds: 0.0, released_bytes: 0, pages_moved: 0 })
+impl<'a> Replay<'a> {
+    fn new(script: &'a Script<'a>, limit: u64, most_bytes: u64) -> Result<Self> {
+        let (sim_replay, ops) = (SimReplay::new(script, Some(limit))?, script.trace.ops().len());
+        let map = Mapper::new(ops, most_bytes, Some(Pinning::new("handle")));
+        Ok(Self { sim_replay, ops, map, seconds: 0.0, released_bytes: 0, pages_moved: 0 })
     }
 
-    fn start_bucket(&mut self, seconds: Option<f32>) {
-        let pause = seconds.map_or(0.0, |now| now - std::mem::replace(&mut self.seconds, now));
-        self.sim_replay.advance(Duration::try_from_secs_f32(pause.min(LONGEST_PAUSE)).unwrap_or_default());
-    }
-
-    /// Releases move later blocks, so this replay may need a little more than the one that found the limit.
+    /// Does the operation before position `at`. `seconds` has the time of each, or none.
     #[inline]
-    fn apply(&mut self, op: &Op) -> Result<()> {
-        for more in (0..u32::BITS).map(|doublings| PAGE << doublings) {
-            if self.sim_replay.apply(op)? {
-                break;
-            }
-            self.limit += more;
-            self.sim_replay.pool.set_limit(Some(self.limit.into()))?;
+    fn go_to(&mut self, at: usize, seconds: &[f32], timeline: &mut Timeline, marks: &mut Marks) -> Result<()> {
+        if (at - 1).is_multiple_of(timeline.step) {
+            let pause = seconds.get(at - 1).map_or(0.0, |&now| now - std::mem::replace(&mut self.seconds, now));
+            self.sim_replay.advance(Duration::try_from_secs_f32(pause.min(LONGEST_PAUSE)).unwrap_or_default());
+        }
+        self.sim_replay.go_to(at)?;
+        if at.is_multiple_of(timeline.step) || at == self.ops {
+            self.end_bucket(at, timeline, marks);
         }
         Ok(())
     }

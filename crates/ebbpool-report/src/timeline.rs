@@ -4,7 +4,7 @@ use ebbpool_trace::{HeapChange, Trace};
 use serde::Serialize;
 
 use crate::census::live_bytes;
-use crate::recorded::held_bytes;
+use crate::walk::{held_bytes, knows_held};
 
 const BUCKETS: usize = 30_000;
 
@@ -44,7 +44,7 @@ impl Timeline {
             live_min: buckets(&mut live_bytes(trace), u64::min),
             live_max: buckets(&mut live_bytes(trace), u64::max),
             held: Vec::new(),
-            recorded_held: (!details.heap.is_empty()).then(|| buckets(&mut held_bytes(trace), u64::max)),
+            recorded_held: knows_held(details).then(|| buckets(&mut held_bytes(trace), u64::max)),
             seconds: (!details.seconds.is_empty()).then_some(seconds),
         }
     }

@@ -79,6 +79,10 @@ impl Builder {
         self.trace.ops.len()
     }
 
+    pub fn so_far(&self) -> &Figures {
+        &self.trace.figures
+    }
+
     /// For counting what a reader skips.
     pub fn figures(&mut self) -> &mut Figures {
         &mut self.trace.figures

@@ -13,6 +13,8 @@ pub enum Format {
     Log,
     /// A PyTorch memory snapshot.
     Snapshot,
+    /// A trace of PyTorch's profiler.
+    Profile,
     /// A table of buffers and their lifetimes.
     Lifetimes,
     /// A heap as it stood, from [`Trace::from_heap`](crate::Trace::from_heap).
@@ -23,7 +25,7 @@ pub enum Format {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Details {
-    /// For each allocation in order, where the recorded allocator put it. Empty if the input has no addresses.
+    /// For each allocation in order, where the recorded allocator put it, or 0 if that is unknown. Empty if the input has no addresses.
     pub addresses: Vec<u64>,
     /// For each allocation in order, its index in [`sites`](Self::sites). Empty if the input names none.
     pub site_of: Vec<u32>,
@@ -40,10 +42,34 @@ pub struct Details {
     pub failures: Vec<Failure>,
     /// What the recorded allocator took from the device and gave back, in order. Empty if the input does not say.
     pub heap: Vec<HeapEvent>,
-    /// The pages in which it could give memory back, if it did not have to give back whole what it took.
-    pub page_bytes: Option<u64>,
+    /// How many of the first of those stand for what it already held when the recording began.
+    pub earlier_heap: usize,
+    /// For an input that says only how much it held: each position at which that changed, and the bytes from there on.
+    pub held_totals: Vec<(usize, u64)>,
     /// How many of the first operations stand for blocks that were already live when the recording began.
     pub earlier: usize,
+    /// Where the input disagrees with itself.
+    pub contradictions: Vec<Contradiction>,
+}
+
+/// Two things that an input says, and that cannot both be true.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contradiction {
+    /// The allocator's own total of live bytes has another peak than its events add up to.
+    PeakLive {
+        /// The peak of its total.
+        stated_bytes: u64,
+    },
+    /// Blocks that no event frees are not in the final heap.
+    MissingAtEnd {
+        /// Their sum.
+        bytes: u64,
+    },
+    /// The blocks of some segments do not add up to them.
+    SegmentSizes {
+        /// How many.
+        segments: u64,
+    },
 }
 
 /// A line of a call stack, or a label, which has only a name.
@@ -76,6 +102,8 @@ pub struct Failure {
     pub device_free_bytes: Option<u64>,
     /// What the allocator held then. Its position does not tell, as segments come and go between two operations.
     pub held_bytes: Option<u64>,
+    /// How many of [`Details::heap`] came before it.
+    pub heap_events: usize,
 }
 
 /// A change in the recorded allocator's memory, other than an allocation or a free.
@@ -90,6 +118,17 @@ pub struct HeapEvent {
     pub address: u64,
     /// Its length in bytes.
     pub size: u64,
+    /// What the range is, where it is taken.
+    pub kind: SegmentKind,
+}
+
+/// Who may use a range that the recorded allocator holds, and how it can go back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SegmentKind {
+    /// The private pool that it is in, such as a CUDA graph's, numbered from 1. 0 if anyone may use it.
+    pub private_pool: u16,
+    /// The pages in which it can go back, counted from its start. 0 if it can go only whole.
+    pub page_bytes: u32,
 }
 
 /// What a [`HeapEvent`] does to its range.

@@ -11,8 +11,12 @@ pub enum Error {
     Io(#[from] io::Error),
 
     /// The input is in none of the formats.
-    #[error("not an RMM log, a PyTorch snapshot or a table of buffer lifetimes: {0}")]
+    #[error("not an RMM log, a PyTorch snapshot or profiler trace, or a table of buffer lifetimes: {0}")]
     NotALog(String),
+
+    /// The input is a known kind of file that has no allocations in order.
+    #[error("{0}")]
+    Foreign(String),
 
     /// A line is malformed, is ambiguous, or passes a limit.
     #[error("line {line}: {cause}")]
@@ -35,6 +39,10 @@ pub enum Error {
     /// A snapshot lacks a value, has one of the wrong type, or passes a limit.
     #[error("the snapshot: {0}")]
     Snapshot(String),
+
+    /// A profiler trace's event lacks a value or has one of the wrong type, or the events pass a limit.
+    #[error("the profiler trace: {0}")]
+    Profile(String),
 
     /// The blocks given to [`Trace::from_heap`](crate::Trace::from_heap) pass a limit.
     #[error("the heap: {0}")]

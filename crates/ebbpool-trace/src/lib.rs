@@ -23,11 +23,13 @@ mod builder;
 mod details;
 mod devices;
 mod error;
+mod foreign;
 mod lifetimes;
 pub mod limits;
 mod minstd;
 mod notes;
 mod pickle;
+mod profile;
 mod rmm;
 mod running;
 mod snapshot;
@@ -36,11 +38,13 @@ mod streams;
 mod table;
 mod text;
 mod trace;
+mod viewer;
 mod workload;
 
 use std::io::Read;
 
-pub use details::{Details, Failure, Format, Frame, HeapChange, HeapEvent};
+pub use details::{Contradiction, Details, Failure, Format, Frame, HeapChange, HeapEvent, SegmentKind};
+pub use devices::DeviceChoice;
 pub use error::Error;
 pub use running::HeapBlock;
 use source::Content;
@@ -51,14 +55,14 @@ pub use workload::{Workload, churn};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ReadOptions {
-    /// The device whose rows to read. A log of several devices is refused without it.
-    pub device: Option<u32>,
+    /// The device whose rows to read.
+    pub device: DeviceChoice,
     /// Whether to keep the [`Details`].
     pub details: bool,
 }
 
-/// Reads an RMM allocation log of any version, a PyTorch memory snapshot or a table of buffer lifetimes: plain, gzip
-/// or xz, recognised by its content. A snapshot's pickle is only parsed, and nothing in it is run.
+/// Reads an RMM allocation log of any version, a PyTorch memory snapshot, the page of its viewer, a trace of its
+/// profiler, or a table of buffer lifetimes: plain, gzip or xz, recognised by its content. Nothing in the input is run.
 ///
 /// # Errors
 /// If the input cannot be read, is none of those, holds a value whose meaning is in doubt, or
@@ -66,6 +70,8 @@ pub struct ReadOptions {
 pub fn read(input: impl Read, options: &ReadOptions) -> Result<Trace, Error> {
     match source::open(Box::new(input))? {
         Content::Text(text, cut) => text::read(text, cut, options),
+        Content::Json(json, cut) => profile::read(json, &cut, options),
+        Content::Page(page, cut) => viewer::read(page, &cut, options),
         Content::Pickle(pickle) => snapshot::read(pickle, options),
     }
 }

@@ -16,18 +16,12 @@ use crate::table::{End, Header, Row, Table, number};
 use crate::{Error, Format, ReadOptions, Trace, limits};
 
 pub(crate) fn read(table: Table<'_>, columns: Columns, options: &ReadOptions) -> Result<Trace, Error> {
-    let mut reader = Reader {
-        columns,
-        devices: Devices::new(options.device),
-        buffers: Vec::new(),
-        never_live: 0,
-        totals: Totals::default(),
-        notes: options.details.then(Notes::new),
-    };
+    let devices = Devices::new(options.device);
+    let mut reader = Reader { columns, devices, kept: 0, totals: Totals::default(), has_details: options.details };
     let tail = rows::read(table, &mut reader)?;
-    reader.devices.finish()?;
-    let mut trace = in_order(reader.buffers, reader.notes)?;
-    trace.figures.never_live = reader.never_live;
+    let (part, picked) = reader.devices.pick(|part| Ok(in_order(part.buffers.clone(), None)?.figures))?;
+    let mut trace = picked.note_in(in_order(part.buffers, part.notes)?);
+    trace.figures.never_live = part.never_live;
     tail.note_in(&mut trace.figures);
     Ok(trace)
 }
@@ -65,6 +59,7 @@ impl Columns {
     }
 }
 
+#[derive(Clone)]
 struct Buffer {
     lower: u64,
     upper: u64,
@@ -96,10 +91,18 @@ impl Totals {
 
 struct Reader {
     columns: Columns,
-    devices: Devices,
+    devices: Devices<Part>,
+    /// The buffers of all devices.
+    kept: usize,
+    totals: Totals,
+    has_details: bool,
+}
+
+/// One device's.
+#[derive(Default)]
+struct Part {
     buffers: Vec<Buffer>,
     never_live: u64,
-    totals: Totals,
     notes: Option<Notes<()>>,
 }
 
@@ -127,20 +130,19 @@ impl Rows for Reader {
     fn apply(&mut self, row: &Row, (mut buffer, device): Self::Record) -> Result<(), String> {
         let id = self.columns.id.map_or(&[][..], |column| row.field(column));
         self.totals.add(id, &buffer)?;
-        if !self.devices.wants(device)? {
-            return Ok(());
-        }
+        let Some(part) = self.devices.part(device)? else { return Ok(()) };
         if buffer.size == 0 || buffer.lower == buffer.upper {
-            self.never_live += u64::from(buffer.size > 0);
+            part.never_live += u64::from(buffer.size > 0);
             return Ok(());
         }
-        if self.buffers.len() == limits::OPS / 2 {
+        if self.kept == limits::OPS / 2 {
             return Err(format!("more than the limit of {} operations", limits::OPS));
         }
-        if let Some(notes) = &mut self.notes {
-            buffer.site = notes.sites.label(id);
+        if self.has_details {
+            buffer.site = part.notes.get_or_insert_with(Notes::new).sites.label(id);
         }
-        self.buffers.push(buffer);
+        self.kept += 1;
+        part.buffers.push(buffer);
         Ok(())
     }
 

@@ -49,6 +49,18 @@ pub const PICKLE_TEXT_BYTES: usize = 16 << 20;
 /// The most keys in a snapshot, segment, block or event.
 pub const PICKLE_KEYS: usize = 256;
 
+/// The most text before the snapshot in a viewer's page.
+pub const PAGE_TEXT_BYTES: u64 = 16 << 20;
+
+/// The longest event in a profiler trace, and the most JSON before the first and after the last.
+pub const EVENT_BYTES: usize = 16 << 20;
+
+/// The most memory events of GPUs in a profiler trace.
+pub const PROFILE_MEMORY_EVENTS: usize = 20_000_000;
+
+/// The most operators and Python calls that the details take from a profiler trace. Later ones are in no site.
+pub const OPERATORS: usize = 30_000_000;
+
 /// The most distinct sites in the details. The rest share one, which says so.
 pub const SITES: usize = 100_000;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::builder::Builder;
 use crate::notes::{Held, Notes};
 use crate::streams::Streams;
-use crate::{Details, Error, Format, Trace};
+use crate::{Details, Error, Format, SegmentKind, Trace};
 
 /// A live block, for [`Trace::from_heap`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,10 +37,10 @@ impl Trace {
         }
         let mut heap = Held::default();
         for range in held {
-            heap.take(0, range.clone());
+            heap.take(0, range.clone(), SegmentKind::default());
         }
-        let earlier = trace.op_count();
-        let details = Details { heap: heap.finish(), earlier, ..notes.finish(earlier, &streams) };
+        let (earlier, earlier_heap) = (trace.op_count(), heap.event_count());
+        let details = Details { heap: heap.finish(), earlier, earlier_heap, ..notes.finish(earlier, &streams) };
         Ok(Self { format: Format::Heap, details, ..trace.finish() })
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::source::{Cut, Source};
 use crate::table::{Header, Row, Table};
-use crate::{Error, ReadOptions, Trace, lifetimes, rmm};
+use crate::{Error, ReadOptions, Trace, foreign, lifetimes, rmm};
 
 const LOG_HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream";
 const LIFETIMES_HEADER: &str = "id,lower,upper,size";
@@ -11,11 +11,14 @@ pub(crate) fn read(text: Source<'_>, cut: Cut, options: &ReadOptions) -> Result<
     let mut search = Search::default();
     let table = Table::open(text, cut, |row| search.consider(row))?;
     match (table, search.found) {
-        (Some(table), Some(Columns::Log(columns))) => rmm::read(table, columns, options),
-        (Some(table), Some(Columns::Lifetimes(columns))) => lifetimes::read(table, columns, options),
-        _ => Err(search.miss.unwrap_or_else(|| {
-            Error::NotALog(format!("there is no header such as {LOG_HEADER} or {LIFETIMES_HEADER} near its start"))
-        })),
+        (Ok(table), Some(Columns::Log(columns))) => rmm::read(table, columns, options),
+        (Ok(table), Some(Columns::Lifetimes(columns))) => lifetimes::read(table, columns, options),
+        (table, _) => {
+            table.err().map_or(Ok(()), foreign::refuse)?;
+            Err(search.miss.unwrap_or_else(|| {
+                Error::NotALog(format!("there is no header such as {LOG_HEADER} or {LIFETIMES_HEADER} near its start"))
+            }))
+        }
     }
 }
 

@@ -72,6 +72,8 @@ pub struct Trace {
     pub(crate) figures: Figures,
     pub(crate) format: Format,
     pub(crate) details: Details,
+    pub(crate) device: u32,
+    pub(crate) other_devices: Vec<(u32, Figures)>,
 }
 
 impl Trace {
@@ -103,6 +105,16 @@ impl Trace {
     /// The kind of input that it came from.
     pub fn format(&self) -> Format {
         self.format
+    }
+
+    /// The number of the device that it is of.
+    pub fn device(&self) -> u32 {
+        self.device
+    }
+
+    /// The devices that [`DeviceChoice::FailedOrFullest`](crate::DeviceChoice::FailedOrFullest) passed over, ascending.
+    pub fn other_devices(&self) -> &[(u32, Figures)] {
+        &self.other_devices
     }
 
     /// What else the input says. All empty unless [`ReadOptions::details`](crate::ReadOptions::details) was set.

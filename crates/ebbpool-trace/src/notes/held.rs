@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::{HeapChange, HeapEvent};
+use crate::{HeapChange, HeapEvent, SegmentKind};
 
 #[derive(Default)]
 pub(crate) struct Held {
@@ -15,10 +15,10 @@ pub(crate) struct Held {
 }
 
 impl Held {
-    pub fn take(&mut self, at: usize, range: Range<u64>) {
+    pub fn take(&mut self, at: usize, range: Range<u64>, kind: SegmentKind) {
         self.ranges.insert(range, |part| {
             self.bytes += part.end - part.start;
-            self.events.push(event(at, HeapChange::Taken, part));
+            self.events.push(HeapEvent { kind, ..event(at, HeapChange::Taken, part) });
         });
     }
 
@@ -33,6 +33,10 @@ impl Held {
         self.bytes
     }
 
+    pub fn event_count(&self) -> usize {
+        self.events.len()
+    }
+
     pub fn pending(&mut self, at: usize, block: Range<u64>) {
         self.events.push(event(at, HeapChange::Pending, block));
     }
@@ -44,7 +48,7 @@ impl Held {
 }
 
 fn event(at: usize, change: HeapChange, range: Range<u64>) -> HeapEvent {
-    HeapEvent { at, change, address: range.start, size: range.end - range.start }
+    HeapEvent { at, change, address: range.start, size: range.end - range.start, kind: SegmentKind::default() }
 }
 
 /// A set of addresses. A call removes every entry that it passes over, so the work is paid for by earlier calls.
@@ -108,7 +112,7 @@ mod tests {
             let expected = bits(start, size) & if take { !model } else { model };
             model ^= expected;
             if take {
-                held.take(at, start..start + size)
+                held.take(at, start..start + size, SegmentKind::default())
             } else {
                 held.release(at, start..start + size)
             }

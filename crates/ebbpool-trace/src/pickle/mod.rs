@@ -72,6 +72,9 @@ mod op {
     pub const BYTEARRAY8: u8 = 0x96;
 }
 
+/// PyTorch's viewer puts up to this many NULs after a pickle.
+const VIEWER_PADDING: usize = 3;
+
 const ONLY_DATA: &str = "a snapshot is plain data, and nothing in a pickle is ever run";
 
 /// The pickle's data, and its outermost value.
@@ -89,8 +92,11 @@ pub(crate) fn parse(source: Source<'_>) -> Result<(Store, Value), Error> {
         return Err(parser.damaged());
     };
     // Reading to the end is also what makes a decompressor compare its checksum.
-    if !parser.input.at_end()? {
-        return Err(parser.input.refuse("more follows its end; write each snapshot to a file of its own"));
+    let mut padding = 0..VIEWER_PADDING;
+    while !parser.input.at_end()? {
+        if padding.next().is_none() || parser.input.array()? != [0] {
+            return Err(parser.input.refuse("more follows its end; write each snapshot to a file of its own"));
+        }
     }
     Ok((parser.store, *root))
 }

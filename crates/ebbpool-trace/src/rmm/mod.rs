@@ -15,24 +15,24 @@ use crate::table::{Header, Row, Table};
 use crate::{Error, Failure, Format, ReadOptions, Trace};
 
 pub(crate) fn read(table: Table<'_>, columns: Columns, options: &ReadOptions) -> Result<Trace, Error> {
-    let mut reader = Reader {
-        columns,
-        devices: Devices::new(options.device),
-        heap: Heap::default(),
-        clock: Clock::default(),
-        notes: options.details.then(Notes::new),
-    };
+    let mut reader = Reader { columns, devices: Devices::new(options.device), has_details: options.details };
     let tail = rows::read(table, &mut reader)?;
-    reader.devices.finish()?;
-    let Heap { mut trace, streams, .. } = reader.heap;
+    let (Part { heap, notes, .. }, picked) = reader.devices.pick(|part| Ok(part.heap.trace.so_far().clone()))?;
+    let Heap { mut trace, streams, .. } = heap;
     tail.note_in(trace.figures());
-    let details = reader.notes.map(|notes| notes.finish(trace.op_count(), &streams)).unwrap_or_default();
-    Ok(Trace { format: Format::Log, details, ..trace.finish() })
+    let details = notes.map(|notes| notes.finish(trace.op_count(), &streams)).unwrap_or_default();
+    Ok(picked.note_in(Trace { format: Format::Log, details, ..trace.finish() }))
 }
 
 struct Reader {
     columns: Columns,
-    devices: Devices,
+    devices: Devices<Part>,
+    has_details: bool,
+}
+
+/// One device's.
+#[derive(Default)]
+struct Part {
     heap: Heap,
     clock: Clock,
     notes: Option<Notes<StreamKey>>,
@@ -48,15 +48,13 @@ impl Rows for Reader {
 
     #[inline]
     fn apply(&mut self, row: &Row, event: Event) -> Result<(), String> {
-        if !self.devices.wants(event.device)? {
+        let Some(Part { heap, clock, notes }) = self.devices.part(event.device)? else { return Ok(()) };
+        let columns = &self.columns;
+        let outcome = heap.apply(&event, |key| columns.stream_name(row, key))?;
+        if !self.has_details {
             return Ok(());
         }
-        let columns = &self.columns;
-        let outcome = self.heap.apply(&event, |key| columns.stream_name(row, key))?;
-        let Some(notes) = &mut self.notes else {
-            return Ok(());
-        };
-        let at = self.heap.trace.op_count();
+        let (notes, at) = (notes.get_or_insert_with(Notes::new), heap.trace.op_count());
         match outcome {
             Outcome::Allocated => {
                 let site = columns.site(row, &mut notes.sites);
@@ -68,7 +66,7 @@ impl Rows for Reader {
             }
             Outcome::Other => {}
         }
-        notes.time(at, || columns.time(row, &mut self.clock));
+        notes.time(at, || columns.time(row, clock));
         Ok(())
     }
 
@@ -87,7 +85,8 @@ impl Rows for Reader {
             return if self.columns.holds_a_number(last) && !unused { Ending::Doubtful } else { Ending::Whole };
         }
         // Streams are few and come up again and again, so the others tell whether this one is short.
-        let (text, streams) = (row.field(last), &self.heap.streams);
+        let Some(part) = self.devices.known(event.device) else { return Ending::Doubtful };
+        let (text, streams) = (row.field(last), &part.heap.streams);
         let mut spellings = streams.names().iter().filter_map(|name| name.split(' ').next());
         let starts_another = spellings.any(|name| name.len() > text.len() && name.as_bytes().starts_with(text));
         match (streams.find(&event.stream), starts_another) {

@@ -1,14 +1,16 @@
-//! Takes one device's segments, blocks and events out of a snapshot's pickle.
+//! Takes each device's segments, blocks and events out of a snapshot's pickle.
 //!
 //! A value that a figure rests on is refused if it is missing or of the wrong type. One that only adds detail is
 //! then left out.
 
 use std::ops::Range;
 
-use crate::Error;
+use foldhash::HashMap;
+
 use crate::devices::Devices;
 use crate::limits::PICKLE_KEYS;
 use crate::pickle::{Kind, Store, Value};
+use crate::{DeviceChoice, Error};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Verb {
@@ -35,7 +37,17 @@ impl Block {
     }
 }
 
+/// What the file says of a range that is held.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Segment {
+    /// Numbered from 1, and 0 for none.
+    pub private_pool: u16,
+    pub is_expandable: bool,
+    pub is_small: bool,
+}
+
 pub(super) struct Event {
+    pub segment: Segment,
     pub verb: Verb,
     pub block: Block,
     pub time_us: Value,
@@ -46,16 +58,16 @@ pub(super) struct Event {
 pub(super) struct Contents {
     pub events: Vec<Event>,
     /// What was held when the snapshot was taken.
-    pub segments: Vec<Range<u64>>,
+    pub segments: Vec<(Range<u64>, Segment)>,
     /// What was live then, and whether the program had freed it.
     pub blocks: Vec<(Block, bool)>,
-    /// Whether PyTorch had expandable segments, which it gives back in pages.
-    pub expandable: bool,
+    /// The segments whose blocks do not add up to them.
+    pub uneven_segments: u64,
 }
 
-pub(super) fn read(store: &Store, root: Value, device: Option<u32>) -> Result<Contents, Error> {
+pub(super) fn read(store: &Store, root: Value, device: DeviceChoice) -> Result<Devices<Contents>, Error> {
     let mut reader =
-        Reader { store, devices: Devices::new(device), visits_left: store.containers(), contents: Contents::default() };
+        Reader { store, devices: Devices::new(device), visits_left: store.containers(), pools: HashMap::default() };
     let (segments, traces) = match (root.kind(), fields(store, root, ["segments", "device_traces"])) {
         // Before there were traces, a snapshot was its list of segments.
         (Kind::List, _) if store.items(root).take(1).all(|first| is_segment(store, first)) => (root, Value::NONE),
@@ -63,8 +75,7 @@ pub(super) fn read(store: &Store, root: Value, device: Option<u32>) -> Result<Co
         _ => return Err(Error::NotALog("it is a Python pickle with no \"segments\" or \"device_traces\"".into())),
     };
     reader.segments(segments).and_then(|()| reader.traces(traces)).map_err(Error::Snapshot)?;
-    reader.devices.finish()?;
-    Ok(reader.contents)
+    Ok(reader.devices)
 }
 
 /// The values of a dict under `keys`, with `None` for those that it lacks.
@@ -92,10 +103,11 @@ fn is_segment(store: &Store, value: Value) -> bool {
 
 struct Reader<'a> {
     store: &'a Store,
-    devices: Devices,
+    devices: Devices<Contents>,
     /// Each segment, block and event is a dict of its own. A small pickle that shared them could stand for any number.
     visits_left: usize,
-    contents: Contents,
+    /// The number of each private pool.
+    pools: HashMap<[u64; 2], u16>,
 }
 
 impl<'a> Reader<'a> {
@@ -107,26 +119,48 @@ impl<'a> Reader<'a> {
     }
 
     fn segment(&mut self, segment: Value) -> Result<(), String> {
-        let [device, address, size, stream, blocks, expandable] =
-            self.visit(segment, ["device", "address", "total_size", "stream", "blocks", "is_expandable"])?;
-        if !self.devices.wants(self.optional("device", device)?.unwrap_or(0))? {
+        let keys =
+            ["device", "address", "total_size", "stream", "blocks", "is_expandable", "segment_type", "segment_pool_id"];
+        let [device, address, size, stream, blocks, expandable, class, pool] = self.visit(segment, keys)?;
+        let device = self.optional("device", device)?.unwrap_or(0);
+        if self.devices.part(device)?.is_none() {
             return Ok(());
         }
-        self.contents.expandable |= expandable == Value::TRUE;
         let mut next = self.number("address", address)?;
-        self.contents.segments.push(next..end(next, self.number("total_size", size)?)?);
+        let range = next..end(next, self.number("total_size", size)?)?;
         let stream = self.optional("stream", stream)?.unwrap_or(0);
         if blocks == Value::NONE {
             return Err("it has no \"blocks\"".into());
         }
+        let mut live = Vec::new();
         for (index, block) in self.list("blocks", blocks)? {
-            next = self.block(block, next, stream).map_err(|cause| format!("blocks[{index}]: {cause}"))?;
+            next = self.block(block, next, stream, &mut live).map_err(|cause| format!("blocks[{index}]: {cause}"))?;
+        }
+        let (is_expandable, is_small) = (expandable == Value::TRUE, self.store.text(class) == Some(b"small"));
+        let segment = Segment { private_pool: self.private_pool(pool), is_expandable, is_small };
+        if let Some(contents) = self.devices.part(device)? {
+            contents.uneven_segments += u64::from(next != range.end);
+            contents.segments.push((range, segment));
+            contents.blocks.append(&mut live);
         }
         Ok(())
     }
 
-    /// Gives the block's end. Older files give no address, and there a block starts at the end of the one before.
-    fn block(&mut self, block: Value, after: u64, stream: u64) -> Result<u64, String> {
+    /// An id is a pair of numbers, and zeros for no private pool. Pools past 65,535 share the last number.
+    fn private_pool(&mut self, id: Value) -> u16 {
+        let mut numbers = self.store.items(id).map(|part| self.store.number(part));
+        match [(); 2].map(|()| numbers.next().flatten().unwrap_or(0)) {
+            [0, 0] => 0,
+            id => {
+                let next = u16::try_from(self.pools.len() + 1).unwrap_or(u16::MAX);
+                *self.pools.entry(id).or_insert(next)
+            }
+        }
+    }
+
+    /// Adds the block to `live` if it is, and gives its end. Older files give no address, and there a block starts at the
+    /// end of the one before.
+    fn block(&mut self, block: Value, after: u64, stream: u64, live: &mut Vec<(Block, bool)>) -> Result<u64, String> {
         let [address, size, requested, state, frames, history] =
             self.visit(block, ["address", "size", "requested_size", "state", "frames", "history"])?;
         let address = self.optional("address", address)?.unwrap_or(after);
@@ -142,7 +176,7 @@ impl<'a> Reader<'a> {
             let frames = if frames == Value::NONE { old_frames } else { frames };
             end(address, size)?;
             if size > 0 {
-                self.contents.blocks.push((Block { address, size, stream, frames }, state.ends_with(b"_free")));
+                live.push((Block { address, size, stream, frames }, state.ends_with(b"_free")));
             }
         }
         end(address, rounded)
@@ -161,10 +195,10 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// False if the device is not the one to read.
+    /// False if the device is not one to read.
     fn event(&mut self, device: usize, event: Value) -> Result<bool, String> {
-        let [action, address, size, stream, time_us, frames, device_free] =
-            self.visit(event, ["action", "addr", "size", "stream", "time_us", "frames", "device_free"])?;
+        let [action, address, size, stream, time_us, frames, device_free, pool] =
+            self.visit(event, ["action", "addr", "size", "stream", "time_us", "frames", "device_free", "pool_id"])?;
         let verb = match self.store.text(action).ok_or("it has no \"action\"")? {
             b"alloc" => Verb::Allocate,
             b"free_requested" => Verb::RequestFree,
@@ -174,14 +208,18 @@ impl<'a> Reader<'a> {
             b"oom" => Verb::Fail,
             _ => return Ok(true),
         };
-        if !self.devices.wants(device as u64)? {
+        if self.devices.part(device as u64)?.is_none() {
             return Ok(false);
         }
-        self.contents.expandable |= matches!(self.store.text(action), Some(b"segment_map" | b"segment_unmap"));
+        let is_expandable = matches!(self.store.text(action), Some(b"segment_map" | b"segment_unmap"));
         let address = if verb == Verb::Fail { 0 } else { self.number("addr", address)? };
         let (size, stream) = (self.number("size", size)?, self.optional("stream", stream)?.unwrap_or(0));
         end(address, size)?;
-        self.contents.events.push(Event { verb, block: Block { address, size, stream, frames }, time_us, device_free });
+        let segment = Segment { private_pool: self.private_pool(pool), is_expandable, is_small: false };
+        let event = Event { segment, verb, block: Block { address, size, stream, frames }, time_us, device_free };
+        if let Some(contents) = self.devices.part(device as u64)? {
+            contents.events.push(event);
+        }
         Ok(true)
     }
 

@@ -4,35 +4,39 @@
 //! snapshot shows as live.
 
 mod contents;
+mod segments;
 mod stacks;
 mod start;
 
 use foldhash::HashMap;
 
 use self::contents::{Block, Contents, Event, Verb};
+use self::segments::Segments;
 use self::stacks::Stacks;
 use crate::builder::{Builder, Live};
 use crate::notes::{Held, Notes};
 use crate::pickle::{self, Store};
 use crate::source::Source;
 use crate::streams::Streams;
-use crate::{Details, Error, Failure, Format, ReadOptions, Trace};
-
-/// That of the segments for large blocks, which are nearly all of the memory.
-const EXPANDABLE_PAGE: u64 = 20 << 20;
+use crate::{Contradiction, Details, Error, Failure, Format, ReadOptions, Trace};
 
 pub(crate) fn read(source: Source<'_>, options: &ReadOptions) -> Result<Trace, Error> {
     let (store, root) = pickle::parse(source)?;
-    let contents = contents::read(&store, root, options.device)?;
-    let heap = Heap {
-        store: &store,
-        trace: Builder::default(),
-        streams: Streams::default(),
-        live: HashMap::default(),
-        held: Held::default(),
-        notes: options.details.then(|| (Notes::new(), Stacks::new(&store))),
+    let follow = |contents: &Contents, details: bool| {
+        let heap = Heap {
+            store: &store,
+            trace: Builder::default(),
+            streams: Streams::default(),
+            live: HashMap::default(),
+            segments: Segments::new(contents),
+            held: Held::default(),
+            notes: details.then(|| (Notes::new(), Stacks::new(&store))),
+        };
+        heap.follow(contents).map_err(Error::Snapshot)
     };
-    heap.follow(&contents).map_err(Error::Snapshot)
+    let devices = contents::read(&store, root, options.device)?;
+    let (contents, picked) = devices.pick(|contents| Ok(follow(contents, false)?.figures))?;
+    Ok(picked.note_in(follow(&contents, options.details)?))
 }
 
 struct Heap<'a> {
@@ -41,6 +45,7 @@ struct Heap<'a> {
     streams: Streams<u64>,
     /// Each live block by its address, and whether it is pending.
     live: HashMap<u64, (Live, bool)>,
+    segments: Segments,
     held: Held,
     notes: Option<(Notes<u64>, Stacks<'a>)>,
 }
@@ -48,18 +53,18 @@ struct Heap<'a> {
 impl Heap<'_> {
     fn follow(mut self, contents: &Contents) -> Result<Trace, String> {
         for range in start::held(contents) {
-            self.held.take(0, range);
+            self.held.take(0, range.clone(), self.segments.at_start(&range));
         }
         for block in start::blocks(contents) {
             self.allocate(&block)?;
         }
-        let earlier = self.trace.op_count();
+        let (earlier, earlier_heap) = (self.trace.op_count(), self.held.event_count());
         for (index, event) in contents.events.iter().enumerate() {
             self.apply(event, contents.events.get(index + 1))?;
         }
         // These add something only if the recording stopped before the snapshot was taken.
-        for segment in &contents.segments {
-            self.held.take(self.trace.op_count(), segment.clone());
+        for (range, segment) in &contents.segments {
+            self.held.take(self.trace.op_count(), range.clone(), self.segments.kind(range, *segment));
         }
         for (block, pending) in &contents.blocks {
             if !self.live.contains_key(&block.address) {
@@ -70,19 +75,29 @@ impl Heap<'_> {
             }
         }
 
+        let contradictions = self.contradictions(contents);
         let details = self.notes.map_or_else(Details::default, |(notes, _)| Details {
             heap: self.held.finish(),
             earlier,
-            page_bytes: contents.expandable.then_some(EXPANDABLE_PAGE),
+            earlier_heap,
+            contradictions,
             ..notes.finish(self.trace.op_count(), &self.streams)
         });
         Ok(Trace { format: Format::Snapshot, details, ..self.trace.finish() })
+    }
+
+    fn contradictions(&mut self, contents: &Contents) -> Vec<Contradiction> {
+        contents.blocks.iter().for_each(|(block, _)| _ = self.live.remove(&block.address));
+        let (bytes, segments) = (self.live.values().map(|(live, _)| live.size()).sum(), contents.uneven_segments);
+        let missing = (bytes > 0 && !contents.segments.is_empty()).then_some(Contradiction::MissingAtEnd { bytes });
+        missing.into_iter().chain((segments > 0).then_some(Contradiction::SegmentSizes { segments })).collect()
     }
 
     fn apply(&mut self, event: &Event, next: Option<&Event>) -> Result<(), String> {
         let (block, at) = (&event.block, self.trace.op_count());
         match event.verb {
             Verb::Fail => self.fail(event),
+            Verb::Take => self.held.take(at, block.range(), self.segments.next_taken(&block.range())),
             _ if block.size == 0 => {}
             Verb::Allocate => self.allocate(block)?,
             Verb::Free => match self.live.remove(&block.address) {
@@ -94,7 +109,6 @@ impl Heap<'_> {
                     self.mark_pending(block.address);
                 }
             }
-            Verb::Take => self.held.take(at, block.range()),
             Verb::Release => self.held.release(at, block.range()),
         }
         if let Some((notes, _)) = &mut self.notes
@@ -134,6 +148,7 @@ impl Heap<'_> {
                 site: stacks.site(block.frames, &mut notes.sites),
                 device_free_bytes: self.store.number(*device_free),
                 held_bytes: Some(self.held.bytes()),
+                heap_events: self.held.event_count(),
                 ..Failure::default()
             };
             notes.failure(failure, block.stream);

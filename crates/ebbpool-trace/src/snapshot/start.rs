@@ -36,7 +36,7 @@ pub(super) fn held(contents: &Contents) -> Vec<Range<u64>> {
             _ => {}
         }
     }
-    for segment in &contents.segments {
+    for (segment, _) in &contents.segments {
         seen.insert(segment.clone(), |part| held.push(part));
     }
     held.sort_unstable_by_key(|range| range.start);

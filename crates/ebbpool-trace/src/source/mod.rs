@@ -1,4 +1,4 @@
-//! From a file's bytes to its content: decompression, pickles and UTF-16, all recognised by how they start.
+//! From a file's bytes to its content: decompression, UTF-16 and the kind of content, all recognised by how they start.
 //!
 //! Everything streams, so that memory does not grow with the file.
 
@@ -20,6 +20,8 @@ pub(crate) type Cut = Rc<Cell<bool>>;
 pub(crate) enum Content<'a> {
     /// Text in which ASCII stands for itself.
     Text(Source<'a>, Cut),
+    Json(Source<'a>, Cut),
+    Page(Source<'a>, Cut),
     Pickle(Source<'a>),
 }
 
@@ -28,9 +30,9 @@ const START_BYTES: u64 = 262;
 
 pub(crate) fn open(input: Source<'_>) -> Result<Content<'_>, Error> {
     let cut = Cut::default();
-    let (start, input) = peek(input)?;
-    let (start, input) = peek(unpack::unpack(&start, input, &cut))?;
-    if let Some(what) = foreign(&start) {
+    let (start, input) = peek(input, START_BYTES)?;
+    let (start, input) = peek(unpack::unpack(&start, input, &cut), START_BYTES)?;
+    if let Some(what) = unreadable(&start) {
         return Err(Error::NotALog(what.into()));
     }
     if let [0x80, 2..=5, ..] = start[..] {
@@ -42,20 +44,34 @@ pub(crate) fn open(input: Source<'_>) -> Result<Content<'_>, Error> {
         [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => &[],
         [1..=0x7F, 0, 1..=0x7F, 0, ..] => &[0xFF, 0xFE],
         [0, 1..=0x7F, 0, 1..=0x7F, ..] => &[0xFE, 0xFF],
-        _ => return Ok(Content::Text(Box::new(input), cut)),
+        _ => return text(Box::new(input), cut),
     };
-    Ok(Content::Text(Box::new(DecodeReaderBytes::new(mark.chain(input))), cut))
+    text(Box::new(DecodeReaderBytes::new(mark.chain(input))), cut)
 }
 
-/// The start of the input, and the whole input again.
-fn peek(mut input: Source<'_>) -> io::Result<(Vec<u8>, Source<'_>)> {
+fn text(input: Source<'_>, cut: Cut) -> Result<Content<'_>, Error> {
+    let (start, mut input) = peek(input, START_BYTES)?;
+    let unmarked = start.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&start);
+    input.read_exact(&mut [0; 3][..start.len() - unmarked.len()])?;
+    let signs = unmarked.iter().filter(|byte| !byte.is_ascii_whitespace()).map(u8::to_ascii_lowercase);
+    let signs: Vec<_> = signs.collect();
+    let starts_with = |any: &[&str]| any.iter().any(|start| signs.starts_with(start.as_bytes()));
+    Ok(match () {
+        () if starts_with(&["{\"", "{}", "[{", "[]"]) => Content::Json(input, cut),
+        () if starts_with(&["<!doctype", "<!--", "<html", "<head", "<script"]) => Content::Page(input, cut),
+        () => Content::Text(input, cut),
+    })
+}
+
+/// The first `length` bytes of the input, and the whole input again.
+pub(crate) fn peek(mut input: Source<'_>, length: u64) -> io::Result<(Vec<u8>, Source<'_>)> {
     let mut start = Vec::new();
-    input.by_ref().take(START_BYTES).read_to_end(&mut start)?;
+    input.by_ref().take(length).read_to_end(&mut start)?;
     Ok((start.clone(), Box::new(Cursor::new(start).chain(input))))
 }
 
 /// Names the binary files that people are likely to pass by mistake.
-fn foreign(start: &[u8]) -> Option<&'static str> {
+fn unreadable(start: &[u8]) -> Option<&'static str> {
     Some(match start {
         [] => "it is empty",
         [b'(', b'd' | b'l', b'p', b'0' | b'1', b'\n', ..] | [b'}' | b']', b'q', 0 | 1, ..] => {

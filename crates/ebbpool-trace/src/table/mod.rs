@@ -7,7 +7,7 @@ mod header;
 pub(crate) mod number;
 pub(crate) mod rows;
 
-use std::io::{ErrorKind, Read};
+use std::io::{Cursor, ErrorKind, Read};
 
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 
@@ -102,12 +102,12 @@ pub(crate) struct Table<'a> {
 
 impl<'a> Table<'a> {
     /// Skips to the first line that `is_header` accepts, which [`Self::next_row`] then yields
-    /// first. Gives `None` if the first [`LINE_BYTES`] have no such line.
+    /// first. Gives the whole input back if the first [`LINE_BYTES`] have no such line.
     pub fn open(
         mut input: Source<'a>,
         cut: Cut,
         mut is_header: impl FnMut(&Row) -> bool,
-    ) -> Result<Option<Self>, Error> {
+    ) -> Result<Result<Self, Source<'a>>, Error> {
         let mut start = Vec::new();
         input.by_ref().take(LINE_BYTES as u64).read_to_end(&mut start)?;
         let returns_only = !start.contains(&b'\n');
@@ -134,23 +134,13 @@ impl<'a> Table<'a> {
             }
             offset += bytes.len();
         }
-        Ok(found.map(|(separator, line)| {
-            let mut parser = ReaderBuilder::new().delimiter(separator).build();
-            parser.set_line(line);
-            let filled = start.len();
-            start.resize(LINE_BYTES, 0);
-            Self {
-                input,
-                cut,
-                buffer: start.into(),
-                next: offset,
-                filled,
-                returns_only,
-                parser,
-                text: text.into(),
-                ends: ends.into(),
-            }
-        }))
+        let Some((separator, line)) = found else { return Ok(Err(Box::new(Cursor::new(start).chain(input)))) };
+        let mut parser = ReaderBuilder::new().delimiter(separator).build();
+        parser.set_line(line);
+        let filled = start.len();
+        start.resize(LINE_BYTES, 0);
+        let (buffer, text, ends) = (start.into(), text.into(), ends.into());
+        Ok(Ok(Self { input, cut, buffer, next: offset, filled, returns_only, parser, text, ends }))
     }
 
     /// The next row. Empty lines are passed over.

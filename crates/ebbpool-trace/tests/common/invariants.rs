@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use ebbpool_trace::{Action, Details, Error, HeapChange, ReadOptions, Trace, limits};
+use ebbpool_trace::{Action, Details, DeviceChoice, Error, HeapChange, ReadOptions, Trace, limits};
 
 /// Reads `bytes` with details and without, checks that both agree and are sound, and gives the first.
-pub fn read_checked(bytes: &[u8], device: Option<u32>) -> Result<Trace, Error> {
+pub fn read_checked(bytes: &[u8], device: DeviceChoice) -> Result<Trace, Error> {
     let mut options = ReadOptions::default();
     options.device = device;
     let plain = ebbpool_trace::read(bytes, &options);
@@ -15,6 +15,7 @@ pub fn read_checked(bytes: &[u8], device: Option<u32>) -> Result<Trace, Error> {
         (Ok(plain), Ok(full)) => {
             assert!(plain.ops() == full.ops());
             assert_eq!((plain.figures(), plain.format()), (full.figures(), full.format()));
+            assert_eq!((plain.device(), plain.other_devices()), (full.device(), full.other_devices()));
             assert_eq!(plain.details(), &Details::default());
             check_ops(full);
             check_details(full);
@@ -26,6 +27,16 @@ pub fn read_checked(bytes: &[u8], device: Option<u32>) -> Result<Trace, Error> {
         _ => panic!("the details decide whether it is read: {:?} and {:?}", plain.is_ok(), full.is_ok()),
     }
     full
+}
+
+/// Reads `bytes` with each way to choose a device, and checks that they agree.
+#[allow(dead_code, reason = "it is for the fuzz targets")]
+pub fn check_every_choice(bytes: &[u8]) {
+    let Err(Error::SeveralDevices { found }) = read_checked(bytes, DeviceChoice::Only) else { return };
+    if let Ok(picked) = read_checked(bytes, DeviceChoice::FailedOrFullest) {
+        assert_eq!(picked.other_devices().len() + 1, found.len());
+        assert!(read_checked(bytes, DeviceChoice::Number(picked.device())).unwrap().ops() == picked.ops());
+    }
 }
 
 pub fn check_ops(trace: &Trace) {
@@ -70,6 +81,12 @@ pub fn check_details(trace: &Trace) {
     for failure in &details.failures {
         assert!(failure.at <= ops.len() && failure.stream.is_none_or(|stream| usize::from(stream) < figures.streams));
     }
+    assert!(details.failures.iter().all(|failure| failure.heap_events <= details.heap.len()));
+    assert!(details.heap[..details.earlier_heap].iter().all(|event| event.at == 0));
+    assert!(
+        details.held_totals.is_sorted_by(|a, b| a.0 < b.0)
+            && details.held_totals.iter().all(|total| total.0 <= ops.len())
+    );
     check_heap(trace);
 }
 

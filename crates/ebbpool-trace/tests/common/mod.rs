@@ -2,12 +2,13 @@
 #![allow(dead_code, reason = "each test file uses a part")]
 
 pub mod invariants;
+pub mod profiler;
 pub mod python;
 
-use ebbpool_trace::{Action, Error, Trace};
+use ebbpool_trace::{Action, DeviceChoice, Error, Trace};
 
 pub fn read(bytes: impl AsRef<[u8]>) -> Result<Trace, Error> {
-    invariants::read_checked(bytes.as_ref(), None)
+    invariants::read_checked(bytes.as_ref(), DeviceChoice::Only)
 }
 
 pub fn refusal(bytes: impl AsRef<[u8]>) -> String {

@@ -1,11 +1,9 @@
 //! Reading RMM logs: every version, the ways that people save them, and what is refused.
 
-mod common;
-
 use std::io::Write;
 
-use common::{endless_refusal, recorded, refusal};
-use ebbpool_trace::{Action, Error, ReadOptions, Trace, limits};
+use crate::common::{endless_refusal, recorded, refusal};
+use ebbpool_trace::{Action, DeviceChoice, Error, ReadOptions, Trace, limits};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
@@ -194,7 +192,7 @@ Free,0,0x100,0,0,0,0,0,0.1,0.2,1e-05,a.cu:4
 Alloc,0,0x100,0,99";
     let of_device = |device| {
         let mut options = ReadOptions::default();
-        options.device = Some(device);
+        options.device = DeviceChoice::Number(device);
         ebbpool_trace::read(log.as_bytes(), &options).map(|trace| trace.figures().clone())
     };
     let f = of_device(0).unwrap();

@@ -1,13 +1,11 @@
 //! What the verdict says, on logs whose truth is known.
 
-mod logs;
-
 use ebbpool::sim::Sim;
 use ebbpool::{Pool, Stream};
 use ebbpool_report::{Cause, Report};
 use ebbpool_trace::{Action, Trace};
 
-use logs::{GIB, Log, MIB, recorded};
+use crate::logs::{self, GIB, Log, MIB, assert_says, recorded};
 
 #[test]
 fn the_log_of_a_crash_gives_its_peak_its_cause_and_what_was_skipped() {
@@ -28,12 +26,9 @@ fn the_log_of_a_crash_gives_its_peak_its_cause_and_what_was_skipped() {
     assert_eq!(verdict.smallest_limit_bytes, Some(602 * MIB));
     let [failure] = &verdict.failures[..] else { panic!("{verdict:?}") };
     assert_eq!((failure.cause, failure.line, failure.served), (Cause::Fragmentation, Some(9), true));
-    let words = verdict.to_string();
-    for part in
-        ["did not end normally. It ran out of memory by fragmentation.\n", "1 free of a pointer", "cut off in line 10"]
-    {
-        assert!(words.contains(part), "no {part:?} in {words}");
-    }
+    let start = "did not end normally. It ran out of memory by fragmentation";
+    assert_says(verdict, &[start, "would have served that request.\n", "1 free of a pointer", "cut off in line 10"]);
+    assert!(!verdict.input.log_complete);
 }
 
 #[test]
@@ -51,7 +46,7 @@ fn a_failure_is_fragmentation_just_when_no_more_was_needed_than_had_been_live_be
     let found: Vec<_> = report.verdict().failures.iter().map(|one| (one.cause, one.available_bytes / MIB)).collect();
     use Cause::*;
     assert_eq!(found, [(Exhaustion, 30), (Fragmentation, 30), (Exhaustion, 30), (Exhaustion, 110)]);
-    assert!(report.verdict().to_string().starts_with("Of 4 failures, fragmentation caused 1 and exhaustion 3."));
+    assert!(report.verdict().to_string().starts_with("Of 4 failures, fragmentation caused 1 and exhaustion caused 3."));
 }
 
 #[test]
@@ -63,7 +58,8 @@ fn it_does_not_claim_to_fit_what_ebbpool_fails_on_too() {
     let report = log.report();
     let words = report.verdict().to_string();
     assert_eq!(report.verdict().failures[0].cause, Cause::Fragmentation);
-    assert!(!words.contains("would have") && words.contains("fails on ebbpool too"), "{words}");
+    assert_eq!((report.verdict().saved, report.verdict().needed_bytes), (Some(false), Some(64 * MIB)));
+    assert_says(&words, &["ebbpool would not have saved it", "ebbpool needs a limit of 80.00 MiB to serve it"]);
 }
 
 #[test]
@@ -72,8 +68,7 @@ fn it_does_not_claim_to_fit_in_more_than_the_program_had() {
     let blocks: Vec<_> = (0..10_000).map(|_| log.allocate(8)).collect();
     blocks.into_iter().for_each(|block| log.free(block));
     log.fail(1000);
-    let words = log.report().verdict().to_string();
-    assert!(words.starts_with("It ran out of memory by fragmentation. ebbpool would have needed 4.00 MiB."), "{words}");
+    assert_says(log.report().verdict(), &["by fragmentation", "would not have saved it", "needs a limit of 4.00 MiB"]);
 }
 
 #[test]
@@ -84,14 +79,12 @@ fn the_last_failure_is_judged_and_shown_however_many_came_before() {
     (0..1500).for_each(|_| log.fail(MIB));
     log.fail(GIB);
     let report = log.report();
-    let words = report.verdict().to_string();
-    for part in [
+    let parts = [
         "Of 1,000 failures judged, fragmentation caused 999",
         "At line 1,504, a request for 1.00 GiB",
         "501 failures only",
-    ] {
-        assert!(words.contains(part), "no {part:?} in {words}");
-    }
+    ];
+    assert_says(report.verdict(), &parts);
     assert_eq!(logs::data(&report)["failures"][999]["size"], GIB);
 }
 
@@ -111,7 +104,12 @@ fn a_running_pool_is_not_compared_with_itself_and_names_no_line() {
     let rows = (1..=4).map(|block| format!("allocate,{block},{MIB}\n")).collect::<String>();
     let log = format!("Action,Pointer,Size\n{rows}free,1,0\nfree,3,0\nallocate failure,0,{}\n", 2 * MIB);
     let words = Report::of_pool("", &pool, Some(&mut log.as_bytes())).unwrap().verdict().to_string();
-    assert!(words.contains("After operation 6, a request") && words.ends_with("and it had 4.00 MiB.\n"), "{words}");
+    assert!(
+        words.contains("After operation 6, a request")
+            && words.contains("and it had 4.00 MiB.\n")
+            && !words.contains("saved"),
+        "{words}"
+    );
 }
 
 #[test]
@@ -119,16 +117,45 @@ fn a_snapshot_gives_what_pytorch_held() {
     let report = Report::of_trace("", recorded("torch-2.11.pickle.xz")).unwrap();
     assert_eq!(report.verdict().recorded_peak_held_bytes, Some(622 * MIB));
     assert_eq!(report.verdict().failures[0].cause, Cause::Exhaustion);
+    let words = report.verdict().to_string();
+    assert_says(
+        &words,
+        &["it needed 1.00 TiB. ebbpool would not have saved it.\n", "Check the size", "held 526.00 MiB, 1.61 times"],
+    );
+    assert!(!words.contains("completes"), "{words}");
 }
 
 #[test]
-fn the_smallest_limit_completes_and_a_page_less_does_not() {
-    let completes = |trace: &Trace, limit: u64| {
+fn the_ten_largest_sites_are_named_as_plain_text() {
+    let mut log = Log::default();
+    for size in 1..=12 {
+        log.label = format!("site {size}\x1b[2J\u{202E}");
+        (0..2).for_each(|_| _ = log.allocate(size * MIB));
+    }
+    let report = log.report();
+    let sites = Vec::from_iter(report.verdict().top_sites.iter().map(|one| (one.site.clone(), one.sum.bytes / MIB)));
+    assert_eq!(
+        sites,
+        Vec::from_iter((3..=12).rev().map(|size| (format!("site {size}\\u{{1b}}[2J\\u{{202e}}"), 2 * size)))
+    );
+    assert_says(report.verdict(), &["24.00 MiB  15%  2 blocks  site 12\\u{1b}", "6.00 MiB   4%            all others"]);
+}
+
+#[test]
+fn blocks_on_top_of_each_other_get_a_warning() {
+    let log = "Action,Pointer,Size\nallocate,0x1000,4096\nallocate,0x1c00,4096\n";
+    let report = Report::of_trace("", logs::read(log.as_bytes())).unwrap();
+    assert_says(report.verdict(), &["Warning: At the peak, 1.00 KiB of the live blocks lay on top of others."]);
+}
+
+#[test]
+fn the_limit_is_close_to_the_peak_and_it_and_larger_ones_complete_many_passes() {
+    let completes = |trace: &Trace, limit: u64, passes: u32| {
         let device = Sim::new(80 << 30).device();
         let pool = Pool::builder(&device).limit(limit).build().unwrap();
         let streams: Vec<_> = (0..trace.figures().streams).map(|_| Stream::new(&device).unwrap()).collect();
         let mut blocks: Vec<_> = (0..trace.slots()).map(|_| None).collect();
-        (0..5).all(|_| {
+        (0..passes).all(|_| {
             for (block, stream) in blocks.iter_mut().filter_map(Option::take) {
                 pool.free(block, stream).unwrap();
             }
@@ -143,10 +170,17 @@ fn the_smallest_limit_completes_and_a_page_less_does_not() {
             })
         })
     };
-    for name in ["rmm-26.10.csv", "torch-2.11.pickle.xz", "cupy-streams.csv.xz"] {
+    for (name, step) in [("rmm-26.10.csv", 1), ("torch-2.11.pickle.xz", 1), ("cupy-streams.csv.xz", 13)] {
         let trace = recorded(name);
         let limit = Report::of_trace(name, trace.clone()).unwrap().verdict().smallest_limit_bytes.unwrap();
-        assert!(completes(&trace, limit) && !completes(&trace, limit - 2 * MIB), "{name}: {limit}");
+        let peak = trace.figures().peak_live_bytes;
+        assert!(limit <= peak + peak / 25 + 8 * MIB, "{name}: {limit}");
+        for pages in (0..40).step_by(step) {
+            assert!(
+                completes(&trace, limit + pages * 2 * MIB, if pages == 0 { 30 } else { 6 }),
+                "{name}: {limit} + {pages}"
+            );
+        }
     }
 }
 

@@ -1,14 +1,12 @@
 //! The data in the page, against plain sums over the trace.
 
-mod logs;
-
 use ebbpool::sim::Sim;
 use ebbpool::{After, Pool, Stream};
 use ebbpool_report::Report;
 use ebbpool_trace::{Action, Trace};
 use serde_json::{Value, json};
 
-use logs::{GIB, Log, MIB, data, data_in, recorded};
+use crate::logs::{GIB, Log, MIB, data, data_in, recorded};
 
 fn numbers(list: &Value) -> Vec<u64> {
     list.as_array().unwrap().iter().map(|number| number.as_u64().unwrap()).collect()
@@ -85,6 +83,34 @@ fn the_peak_and_what_was_never_freed_are_summed_by_label_and_size() {
 }
 
 #[test]
+fn the_largest_blocks_of_each_listed_moment_are_there_however_long_the_log() {
+    for count in [300, 100_001] {
+        let mut log = Log::default();
+        let blocks = Vec::from_iter((0..count).map(|turn| log.allocate(1 + turn * 7919 % 1009)));
+        blocks.into_iter().step_by(2).for_each(|block| log.free(block));
+        let (trace, data) = (log.trace(), data(&log.report()));
+        assert_eq!(data["blocks"]["has_all"], count == 300);
+        let [gaps, life, size] = ["born", "life", "size"].map(|key| numbers(&data["blocks"][key]));
+        let births = Vec::from_iter(gaps.iter().scan(0, |at, gap| Some((*at += gap, *at).1)));
+        let listed = numbers(&data["listed"]);
+        for &at in listed.iter().step_by(listed.len() / 5) {
+            let mut truth = vec![0; trace.slots()];
+            for op in &trace.ops()[..at as usize] {
+                truth[op.slot as usize] = if op.action == Action::Allocate { op.size } else { 0 };
+            }
+            let is_live =
+                |&block: &usize| births[block] <= at && (life[block] == 0 || at < births[block] + life[block]);
+            let [truth, shown] =
+                [truth, (0..size.len()).filter(is_live).map(|block| size[block]).collect()].map(|mut all| {
+                    all.sort_unstable_by(|a, b| b.cmp(a));
+                    Vec::from_iter(all.into_iter().take_while(|&size| size > 0).take(20))
+                });
+            assert_eq!(shown, truth, "at {at} of {count}");
+        }
+    }
+}
+
+#[test]
 fn moves_are_marked_and_so_is_the_release_in_a_long_pause() {
     let mut log = Log::default();
     let blocks = [(); 8].map(|()| log.allocate(64 * MIB));
@@ -144,7 +170,7 @@ fn text_from_a_log_stays_text() {
     let mut log = Log::labelled(label);
     log.allocate(1);
     let page = log.report().page().unwrap();
-    assert_eq!(data_in(&page)["sites"][0]["name"], label);
+    assert_eq!(data_in(&page)["peak"]["by_site"][0]["name"], label);
     let named = Report::of_trace(label, Trace::default()).unwrap().page().unwrap();
     assert!(!page.contains("<script>alert") && !named.contains("<script>alert"));
 }

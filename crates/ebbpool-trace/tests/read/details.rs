@@ -1,8 +1,6 @@
 //! The details of a log, and of a heap that kept none.
 
-mod common;
-
-use common::{invariants, read, site, sites, sizes};
+use crate::common::{invariants, read, site, sites, sizes};
 use ebbpool_trace::{Format, HeapBlock, HeapChange, Trace, limits};
 
 fn seconds(times: &[&str]) -> Vec<f32> {
@@ -46,7 +44,7 @@ Alloc,0,0x200,0,7,0,0,1,1.75e0,1.8,1e-05,f<int, int>.cu:2
     let trace = read(log).unwrap();
     assert_eq!(sites(&trace), ["@src/a.cu:12", "@f<int, int>.cu:2"]);
     assert_eq!(trace.details().seconds, [0.0, 0.25]);
-    assert!(common::refusal(log.replace("1000", "1,000")).starts_with("line 2: the header has 12 columns"));
+    assert!(crate::common::refusal(log.replace("1000", "1,000")).starts_with("line 2: the header has 12 columns"));
 }
 
 #[test]
@@ -61,7 +59,7 @@ fn time_runs_on_past_midnight_and_never_back() {
 #[test]
 fn a_mangled_time_costs_only_the_times() {
     for time in ["14:54.7", "5:14:55 AM", "05:14:55", "0.2187", "", "#####", "25:00:00.0", "05:14:54.0123456789"] {
-        assert_eq!(seconds(&["05:14:54.000001", time, "05:14:56.000001"]), [], "{time}");
+        assert_eq!(seconds(&["05:14:54.000001", time, "05:14:56.000001"]), [0.0; 0], "{time}");
     }
 }
 

@@ -1,8 +1,5 @@
 //! Logs to report on.
 
-// Each test program uses its own part.
-#![allow(dead_code)]
-
 use std::fmt::Write;
 use std::fs::File;
 use std::io::Read;
@@ -31,6 +28,14 @@ pub fn data_in(page: &str) -> Value {
 
 pub fn data(report: &Report) -> Value {
     data_in(&report.page().unwrap())
+}
+
+#[track_caller]
+pub fn assert_says(words: &impl ToString, parts: &[&str]) {
+    let words = words.to_string();
+    for part in parts {
+        assert!(words.contains(part), "no {part:?} in {words}");
+    }
 }
 
 /// The log of an allocator that never reuses an address.
@@ -67,8 +72,11 @@ impl Log {
         writeln!(self.rows, "00:{minutes:02}:{seconds:02}.000000,{action},{address:#x},{size},{label}").unwrap();
     }
 
+    pub fn trace(&self) -> Trace {
+        read("Time,Action,Pointer,Size,Label\n".as_bytes().chain(self.rows.as_bytes()))
+    }
+
     pub fn report(&self) -> Report {
-        let log = "Time,Action,Pointer,Size,Label\n".as_bytes().chain(self.rows.as_bytes());
-        Report::of_trace("made.csv", read(log)).unwrap()
+        Report::of_trace("made.csv", self.trace()).unwrap()
     }
 }

@@ -1,12 +1,10 @@
 //! Reading PyTorch's snapshots, and the pickles that hold them.
 
-mod common;
-
-use common::invariants::read_checked;
-use common::python::*;
-use common::{endless_refusal, read, recorded, refusal, site, sites, sizes};
+use crate::common::invariants::read_checked;
+use crate::common::python::*;
+use crate::common::{endless_refusal, read, recorded, refusal, site, sites, sizes};
 use ebbpool_trace::HeapChange::{self, Pending, Released, Taken};
-use ebbpool_trace::{Error, Format, Trace, limits};
+use ebbpool_trace::{Contradiction, DeviceChoice, Error, Format, Trace, limits};
 
 const LIVE: &str = "active_allocated";
 
@@ -54,15 +52,58 @@ fn what_was_live_and_held_before_the_trace_comes_first() {
     assert_eq!(heap(&trace), expected);
 }
 
+/// The private pool of each range that is taken, and its page in MiB.
+fn kinds(segments: impl IntoIterator<Item = Piece>, events: impl IntoIterator<Item = Piece>) -> Vec<(u16, u32)> {
+    let trace = read(pickle(snapshot(segments, events))).unwrap();
+    let taken = trace.details().heap.iter().filter(|event| event.change == Taken);
+    taken.map(|event| (event.kind.private_pool, event.kind.page_bytes >> 20)).collect()
+}
+
 #[test]
-fn expandable_segments_go_back_in_pages() {
-    let page = |flag: u8, action| {
-        let segments = [with(segment(1024, 1024, [block(1024, "inactive")]), "is_expandable", vec![flag])];
-        read(pickle(snapshot(segments, [event(action, 1024, 1024)]))).unwrap().details().page_bytes
+fn the_page_of_expandable_segments_is_read_from_their_sizes() {
+    // Each mapping is a size, and that of the block which it is for.
+    let pages = |action: &str, mappings: &[(u64, u64)]| {
+        let events = (1..).zip(mappings).flat_map(|(index, (mapped, asked))| {
+            [event(action, index << 40, mapped << 20), event("alloc", index << 40, asked << 20)]
+        });
+        Vec::from_iter(kinds([], events).into_iter().map(|(_, page)| page))
     };
-    let (yes, no) = (0x88, 0x89);
-    assert_eq!(page(no, "segment_alloc"), None);
-    assert_eq!([page(yes, "snapshot"), page(no, "segment_map")], [Some(20 << 20); 2]);
+    assert_eq!(pages("segment_alloc", &[(40, 30)]), [0]);
+    assert_eq!(pages("segment_map", &[(2, 1), (40, 30), (60, 60)]), [2, 20, 20]);
+    assert_eq!(pages("segment_map", &[(200, 200), (400, 390)]), [20, 20]);
+    assert_eq!(pages("segment_map", &[(2, 1), (40, 5), (120, 100)]), [2, 40, 40]);
+    assert_eq!(pages("segment_map", &[(64, 60), (96, 96)]), [32, 32]);
+    assert_eq!(pages("segment_map", &[(6, 5), (20, 20)]), [2, 2]);
+
+    let held = |index: u64, size: u64, class| {
+        let segment = segment(index << 40, size << 20, [block(size << 20, "inactive")]);
+        with(with(segment, "is_expandable", vec![0x88]), "segment_type", text(class))
+    };
+    assert_eq!(kinds([held(1, 20, "small"), held(2, 100, "large")], []), [(0, 2), (0, 20)]);
+}
+
+#[test]
+fn a_segment_is_in_the_private_pool_that_it_is_next_seen_in() {
+    let in_pool = |piece, key, id| with(piece, key, list([int(0), int(id)]));
+    let held = |address, id| in_pool(segment(address, 64, [block(64, "inactive")]), "segment_pool_id", id);
+    let events = [
+        event("segment_alloc", 200, 64),
+        event("segment_free", 200, 64),
+        event("segment_alloc", 200, 64),
+        event("segment_alloc", 400, 64),
+        in_pool(event("segment_free", 400, 64), "pool_id", 5),
+    ];
+    let pools =
+        Vec::from_iter(kinds([held(100, 9), held(200, 7), held(300, 0)], events).into_iter().map(|kind| kind.0));
+    assert_eq!(pools, [1, 0, 0, 2, 3]);
+}
+
+#[test]
+fn a_heap_that_disagrees_with_the_events_or_itself_is_noted() {
+    let trace = read(pickle(snapshot([segment(1024, 1024, [block(512, "inactive")])], [event("alloc", 1024, 300)])));
+    let expected = [Contradiction::MissingAtEnd { bytes: 300 }, Contradiction::SegmentSizes { segments: 1 }];
+    assert_eq!(trace.unwrap().details().contradictions, expected);
+    assert_eq!(read(recorded("torch-2.11.pickle.xz")).unwrap().details().contradictions, []);
 }
 
 #[test]
@@ -107,8 +148,8 @@ fn only_devices_that_were_used_count() {
     let other = with(segment(0, 9, [block(9, LIVE)]), "device", int(5));
     let two = pickle(dict([("segments", list([other])), ("device_traces", traces())]));
     assert!(matches!(read(&two), Err(Error::SeveralDevices { found }) if found == [2, 5]));
-    assert_eq!([2, 5].map(|device| sizes(&read_checked(&two, Some(device)).unwrap())), [[7], [9]]);
-    assert!(matches!(read_checked(&two, Some(0)), Err(Error::NoSuchDevice { asked: 0, .. })));
+    assert_eq!([2, 5].map(|device| sizes(&read_checked(&two, DeviceChoice::Number(device)).unwrap())), [[7], [9]]);
+    assert!(matches!(read_checked(&two, DeviceChoice::Number(0)), Err(Error::NoSuchDevice { asked: 0, .. })));
 }
 
 #[test]

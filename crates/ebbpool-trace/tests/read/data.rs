@@ -1,7 +1,5 @@
 //! Real files give the figures that are listed for them. The files are not ours to copy, so they may be absent.
 
-mod common;
-
 use std::fs;
 use std::path::PathBuf;
 
@@ -19,7 +17,7 @@ fn every_listed_file_gives_its_figures() {
         let numbers: Result<Vec<u64>, _> = cells[1..].iter().map(|cell| cell.replace(',', "").parse()).collect();
         let (name, Ok(expected @ [_, ..])) = (cells[0], numbers.as_deref()) else { continue };
         let trace =
-            common::read(fs::read(folder.join(name)).unwrap()).unwrap_or_else(|error| panic!("{name}: {error}"));
+            crate::common::read(fs::read(folder.join(name)).unwrap()).unwrap_or_else(|error| panic!("{name}: {error}"));
         let f = trace.figures();
         let found =
             [f.allocations, f.frees, f.unmatched_frees, f.recorded_failures, f.peak_live_bytes, f.end_live_bytes];

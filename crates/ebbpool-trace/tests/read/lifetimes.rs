@@ -1,8 +1,6 @@
 //! Reading tables of buffer lifetimes.
 
-mod common;
-
-use common::{read, refusal, sites, sizes};
+use crate::common::{read, refusal, sites, sizes};
 use ebbpool_trace::Format;
 
 const TABLE: &str = "id,lower,upper,size\nlate,4,19,300\nb,0,4,10\na,0,6,20\n";
