@@ -26,12 +26,6 @@ def say(*lines: str) -> None:
         sys.stderr.write("".join(map(_signed, lines)))
 
 
-def say_at_exit(*lines: str) -> None:
-    """Not through `sys.stderr`, which nobody may read by now, as in a notebook's kernel."""
-    if sys.__stderr__:
-        _write(_first_stderr(), *lines)
-
-
 def die(status: int, line: str) -> NoReturn:
     """Ends the process, from any thread. The program could catch a `SystemExit`."""
     try:

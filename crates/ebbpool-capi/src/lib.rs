@@ -14,5 +14,5 @@ mod runtime;
 mod abi;
 
 pub use abi::*;
-// For the Python package: the state that it keeps beside ours, and its workers, which end without `exit`.
-pub use {ebbpool::internal::ProcessLocal, runtime::lock::locked, runtime::log::finish_logs};
+// For the Python package, which keeps state beside ours.
+pub use {ebbpool::internal::ProcessLocal, runtime::lock::locked};

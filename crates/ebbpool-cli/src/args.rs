@@ -10,6 +10,7 @@ use ebbpool_trace::Workload;
 
 use crate::limit::Limit;
 use crate::measure::DEFAULT_PASSES;
+use crate::run::RunArgs;
 use crate::settings::Then;
 
 const LOG_HELP: &str = "An RMM or ebbpool log, a PyTorch memory snapshot or a table of buffer lifetimes: plain, gzip or xz, \
@@ -32,10 +33,8 @@ pub enum Command {
     Report(ReportArgs),
     /// Time the pool on the random grid, on several streams and threads, and with many live blocks
     Bench(BenchArgs),
-    /// Run a Python program or a command with its GPU libraries on one pool (needs the Python package)
-    #[command(override_usage = "ebbpool run [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS]...")]
-    #[command(disable_help_flag = true)]
-    Run(PythonArgs),
+    /// Run a CUDA program, a Python script or any command with its GPU memory on one pool
+    Run(RunArgs),
     /// Say which installed libraries `run` would hook, and compile their hooks (needs the Python package)
     #[command(disable_help_flag = true)]
     Check(PythonArgs),

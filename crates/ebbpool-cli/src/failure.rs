@@ -19,6 +19,8 @@ pub enum Failure {
     Kernel(#[from] ebbpool_kernels::Error),
     #[error(transparent)]
     Report(#[from] ebbpool_report::Error),
+    #[error("cannot start {0}")]
+    Start(String),
     #[error("verification failed: {0}")]
     Verify(String),
     #[error("cannot write to standard output: {0}")]

@@ -18,6 +18,7 @@ mod replay;
 #[doc(hidden)]
 mod replayer;
 mod report;
+mod run;
 mod settings;
 #[doc(hidden)]
 mod target;
@@ -38,20 +39,27 @@ use std::ffi::OsString;
 use std::panic;
 
 use clap::Parser;
+use clap::error::{ContextKind, ContextValue};
 
 use crate::args::{Args, Command};
 use crate::failure::{DONE, Failure, OTHER, USAGE};
 pub use crate::host_memory::HostAllocator;
+pub use crate::run::PythonPackage;
 
-/// Runs the command with these arguments, which do not include the program's name.
+/// Runs the command with these arguments, which do not include the program's name. The Python `package` offers it too.
 ///
 /// Returns the exit status: 0 done, 1 out of memory, 2 bad input or usage, 3 anything else.
-/// It ends the process only if the host runs out of memory under a [`HostAllocator`].
-pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
+/// It ends the process only if the host runs out of memory under a [`HostAllocator`], and `run` replaces it.
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>, package: Option<&PythonPackage>) -> u8 {
+    // SAFETY: it sets no handler. A reader that has gone then gives an error, and no signal.
+    let sigpipe = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
     host_memory::exit_when_exhausted();
     let command = match Args::try_parse_from(args.into_iter().map(Into::<OsString>::into)) {
         Ok(args) => args.command,
-        Err(error) => {
+        Err(mut error) => {
+            if error.get(ContextKind::InvalidValue) == Some(&ContextValue::String(String::new())) {
+                error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec!["expected one argument".into()]));
+            }
             let _ = error.print();
             return if error.use_stderr() { USAGE } else { DONE };
         }
@@ -60,7 +68,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         Command::Replay(args) => replay::run(args),
         Command::Report(args) => report::run(args),
         Command::Bench(args) => bench::run(args),
-        Command::Run(_) => Err(Failure::NeedsPython("run")),
+        Command::Run(args) => run::run(args, package, sigpipe),
         Command::Check(_) => Err(Failure::NeedsPython("check")),
     });
     match outcome {

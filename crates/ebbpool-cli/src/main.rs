@@ -1,10 +1,12 @@
 //! The `ebbpool` command.
 
-use std::process::ExitCode;
+// Rust's own start would ignore SIGPIPE and reopen closed descriptors, and `run` must pass on both as it got them.
+#![no_main]
 
 #[global_allocator]
 static ALLOCATOR: ebbpool_cli::HostAllocator = ebbpool_cli::HostAllocator;
 
-fn main() -> ExitCode {
-    ebbpool_cli::run(std::env::args_os().skip(1)).into()
+#[unsafe(no_mangle)]
+extern "C" fn main() -> std::ffi::c_int {
+    std::process::exit(ebbpool_cli::run(std::env::args_os().skip(1), None).into())
 }

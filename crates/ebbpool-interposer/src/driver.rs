@@ -4,8 +4,7 @@ use std::ffi::{CStr, CString, c_void};
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
-/// The names under which programs open the driver. Warp and cudarc try the second first.
-pub const NAMES: [&CStr; 2] = [c"libcuda.so.1", c"libcuda.so"];
+pub use ebbpool_run::stub::DRIVER_NAMES as NAMES;
 
 /// The driver's file, once its name means the stub.
 pub static PATH: OnceLock<CString> = OnceLock::new();

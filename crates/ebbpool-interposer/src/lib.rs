@@ -9,7 +9,6 @@
 
 mod calls;
 mod driver;
-mod stub;
 
 use std::ffi::{CStr, CString};
 use std::fs::File;
@@ -17,6 +16,7 @@ use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 
 use driver::{NAMES, is_loaded};
+use ebbpool_run::stub;
 
 /// Gets in front of the driver, and says whether it could. It cannot once the driver is loaded, or where there is none.
 /// It does not start CUDA.

@@ -6,6 +6,7 @@
 mod array;
 mod capture_gate;
 mod client;
+mod command;
 mod contents;
 mod cupy;
 mod default;
@@ -26,32 +27,16 @@ mod signals;
 mod sites;
 mod status;
 mod stream;
-mod termination;
-
-use std::ffi::{CStr, OsString};
 
 use pyo3::prelude::*;
 
 #[global_allocator]
 static ALLOCATOR: ebbpool_cli::HostAllocator = ebbpool_cli::HostAllocator;
 
-/// Runs the `ebbpool` command, and returns its exit status.
+/// The version of this package. Another copy of the C library may serve the process.
 #[pyfunction]
-fn run_command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| ebbpool_cli::run(arguments))
-}
-
-/// The version of the C library that serves this process.
-#[pyfunction]
-fn version() -> String {
-    // SAFETY: it gives a string that lasts.
-    unsafe { CStr::from_ptr(ebbpool_capi::ebbpool_version()) }.to_string_lossy().into_owned()
-}
-
-/// Leaves every log as plain CSV, unless another copy of the C library serves this process.
-#[pyfunction]
-fn finish_logs(py: Python<'_>) {
-    py.detach(ebbpool_capi::finish_logs);
+fn version() -> &'static str {
+    env!("CARGO_PKG_VERSION")
 }
 
 #[pymodule(gil_used = true)]
@@ -60,21 +45,19 @@ mod _native {
     use crate::{
         array::Array,
         client::{Block, Client, observe_clients},
+        command::{finish_run, run_command, start_run},
         contents::{address, copy, fill, read, write},
         cupy::CupyAllocator,
         default::{empty, known_default},
         driver::{capture_begins, capture_ended, expect_peer_copies, interpose},
-        finish_logs,
         gc_thread::close_helpers,
         ipc::{import_ipc, ipc_cancel, ipc_collect},
         package::connect,
         pool::{Pool, default_address},
         register_gc::{default_devices, register_gc},
-        run_command,
         scope::Scope,
         sites::name_sites,
         stream::Stream,
-        termination::{before_termination, end_if_terminated},
         version,
     };
 }

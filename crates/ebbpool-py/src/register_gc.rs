@@ -9,7 +9,7 @@ use ebbpool_capi::*;
 use pyo3::prelude::*;
 
 use crate::pool::Pool;
-use crate::{capture_gate, hooks, termination};
+use crate::{capture_gate, hooks};
 
 /// The addresses of the pools that have the collector.
 static REGISTERED: ProcessLocal<Mutex<BTreeSet<usize>>> = ProcessLocal::new();
@@ -39,7 +39,6 @@ pub unsafe extern "C" fn ebbpool_python_adopt(pool: *const ebbpool_pool) {
 fn register(pool: &ebbpool_pool) {
     let key = std::ptr::from_ref(pool) as usize;
     if locked(REGISTERED.get()).insert(key) {
-        termination::arm();
         capture_gate::listen();
         // SAFETY: the collector ignores its argument, and `forget` only uses it as a key.
         let _ = unsafe { ebbpool_on_collect(Some(pool), Some(hooks::collect), Some(forget), key as _, None) };

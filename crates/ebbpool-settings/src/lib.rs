@@ -30,8 +30,15 @@ const NAMES: [&str; 15] = [
 ];
 
 /// The variables that are no setting of a pool. One that ends in `_` stands for all that start so.
-const OTHER_VARIABLES: [&str; 5] =
-    ["EBBPOOL_LIBRARY", "EBBPOOL_SITES", "EBBPOOL_SKIP", "EBBPOOL_RUN_", "EBBPOOL_TEST_"];
+const OTHER_VARIABLES: [&str; 7] = [
+    "EBBPOOL_CUDA_MALLOC",
+    "EBBPOOL_LIBRARY",
+    "EBBPOOL_PRELOAD_LIBRARY",
+    "EBBPOOL_SITES",
+    "EBBPOOL_SKIP",
+    "EBBPOOL_RUN_",
+    "EBBPOOL_TEST_",
+];
 
 /// One value of a setting: its name, its help text and its meaning.
 pub type Choice<T> = (&'static str, &'static str, T);

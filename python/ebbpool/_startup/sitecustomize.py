@@ -41,8 +41,7 @@ def _problem():  # type: () -> str
         import ebbpool
     except Exception as error:
         return "cannot import ebbpool (" + str(error) + ")"
-    variables = getattr(ebbpool, "_run_variables", None)
-    found = hasattr(variables, "VERSION") and ebbpool.__version__
+    found = hasattr(getattr(ebbpool, "_native", None), "start_run") and ebbpool.__version__
     if found and found == os.environ.get("EBBPOOL_RUN_VERSION", found):
         return ""
     return "has another version of ebbpool (" + str(getattr(ebbpool, "__file__", None)) + ")"

@@ -2,6 +2,8 @@
 
 mod entry;
 mod primary_instance;
+/// cbindgen:ignore
+mod run;
 mod user_data;
 
 // The header has the sections in this order.
@@ -58,6 +60,7 @@ pub use memory::*;
 pub use peers::*;
 pub use pools::*;
 pub use report::*;
+pub use run::*;
 pub use sites::*;
 pub use status::*;
 pub use streams::*;
@@ -65,6 +68,7 @@ pub use trim::*;
 
 pub use crate::runtime::pool::ebbpool_pool;
 pub use crate::runtime::records::*;
+pub use crate::runtime::run::PlainCalls;
 pub use crate::runtime::status::{
     EBBPOOL_DAMAGED, EBBPOOL_DRIVER_ERROR, EBBPOOL_INTERNAL_ERROR, EBBPOOL_INVALID_ARGUMENT, EBBPOOL_OK,
     EBBPOOL_OUT_OF_MEMORY, EBBPOOL_UNAVAILABLE, EBBPOOL_USE_AFTER_FREE, ebbpool_status,

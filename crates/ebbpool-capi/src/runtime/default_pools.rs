@@ -53,6 +53,10 @@ impl DefaultPools {
         Ok(pool)
     }
 
+    pub fn all(&self) -> Vec<Arc<ebbpool_pool>> {
+        locked(&self.pools).clone()
+    }
+
     /// Whether `get(None)` is known to give `pool`. It takes no lock.
     #[inline]
     pub fn is_current(&self, pool: &ebbpool_pool) -> bool {

@@ -15,6 +15,7 @@ pub mod pool;
 pub mod records;
 #[cfg(feature = "report")]
 pub mod report;
+pub mod run;
 pub mod status;
 pub mod streams;
 

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, OnceLock, RwLock};
 
 use ebbpool::{Backend, Block, Device, FreeError, Pool, Size, Stream};
 use ebbpool_settings::Settings;
@@ -17,6 +17,13 @@ use crate::runtime::status::{Failure, Result};
 use crate::runtime::streams::{StreamTable, ebbpool_stream};
 
 pub type Freed = std::result::Result<(), FreeError>;
+
+static ON_CREATION: OnceLock<fn()> = OnceLock::new();
+
+/// Has `listener` called whenever a pool is made. Only the first call has an effect.
+pub fn on_creation(listener: fn()) {
+    ON_CREATION.get_or_init(|| listener);
+}
 
 /// A memory pool on one device. Any thread may use it. It is reference-counted, and each buffer holds a reference.
 pub struct ebbpool_pool {
@@ -47,11 +54,14 @@ impl ebbpool_pool {
             device_total_bytes: Size::Share(1.0).bytes_on(&device),
         };
         let (core, streams) = (settings.build(&device)?, StreamTable::of(&device)?);
+        let log =
+            settings.open_log(|path| PoolLog::named(path, info.device), || PoolLog::unnamed().map(Some))?.flatten();
+        ON_CREATION.get().inspect(|listener| listener());
         Ok(Arc::new(Self {
             core,
             device,
             pointers: PointerTable::new(),
-            log: settings.open_log(|path| PoolLog::open(path, info.device), PoolLog::unnamed)?,
+            log,
             streams,
             buffer_lock: RwLock::default(),
             hooks: HookTable::default(),

@@ -16,16 +16,19 @@ pub fn write(pool: &ebbpool_pool, path: &Path) -> Result<()> {
     if is_open_log(path) {
         return Err(refuse("it is a pool's log".into()));
     }
+    std::fs::write(path, page(pool)?).map_err(|error| refuse(error.to_string()))
+}
+
+pub fn page(pool: &ebbpool_pool) -> Result<String> {
     let place = pool.gpu().map_or("the host".into(), |gpu| format!("GPU {gpu}"));
     let name = format!("The pool on {place}, in process {}", std::process::id());
     let mut history = match pool.log() {
         Some(log) => log.len().map(|len| log.readable().map(|file| FromStart { file, at: 0 }.take(len)))?,
         None => None,
     };
-    let page = Report::of_pool(&name, pool.core(), history.as_mut().map(|log| log as &mut dyn Read))
+    Report::of_pool(&name, pool.core(), history.as_mut().map(|log| log as &mut dyn Read))
         .and_then(|report| report.page())
-        .map_err(|error| Failure::new(EBBPOOL_DRIVER_ERROR, format!("no report: {error}")))?;
-    std::fs::write(path, page).map_err(|error| refuse(error.to_string()))
+        .map_err(|error| Failure::new(EBBPOOL_DRIVER_ERROR, format!("no report: {error}")))
 }
 
 /// Whether a pool of this process is writing its log to `path`.

@@ -16,10 +16,12 @@ use std::io::{self, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use ebbpool::internal::{LOG_HEADER, LogRow, ProcessLocal};
 use ebbpool::{Block, Error, FreeError};
+use ebbpool_run::outputs::log_of_child;
+use ebbpool_run::variables;
 
 use crate::runtime::lock::locked;
 use crate::runtime::log::file::LogFile;
@@ -28,6 +30,9 @@ use crate::runtime::status::{EBBPOOL_DRIVER_ERROR, Failure, Result};
 
 /// The logs to finish at exit.
 static LOGS: ProcessLocal<Mutex<Vec<Weak<PoolLog>>>> = ProcessLocal::new();
+
+/// The first process of the `ebbpool run` that this one has joined, and that process's log.
+static FIRST_LOG: OnceLock<(u32, PathBuf)> = OnceLock::new();
 
 pub struct PoolLog {
     file: Mutex<LogFile>,
@@ -40,7 +45,16 @@ pub struct PoolLog {
 }
 
 impl PoolLog {
-    pub fn open(pattern: &Path, device: u64) -> io::Result<Arc<Self>> {
+    /// The log that the `log` setting names. A child under `ebbpool run` has its own in place of the first process's.
+    pub fn named(pattern: &Path, device: u64) -> io::Result<Option<Arc<Self>>> {
+        let own = if log_of_parent() == Some(pattern) { log_of_child(pattern) } else { Some(pattern.into()) };
+        match own {
+            Some(pattern) => Self::open(&pattern, device).map(Some),
+            None => variables::get(variables::REPORT).map(|_| Self::unnamed()).transpose(),
+        }
+    }
+
+    fn open(pattern: &Path, device: u64) -> io::Result<Arc<Self>> {
         match claim(pattern, device)? {
             Destination::Stream(file) => Ok(Self::start(LogFile::stream(file), None, None)),
             Destination::Regular(file, path) => {
@@ -89,6 +103,11 @@ impl PoolLog {
         self.readable.as_ref()
     }
 
+    #[cfg(feature = "report")]
+    pub fn entry(&self) -> Option<&Path> {
+        self.entry.as_deref()
+    }
+
     /// The bytes of its rows up to now. It fails if writing ever has.
     pub fn len(&self) -> Result<u64> {
         locked(&self.file).len().map_err(|error| Failure::new(EBBPOOL_DRIVER_ERROR, stops_short(error)))
@@ -125,7 +144,7 @@ impl PoolLog {
     }
 
     /// Takes the NULs off for good, and reports a failure to write. A second call does nothing.
-    fn finish(&self) {
+    pub fn finish(&self) {
         if !self.finished.swap(true, Relaxed) {
             let mut file = locked(&self.file);
             file.finish();
@@ -136,9 +155,8 @@ impl PoolLog {
     }
 
     /// Finishes it, and tells `ebbpool run` that it needs no page.
-    fn close(&self) {
+    pub fn close(&self) {
         self.finish();
-        // Python may have removed it already.
         let _ = self.entry.as_ref().map(fs::remove_file);
     }
 }
@@ -151,7 +169,7 @@ impl Drop for PoolLog {
 
 /// Has `make` create this log's entry in the directory that `ebbpool run --report` keeps, if there is one.
 fn create_entry<T>(make: impl FnMut(&Path) -> io::Result<T>) -> Option<(T, PathBuf)> {
-    let (directory, prefix) = (std::env::var_os("EBBPOOL_RUN_DIRECTORY")?, format!("{}.", std::process::id()));
+    let (directory, prefix) = (variables::get(variables::DIRECTORY)?, format!("{}.", std::process::id()));
     let made = tempfile::Builder::new().prefix(&prefix).suffix(".csv").make_in(directory, make).ok()?;
     made.keep().ok()
 }
@@ -164,9 +182,18 @@ pub fn all_logs() -> Vec<Arc<PoolLog>> {
     locked(LOGS.get()).iter().filter_map(|log| log.upgrade()).collect()
 }
 
-/// Leaves every log of this copy of the library as plain CSV, for a process that will end without `exit`.
-pub fn finish_logs() {
-    all_logs().iter().for_each(|log| log.finish());
+pub fn join_run(first_process: u32) {
+    variables::get(variables::LOG).map(|log| FIRST_LOG.set((first_process, log.into())));
+}
+
+/// The first process's log, unless this is that process.
+fn log_of_parent() -> Option<&'static Path> {
+    FIRST_LOG.get().filter(|(first, _)| *first != std::process::id()).map(|(_, log)| log.as_path())
+}
+
+/// The first process's log, if it is a stream and this process therefore has none.
+pub fn denied() -> Option<&'static Path> {
+    log_of_parent().filter(|log| log_of_child(log).is_none())
 }
 
 extern "C" fn close_all() {

@@ -12,6 +12,8 @@ use std::process;
 
 use bstr::ByteSlice;
 use ebbpool::internal::LOG_HEADER;
+use ebbpool_run::outputs::{descriptor_named, tagged};
+use ebbpool_run::variables;
 
 use crate::runtime::log::sites;
 
@@ -25,6 +27,7 @@ pub enum Destination {
 pub fn claim(pattern: &Path, device: u64) -> io::Result<Destination> {
     let name = pattern.as_os_str().as_bytes().replace("{pid}", process::id().to_string());
     let path = PathBuf::from(OsString::from_vec(name.replace("{device}", device.to_string())));
+    // Opening such a name again would start at the file's beginning, over what the program has printed.
     if let Some(descriptor) = descriptor_named(&path) {
         return duplicate(descriptor).map(Destination::Stream);
     }
@@ -34,7 +37,7 @@ pub fn claim(pattern: &Path, device: u64) -> io::Result<Destination> {
     let mut written = written_in_this_run()?;
     let earlier = io::read_to_string(&written)?;
     for number in 1.. {
-        let name = if number == 1 { path.clone() } else { numbered(&path, number) };
+        let name = if number == 1 { path.clone() } else { tagged(&path, number) };
         let file = File::options().read(true).write(true).create(true).truncate(false).open(&name)?;
         // The lock comes first, as a log that another process has just begun has no header yet.
         if !lock(&file) {
@@ -73,15 +76,6 @@ fn other_use(file: &File, identity: &str, start: &[u8]) -> Option<&'static str> 
     (!start.is_empty() && after_header(start).is_none()).then_some("not a log: choose another name")
 }
 
-/// Opening such a name again would start at the file's beginning, over what the program has printed.
-fn descriptor_named(path: &Path) -> Option<RawFd> {
-    match path.to_str()? {
-        "/dev/stdout" => Some(1),
-        "/dev/stderr" => Some(2),
-        name => name.strip_prefix("/dev/fd/").or(name.strip_prefix("/proc/self/fd/"))?.parse().ok(),
-    }
-}
-
 fn duplicate(descriptor: RawFd) -> io::Result<File> {
     // SAFETY: a descriptor that is not open only gives an error, and the new one is ours.
     unsafe { owned(libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 3)) }
@@ -113,23 +107,17 @@ fn lock(file: &File) -> bool {
     !refused || io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock
 }
 
-fn numbered(path: &Path, number: u64) -> PathBuf {
-    let mut extension = OsString::from(number.to_string());
-    extension.extend(path.extension().into_iter().flat_map(|own| [".".as_ref(), own]));
-    path.with_extension(extension)
-}
-
 /// The list of the logs of this process, or of all under one `ebbpool run`. It is a file in memory, whose descriptor is
 /// never closed and so outlives an `exec`. It is found again by its name, which has the id of the process that made it.
 fn written_in_this_run() -> io::Result<File> {
-    let own = process::id().to_string();
+    let own = process::id();
     let open = |path: PathBuf| File::options().read(true).append(true).open(path);
-    let find = |process: &str| {
+    let find = |process: u32| {
         let name = PathBuf::from(format!("/memfd:ebbpool-logs-{process} (deleted)"));
         let mut descriptors = fs::read_dir(format!("/proc/{process}/fd")).ok()?.flatten().map(|entry| entry.path());
         open(descriptors.find(|path| path.read_link().is_ok_and(|target| target == name))?).ok()
     };
-    if let Some(found) = std::env::var("EBBPOOL_RUN_PID").ok().and_then(|first| find(&first)).or_else(|| find(&own)) {
+    if let Some(found) = variables::first_process().and_then(find).or_else(|| find(own)) {
         return Ok(found);
     }
     let name = CString::new(format!("ebbpool-logs-{own}"))?;

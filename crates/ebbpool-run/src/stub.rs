@@ -6,6 +6,9 @@ use std::ffi::CStr;
 
 use libc::{Elf64_Ehdr, Elf64_Phdr, Elf64_Sym, PF_R, PF_W, PT_DYNAMIC, PT_GNU_STACK, PT_LOAD};
 
+/// The names under which programs open the driver. Warp and cudarc try the second first.
+pub const DRIVER_NAMES: [&CStr; 2] = [c"libcuda.so.1", c"libcuda.so"];
+
 const DT_NULL: u64 = 0;
 const DT_NEEDED: u64 = 1;
 const DT_HASH: u64 = 4;

@@ -1,0 +1,24 @@
+//! The library that `ebbpool run` preloads: the C library, and the functions that stand in front of the driver.
+//!
+//! Every process of the program loads it, shells included. So its start is cheap, and touches neither CUDA nor threads.
+
+use ebbpool_capi::{PlainCalls, ebbpool_run_start};
+use ebbpool_run::variables;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = start;
+
+extern "C" fn start() {
+    let _ = std::panic::catch_unwind(|| {
+        ebbpool_interposer::start();
+        let serves_them = variables::get(variables::CUDA_MALLOC).is_some_and(|value| value != "0");
+        // SAFETY: the library is never unloaded.
+        let _ = unsafe { ebbpool_run_start((!serves_them).then_some(plain_calls)) };
+    });
+}
+
+extern "C" fn plain_calls() -> PlainCalls {
+    let (count, time) = ebbpool_interposer::plain_calls();
+    PlainCalls { count, seconds: time.as_secs_f64() }
+}
