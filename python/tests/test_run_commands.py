@@ -139,7 +139,8 @@ def test_a_script_in_a_pipe_is_read_only_by_python(start, script):
 def test_another_program_is_called_that_and_its_pythons_are_hooked(start, command):
     executable("job.sh", "#!/bin/sh\npython main.py\nexit $?")
     program = f"{SHOW}cupy.cuda.alloc(3 << 20); raise SystemExit(7)"
-    done = start(program, *LIMITED, "--stats", "--log", "a.csv", "--report", "a.html", *command)
+    options = "--skip", "driver", "--stats", "--log", "a.csv", "--report", "a.html"
+    done = start(program, *LIMITED, *options, *command)
     assert (done.returncode, done.stdout) == (7, HOOKED)
     assert f"{command[0]} {NOT_PYTHON}" in done.stderr and "peak live 3.0 MiB" in done.stderr
     [log], [page] = Path().glob("a*.csv"), Path().glob("a*.html")

@@ -203,7 +203,7 @@ def test_children_that_are_not_reached_do_not_empty_each_others_logs(start):
         for count in (5, 4):
             subprocess.run([sys.executable, "-I", "-c", {ALLOCATE!r}.format(count)], check=True)
     """
-    assert start(program, *RUN, "--log", "run.csv", "main.py").returncode == 0
+    assert start(program, *RUN, "--skip", "driver", "--log", "run.csv", "main.py").returncode == 0
     assert (allocations("run.csv"), allocations("run.2.csv")) == (5, 4)
 
 

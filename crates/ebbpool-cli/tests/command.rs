@@ -354,12 +354,31 @@ fn only_immediate_release_thrashes() {
 }
 
 #[test]
-fn run_and_check_say_how_to_get_the_python_package() {
-    assert!(run("--help").stdout.contains("Run a Python program"));
-    for args in ["run", "run --help", "run --stats -m train --epochs 3", "check", "check --json"] {
-        let outcome = run(args);
-        assert_eq!(outcome.status, 2, "{args}");
-        assert!(outcome.stderr.contains("pip install"), "{args}: {}", outcome.stderr);
+fn check_says_how_to_get_the_python_package() {
+    for args in ["check", "check --json"] {
+        run(args).refused(2, "pip install");
+    }
+}
+
+#[test]
+fn run_starts_a_python_script_and_says_where_the_hooks_are() {
+    let outcome = piped("run - --stats", "import sys; print(sys.argv); sys.exit(7)");
+    assert_eq!((outcome.status, &*outcome.stdout), (7, "['-', '--stats']\n"));
+    assert!(outcome.stderr.contains("come with the Python package") && outcome.stderr.lines().count() == 1);
+    run("run --skip torch true").refused(2, "cannot skip 'torch': choose from driver");
+}
+
+#[test]
+fn run_passes_on_the_signals_and_descriptors_that_it_got() {
+    let show = |prepare: &str, through: &str| {
+        let line = format!("{prepare}; exec {through} sh -c 'grep ^SigIgn /proc/self/status; ls /proc/self/fd'");
+        let output = Command::new("sh").args(["-c", &line, env!("CARGO_BIN_EXE_ebbpool")]).output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
+    };
+    for prepare in ["true", "trap '' PIPE HUP", "exec <&-"] {
+        let plain = show(prepare, "");
+        assert!(plain.contains("SigIgn"));
+        assert_eq!(show(prepare, r#""$0" run"#), plain, "after {prepare}");
     }
 }
 
