@@ -321,8 +321,11 @@ ebbpool_status ebbpool_parse_size(const ebbpool_pool *pool, const char *text, ui
 ebbpool_status ebbpool_get_stats(const ebbpool_pool *pool, ebbpool_stats *out, size_t size);
 
 // Gives a reference to the pool that the whole process shares on `device`, Python included. Until one is set, it is
-// made on first use, from the EBBPOOL_* variables.
+// made on first use, from the EBBPOOL_* variables, and again after a reset of the device's context.
 ebbpool_status ebbpool_default_pool(int32_t device, ebbpool_pool **out);
+
+// Gives a reference to the default pool of the GPU `device`, or NULL if it has none yet. It starts no CUDA.
+ebbpool_status ebbpool_find_default_pool(int32_t device, ebbpool_pool **out);
 
 // Says whether `ebbpool_default_pool` is known to give `pool` for `EBBPOOL_CURRENT_DEVICE`. If it is not, ask that.
 // This never blocks, so it is the fast way to check a pool that you have kept.
@@ -418,6 +421,13 @@ ebbpool_status ebbpool_free_after(const ebbpool_pool *pool, void *pointer, const
 
 // As `ebbpool_free`, after all the work now queued on the device.
 ebbpool_status ebbpool_free_after_device(const ebbpool_pool *pool, void *pointer);
+
+// Finds the live block in the pool's pages that has the byte at `pointer`, whoever allocated it. Its `size` is rounded up,
+// and is 0 if there is none. What a graph pool has counts as live. This looks at each block, and so is slow.
+ebbpool_status ebbpool_find_block(const ebbpool_pool *pool,
+                                  const void *pointer,
+                                  void **start,
+                                  size_t *size);
 
 // Announces that a stream of the pool's device is about to capture a graph. Call it before the capture begins, and
 // `ebbpool_end_announcement` after it has ended. Announcements are counted.

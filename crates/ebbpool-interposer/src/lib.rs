@@ -1,15 +1,45 @@
-//! Stands in front of the CUDA driver, and tells the pools of every graph capture and of peer access, whichever library
-//! makes the call.
+//! Stands in front of the CUDA driver. It tells the pools of every graph capture and of peer access, whichever library
+//! makes the call, and under `ebbpool run` it serves the program's allocations from them.
 //!
 //! A fence on all streams ends any capture. So pools record one unasked only where they hear of them all.
 //!
-//! The shared object that links this crate exports the few driver functions in `calls`. [`interpose`] then loads a
-//! stub under the driver's name, which depends on that object first and on the driver second. Whoever opens the
-//! driver by name gets the stub, and finds our functions before the driver's own. All others are the driver's, at no cost.
+//! The shared object that links this crate exports the driver functions in `calls`. A stub with the driver's name depends
+//! on that object first and on the driver second. Whoever opens the driver by name gets the stub, and finds our functions
+//! before the driver's own. All others are the driver's, at no cost.
 
-mod calls;
+// In the order of their imports.
 mod driver;
 mod stub;
+
+mod accounts;
+mod contexts;
+mod mode;
+mod pool;
+
+mod captures;
+mod gpu;
+
+mod blocks;
+mod exports;
+mod routes;
+
+mod state;
+
+mod served;
+mod serving;
+
+mod memory_pools;
+mod pointers;
+mod room;
+
+mod ipc;
+mod ordered;
+mod plain;
+mod streams;
+
+mod reset;
+
+mod calls;
 
 use std::ffi::{CStr, CString};
 use std::fs::File;
@@ -17,18 +47,17 @@ use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 
 use driver::{NAMES, is_loaded};
+pub use mode::start;
+pub use plain::plain_calls;
 
 /// Gets in front of the driver, and says whether it could. It cannot once the driver is loaded, or where there is none.
 /// It does not start CUDA.
 pub fn interpose() -> bool {
-    let interposed = !is_loaded(NAMES[0]) && load_stubs().is_some();
-    // SAFETY: the driver was not loaded, so no capture is open.
-    interposed && unsafe { ebbpool_capi::ebbpool_watch_captures(true) } == ebbpool_capi::EBBPOOL_OK
+    (!is_loaded(NAMES[0]) && load_stubs().is_some()).then(start).is_some()
 }
 
 fn load_stubs() -> Option<()> {
     let path = driver::find()?;
-    driver::PATH.set(path.clone()).ok()?;
     let (own_path, own_header) = driver::object_of(interpose as *const _)?;
     NAMES.iter().try_for_each(|name| load(name, &stub::write(own_header, name, &[&own_path, &path])))
 }

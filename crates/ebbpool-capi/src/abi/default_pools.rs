@@ -13,7 +13,7 @@ use crate::runtime::status::ebbpool_status;
 pub const EBBPOOL_CURRENT_DEVICE: i32 = -1;
 
 /// Gives a reference to the pool that the whole process shares on `device`, Python included. Until one is set, it is
-/// made on first use, from the EBBPOOL_* variables.
+/// made on first use, from the EBBPOOL_* variables, and again after a reset of the device's context.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_default_pool(
     device: i32,
@@ -23,6 +23,19 @@ pub unsafe extern "C" fn ebbpool_default_pool(
         let out = non_null(out, "out")?;
         let pool = default_pools().get((device != EBBPOOL_CURRENT_DEVICE).then(|| ordinal(device)).transpose()?)?;
         out.write(Arc::into_raw(pool).cast_mut());
+        Ok(())
+    })
+}
+
+/// Gives a reference to the default pool of the GPU `device`, or NULL if it has none yet. It starts no CUDA.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_find_default_pool(
+    device: i32,
+    out: Option<&mut MaybeUninit<*mut ebbpool_pool>>,
+) -> ebbpool_status {
+    entry!(ebbpool_find_default_pool(device, out) {
+        let (out, pool) = (non_null(out, "out")?, default_pools().find(ordinal(device)?));
+        out.write(pool.map_or(std::ptr::null(), Arc::into_raw).cast_mut());
         Ok(())
     })
 }

@@ -127,6 +127,24 @@ pub unsafe extern "C" fn ebbpool_free_after_device(
     })
 }
 
+/// Finds the live block in the pool's pages that has the byte at `pointer`, whoever allocated it. Its `size` is rounded up,
+/// and is 0 if there is none. What a graph pool has counts as live. This looks at each block, and so is slow.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ebbpool_find_block(
+    pool: Option<&ebbpool_pool>,
+    pointer: *const c_void,
+    start: Option<&mut MaybeUninit<*mut c_void>>,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> ebbpool_status {
+    entry!(ebbpool_find_block(pool, pointer, start, size) {
+        let (pool, start, size) = (usable(pool)?, non_null(start, "start")?, non_null(size, "size")?);
+        let block = pool.core().find_block(pointer as u64).unwrap_or_default();
+        start.write(block.start as *mut c_void);
+        size.write((block.end - block.start) as usize);
+        Ok(())
+    })
+}
+
 /// # Safety
 /// `stream` is alive.
 #[inline(never)]

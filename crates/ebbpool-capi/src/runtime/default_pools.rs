@@ -36,6 +36,7 @@ impl DefaultPools {
         let known = device.map(DeviceChoice::Fixed).or(self.current.get().copied());
         let choice = known.map_or_else(|| settings.device_choice(), Ok)?;
         let ordinal = choice.ordinal();
+        self.forget_reset();
         let mut pools = locked(&self.pools);
         let count = pools.len();
         let pool = match pools.iter().find(|pool| pool.ordinal() == ordinal) {
@@ -51,6 +52,18 @@ impl DefaultPools {
             self.grant_peer_access()?;
         }
         Ok(pool)
+    }
+
+    /// The pool of the GPU `ordinal`, if it has one.
+    pub fn find(&self, ordinal: u32) -> Option<Arc<ebbpool_pool>> {
+        self.forget_reset();
+        locked(&self.pools).iter().find(|pool| pool.ordinal() == ordinal).cloned()
+    }
+
+    /// A pool ends with its context. Closing it runs foreign code, so that comes after the lock.
+    fn forget_reset(&self) {
+        let ended: Vec<_> = locked(&self.pools).extract_if(.., |pool| pool.core().device().was_reset()).collect();
+        ended.iter().for_each(|pool| pool.set_is_default(false));
     }
 
     /// Whether `get(None)` is known to give `pool`. It takes no lock.

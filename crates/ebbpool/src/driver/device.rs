@@ -120,6 +120,12 @@ impl Device {
         !self.process().is_current()
     }
 
+    /// Whether its context has been reset. For the C interface, and not part of this crate's.
+    #[doc(hidden)]
+    pub fn was_reset(&self) -> bool {
+        !self.is_inherited() && self.driver().was_reset()
+    }
+
     /// Tells every pool on this device that a graph capture is about to begin. Drop the result once it has ended.
     ///
     /// Meanwhile attached streams may capture too, and no pool does anything on any thread that could end the capture. So

@@ -19,6 +19,8 @@ pub(crate) type Owner = Arc<dyn Send + Sync>;
 pub(crate) trait Pages: Send + Sync {
     /// The addresses of the whole handles that the live `range` is in. It fails if they cannot be exported.
     fn extent(&self, range: Range) -> Result<Range>;
+    /// It has risen by the time that any address has another handle than before.
+    fn epoch(&self) -> u64;
     /// The handle that is mapped at `address`, which is in such an extent.
     fn export(&self, address: u64) -> Result<ExportedHandle>;
 }
@@ -172,6 +174,10 @@ mod tests {
     impl Pages for NoPages {
         fn extent(&self, range: Range) -> Result<Range> {
             Ok(range)
+        }
+
+        fn epoch(&self) -> u64 {
+            0
         }
 
         fn export(&self, _: u64) -> Result<ExportedHandle> {

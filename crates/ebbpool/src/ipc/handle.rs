@@ -42,6 +42,8 @@ pub struct IpcHandle {
     pub(super) id: u64,
     /// Tells apart the exports of that memory.
     pub(super) serial: u64,
+    /// Exports of one epoch have the same physical handles at the same addresses.
+    pub(super) epoch: u64,
 }
 
 impl IpcHandle {
@@ -52,20 +54,20 @@ impl IpcHandle {
     pub fn to_bytes(self) -> [u8; Self::SIZE] {
         let backend = BACKENDS.iter().position(|&backend| backend == self.backend).unwrap_or_default() as u64;
         let Address { pid, nonce } = self.address;
-        bytemuck::cast([u64::from_ne_bytes(MAGIC), pid, nonce, backend, self.id, self.serial, 0, 0])
+        bytemuck::cast([u64::from_ne_bytes(MAGIC), pid, nonce, backend, self.id, self.serial, self.epoch, 0])
     }
 
     /// The handle that gave these bytes.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let foreign =
             || Error::InvalidArgument(format!("these {} bytes are not an IPC handle of ebbpool", bytes.len()));
-        let [magic, pid, nonce, backend, id, serial, ..]: [u64; 8] =
+        let [magic, pid, nonce, backend, id, serial, epoch, _]: [u64; 8] =
             bytemuck::try_pod_read_unaligned(bytes).map_err(|_| foreign())?;
         if magic.to_ne_bytes() != MAGIC {
             let why = "this IPC handle is from another release of ebbpool: use the same one in both processes";
             return Err(if bytes.starts_with(&MAGIC[..7]) { Error::InvalidArgument(why.into()) } else { foreign() });
         }
         let backend = *BACKENDS.get(backend as usize).ok_or_else(foreign)?;
-        Ok(Self { address: Address { pid, nonce }, backend, id, serial })
+        Ok(Self { address: Address { pid, nonce }, backend, id, serial, epoch })
     }
 }

@@ -22,9 +22,9 @@ pub(crate) struct Importer {
 #[derive(Default)]
 struct State {
     peers: Vec<Device>,
-    /// By exporter and extent, so that memory in the same handles is mapped once. Whoever has a mapping also has that
-    /// extent open, so the exporter has had the same handles there since it was made.
-    mappings: HashMap<(Address, Range), Weak<Mapping>>,
+    /// By exporter, epoch and extent, so that memory in the same handles is mapped once. The extent alone would not do, as
+    /// the exporter may free what a legacy IPC handle names while that is open here.
+    mappings: HashMap<(Address, u64, Range), Weak<Mapping>>,
     /// At this many entries, the dead ones are removed.
     sweep_at: usize,
 }
@@ -49,7 +49,7 @@ impl Importer {
         }
         let opened = Opened::new(handle)?;
         let (range, extent) = (opened.range(), opened.extent());
-        let mapping = (extent.len() > 0).then(|| self.map(handle.address, &opened)).transpose()?;
+        let mapping = (extent.len() > 0).then(|| self.map(handle, &opened)).transpose()?;
         let address = mapping.as_ref().map_or(0, |mapping| mapping.address() + (range.at - extent.at));
         let (open, range) = (Open { _mapping: mapping, opened }, Range::new(address, range.len()));
         check(range)?;
@@ -57,8 +57,8 @@ impl Importer {
         Ok((Import { importer: self.clone(), open: Some(open) }, range))
     }
 
-    fn map(&self, exporter: Address, opened: &Opened) -> Result<Arc<Mapping>> {
-        let key = (exporter, opened.extent());
+    fn map(&self, handle: IpcHandle, opened: &Opened) -> Result<Arc<Mapping>> {
+        let key = (handle.address, handle.epoch, opened.extent());
         if let Some(known) = locked(&self.state).mappings.get(&key).and_then(Weak::upgrade) {
             return Ok(known);
         }

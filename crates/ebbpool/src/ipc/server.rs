@@ -35,7 +35,7 @@ pub(crate) fn export(owner: &Owner, pages: &Arc<dyn Pages>, range: Range, stream
     pages.extent(range)?;
     let (work, server) = (EarlierWork::on(stream)?, Server::get_or_start()?);
     let (id, serial) = locked(&server.exports).add(owner, Arc::downgrade(pages), range, work);
-    Ok(IpcHandle { address: server.address, backend: stream.device().backend(), id, serial })
+    Ok(IpcHandle { address: server.address, backend: stream.device().backend(), id, serial, epoch: pages.epoch() })
 }
 
 /// The exported memory that another process has, or has yet to import.

@@ -13,6 +13,11 @@ impl Pages for PoolInner {
         self.lock().parts().backing.vmm().ok_or_else(has_chunks)?.exportable_extent(range)
     }
 
+    fn epoch(&self) -> u64 {
+        let totals = self.lock().parts().backing.totals();
+        totals.released + totals.pages_moved
+    }
+
     fn export(&self, address: u64) -> Result<ExportedHandle> {
         self.lock().parts().backing.vmm().ok_or_else(has_chunks)?.export(address)
     }

@@ -2,6 +2,8 @@
 //!
 //! Where numbers must agree with each other, all arenas are locked together.
 
+use std::cmp::Ordering;
+
 use rustc_hash::FxHashSet;
 
 use super::drain;
@@ -69,6 +71,23 @@ pub(super) fn layout(State { streams, free_list, backing, .. }: &mut State) -> L
     let segments =
         backing.segments_over(Range::ALL).map(|segment| Range::new(segment.at & ADDRESS_MASK, segment.len()));
     Layout { units: segments.map(|segment| segment.at..segment.end).collect(), spans }
+}
+
+/// The live block in pages that has the byte at `address`.
+pub(super) fn find_block(State { streams, backing, .. }: &mut State, address: u64) -> Option<Range> {
+    backing.vmm().filter(|vmm| vmm.is_mapped(address))?;
+    // The last block to start at or below the address. One in an alias comes in several pieces.
+    let mut last = Range::new(0, 0);
+    for mut arena in streams.arenas().each() {
+        for (piece, start) in arena.heap().live().filter(|&(_, start)| start <= address) {
+            match start.cmp(&last.at) {
+                Ordering::Greater => last = Range::new(start, piece.len()),
+                Ordering::Equal => last.end += piece.len(),
+                Ordering::Less => {}
+            }
+        }
+    }
+    (address < last.end).then_some(last)
 }
 
 /// The bytes of the pages that live blocks touch. A chunk may start anywhere, so its pages count from there.

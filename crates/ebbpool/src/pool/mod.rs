@@ -366,6 +366,13 @@ impl Pool {
         layout
     }
 
+    /// The addresses of the live block in pages that has the byte at `address`. It looks at each block. For the C interface,
+    /// and not part of this crate's.
+    #[doc(hidden)]
+    pub fn find_block(&self, address: u64) -> Option<std::ops::Range<u64>> {
+        self.0.read(|state| inspect::find_block(state, address)).map(|block| block.at..block.end)
+    }
+
     /// Panics unless the pool's invariants hold. For this crate's tests, and not part of its interface.
     #[doc(hidden)]
     pub fn check(&self) {

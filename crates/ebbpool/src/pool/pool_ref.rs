@@ -98,7 +98,8 @@ fn close(pool: &PoolInner) -> bool {
         guard.wait_for(&fences).unwrap_or(false)
     };
     // No later call can try again. If both tries fail, memory that may be in use is left to the end of the process.
-    if !is_idle && !guard.unlocked(|| (0..2).any(|_| pool.driver().synchronize_device().is_ok())) {
+    let has_ended = || (0..2).any(|_| pool.driver().synchronize_device().is_ok()) || pool.device().was_reset();
+    if !is_idle && !guard.unlocked(has_ended) {
         return false;
     }
     let backing = &mut guard.parts().backing;

@@ -128,6 +128,10 @@ impl Vmm {
         mapping.filter(|(range, _)| address < range.end).ok_or_else(|| Error::InvalidArgument(why.into()))
     }
 
+    pub fn is_mapped(&self, address: u64) -> bool {
+        self.mapping_at(address).is_ok()
+    }
+
     /// The addresses of the whole handles that `range` is in, unless they cannot be exported. It must not be empty.
     pub fn exportable_extent(&self, range: Range) -> Result<Range> {
         let extent = Range { at: self.mapping_at(range.at)?.0.at, end: self.mapping_at(range.end - 1)?.0.end };

@@ -1,7 +1,8 @@
 //! The CUDA driver's entry points, loaded at run time so that the build needs no CUDA.
 
-use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 
@@ -230,7 +231,7 @@ impl Api {
 
     fn load() -> Result<Self, Missing> {
         // SAFETY: the driver's initializers are made to run in any process.
-        let library = unsafe { Library::new("libcuda.so.1") }
+        let library = unsafe { Library::new("libcuda.so.1").and_then(|named| behind_interposer(named)) }
             .map_err(|error| Missing::NoGpu(format!("the NVIDIA driver could not be loaded ({error})")))?;
         // Even a driver that fails to start may leave threads and handlers behind.
         let library = ManuallyDrop::new(library);
@@ -276,6 +277,18 @@ impl Api {
         // SAFETY: on success the driver points `text` at a static C string.
         let known = unsafe { ((self.cuGetErrorString)(status, &mut text) == SUCCESS).then(|| CStr::from_ptr(text)) };
         Error::driver(call, status, known.unwrap_or(c"unknown error").to_string_lossy())
+    }
+}
+
+/// The driver itself, if its name means ebbpool's interposer. That serves calls from a pool, and so must not get a pool's own.
+unsafe fn behind_interposer(named: Library) -> Result<Library, libloading::Error> {
+    // SAFETY: only the symbols' addresses are used, and `dladdr` fills `file` if it succeeds. The driver is loaded already.
+    unsafe {
+        let (address, mut file) = (|name: &[u8]| named.get::<*const c_void>(name).map(|at| *at), std::mem::zeroed());
+        if address(b"ebbpool_version").is_err() || libc::dladdr(address(b"cuInit")?, &mut file) == 0 {
+            return Ok(named);
+        }
+        Library::new(OsStr::from_bytes(CStr::from_ptr(file.dli_fname).to_bytes()))
     }
 }
 

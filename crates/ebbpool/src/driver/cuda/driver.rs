@@ -63,7 +63,7 @@ impl Driver for Cuda {
     unsafe fn unreserve(&self, range: Range) -> Result<()> {
         let _relaxed = self.relax();
         // SAFETY: the caller's contract.
-        unsafe { call_in_context!(self, cuMemAddressFree(range.at, range.len() as usize)) }
+        unsafe { call_even_after_reset!(self, cuMemAddressFree(range.at, range.len() as usize)) }
     }
 
     fn create(&self, len: u64, shareable: bool) -> Result<Handle> {
@@ -78,7 +78,7 @@ impl Driver for Cuda {
     unsafe fn release(&self, handle: &Handle) -> Result<()> {
         let _relaxed = self.relax();
         // SAFETY: the caller's contract.
-        unsafe { call_in_context!(self, cuMemRelease(handle.id)) }
+        unsafe { call_even_after_reset!(self, cuMemRelease(handle.id)) }
     }
 
     unsafe fn map(&self, at: u64, handle: &Handle) -> Result<()> {
@@ -100,7 +100,7 @@ impl Driver for Cuda {
     unsafe fn unmap(&self, range: Range) -> Result<()> {
         let _relaxed = self.relax();
         // SAFETY: the caller's contract.
-        unsafe { call_in_context!(self, cuMemUnmap(range.at, range.len() as usize)) }
+        unsafe { call_even_after_reset!(self, cuMemUnmap(range.at, range.len() as usize)) }
     }
 
     fn can_export(&self) -> Result<bool> {

@@ -36,6 +36,16 @@ macro_rules! call_in_context {
     };
 }
 
+/// As `call_in_context!`, for a call that gives back pages or addresses. They are the device's, and outlive a reset.
+macro_rules! call_even_after_reset {
+    ($cuda:expr, $name:ident($($argument:expr),*)) => {
+        match $cuda.context_is_gone() {
+            true => call!($cuda.api, $name($($argument),*)),
+            false => call_in_context!($cuda, $name($($argument),*)),
+        }
+    };
+}
+
 /// As `call_in_context!`, for a call whose `$stream` names the context. Switching to it can cost as
 /// much as the call, so that is done only for a default stream, or if the driver insists.
 macro_rules! call_on_stream {

@@ -1,0 +1,74 @@
+//! Questions about contexts, none of which starts one.
+
+use std::ffi::{c_int, c_uint};
+
+use crate::driver::{Opaque, Ordinal, Status, check, fetch, real};
+
+/// 0 if the thread has none.
+#[inline]
+pub fn current() -> Opaque {
+    // SAFETY: it takes only its result.
+    unsafe { fetch!(cuCtxGetCurrent(_) -> Opaque) }.unwrap_or(0)
+}
+
+pub fn current_device() -> Result<Ordinal, Status> {
+    // SAFETY: it takes only its result.
+    unsafe { fetch!(cuCtxGetDevice(_) -> Ordinal) }
+}
+
+pub fn devices() -> std::ops::Range<Ordinal> {
+    // SAFETY: it takes only its result.
+    0..unsafe { fetch!(cuDeviceGetCount(_) -> c_int) }.unwrap_or(0)
+}
+
+/// The primary context of `device`, if it is running.
+pub fn primary(device: Ordinal) -> Option<Opaque> {
+    // SAFETY: the pointer is to a temporary, and the release undoes the retain.
+    unsafe {
+        let is_active = fetch!(cuDevicePrimaryCtxGetState(device => Ordinal, &mut 0 => *mut c_uint; _) -> c_int);
+        is_active.ok().filter(|&is_active| is_active != 0)?;
+        let context = fetch!(cuDevicePrimaryCtxRetain(_, device => Ordinal) -> Opaque).ok()?;
+        let _ = real!(cuDevicePrimaryCtxRelease_v2(device => Ordinal));
+        Some(context)
+    }
+}
+
+/// # Safety
+/// `stream` is alive.
+pub unsafe fn of_stream(stream: Opaque) -> Result<Opaque, Status> {
+    // SAFETY: the caller's contract.
+    unsafe { fetch!(cuStreamGetCtx(stream => Opaque; _) -> Opaque) }
+}
+
+/// A reset keeps a primary context's address, and changes this.
+///
+/// # Safety
+/// `context` is alive, or primary.
+pub unsafe fn id_of(context: Opaque) -> Result<u64, Status> {
+    // SAFETY: the caller's contract.
+    unsafe { fetch!(cuCtxGetId(context => Opaque; _) -> u64) }
+}
+
+/// # Safety
+/// `context` is alive, or primary.
+pub unsafe fn device_of(context: Opaque) -> Result<Ordinal, Status> {
+    // SAFETY: the caller's contract.
+    unsafe { inside(context, current_device) }
+}
+
+/// Does `work` with `context` current.
+///
+/// # Safety
+/// `context` is alive, or primary.
+pub unsafe fn inside<T>(context: Opaque, work: impl FnOnce() -> Result<T, Status>) -> Result<T, Status> {
+    if current() == context {
+        return work();
+    }
+    // SAFETY: the caller's contract, and the pop undoes the push.
+    unsafe {
+        check(real!(cuCtxPushCurrent_v2(context => Opaque)))?;
+        let outcome = work();
+        let _ = fetch!(cuCtxPopCurrent_v2(_) -> Opaque);
+        outcome
+    }
+}

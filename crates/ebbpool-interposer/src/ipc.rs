@@ -1,0 +1,78 @@
+//! Legacy IPC handles of pool memory. The driver makes none for pages, so they are ours, and only we can open them.
+
+use std::sync::Arc;
+
+use ebbpool_capi::*;
+
+use crate::driver::{INVALID_HANDLE, INVALID_VALUE, OUT_OF_MEMORY, SUCCESS, Status, UNKNOWN, status_of};
+use crate::exports::{self, Export};
+use crate::{contexts, pointers, pool, room, serving, state};
+
+/// `CUipcMemHandle`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Handle([u8; 64]);
+
+pub unsafe fn get_handle(out: *mut Handle, address: u64, call: impl Fn() -> Status) -> Status {
+    let Some((range, device)) = pointers::block_at(address).filter(|_| !out.is_null()) else { return call() };
+    let known = state::lock().exports.get(&range.start).filter(|export| *export.range() == range).cloned();
+    let new = || {
+        let export = Arc::new(Export::new(serving::of_device(device).ok_or(INVALID_VALUE)?, range.clone())?);
+        forget_freed();
+        let mut state = state::lock();
+        // Another thread may have been first, and its handle must go on working.
+        let first = state.exports.get(&range.start).filter(|other| *other.range() == range).cloned();
+        let replaced = first.is_none().then(|| state.exports.insert(range.start, export.clone()));
+        drop((state, replaced));
+        Ok(first.unwrap_or(export))
+    };
+    // SAFETY: the pointer is the caller's.
+    status_of(
+        known
+            .map_or_else(new, Ok)
+            .and_then(|export| export.handle())
+            .map(|handle| unsafe { out.write(Handle(handle.bytes)) }),
+    )
+}
+
+/// We hear of no free through a library's hook. So each time that the exports have doubled, we look.
+fn forget_freed() {
+    let state = state::lock();
+    let is_due = state.exports.len() >= state.sweep_at;
+    let all: Vec<_> = state.exports.values().filter(|_| is_due).cloned().collect();
+    drop(state);
+    let is_live =
+        |export: &&Arc<Export>| pointers::block_at(export.range().start).is_some_and(|(now, _)| now == *export.range());
+    let (freed, mut state) = (Vec::from_iter(all.iter().filter(|export| !is_live(export))), state::lock());
+    for export in freed {
+        let is_it = state.exports.get(&export.range().start).is_some_and(|now| Arc::ptr_eq(now, export));
+        is_it.then(|| state.exports.remove(&export.range().start));
+    }
+    is_due.then(|| state.sweep_at = 2 * state.exports.len() + 64);
+}
+
+pub unsafe fn open(out: *mut u64, Handle(bytes): Handle, call: impl Fn() -> Status) -> Status {
+    if out.is_null() || ebbpool::IpcHandle::from_bytes(&bytes).is_err() {
+        return room::retry(call);
+    }
+    let opened = contexts::current_device().and_then(|device| {
+        let gpu = serving::of_device(device).ok_or(UNKNOWN)?;
+        exports::import(&gpu, &ebbpool_ipc_handle { bytes }, gpu.idle_stream()?).map_err(|status| {
+            pool::explain("an IPC handle cannot be opened");
+            if status == EBBPOOL_OUT_OF_MEMORY { OUT_OF_MEMORY } else { INVALID_HANDLE }
+        })
+    });
+    status_of(opened.map(|(range, buffer)| {
+        state::lock().imports.entry(range.start).or_default().push((range.end, buffer));
+        // SAFETY: the pointer is the caller's.
+        unsafe { out.write(range.start) }
+    }))
+}
+
+pub fn close(address: u64, call: impl Fn() -> Status) -> Status {
+    let mut state = state::lock();
+    let closed = state.imports.get_mut(&address).and_then(Vec::pop);
+    state.imports.get(&address).is_some_and(Vec::is_empty).then(|| state.imports.remove(&address));
+    drop(state);
+    closed.map_or_else(call, |_| SUCCESS)
+}

@@ -1,0 +1,112 @@
+//! `cuMemAlloc` and `cuMemFree`: memory that is ready on every stream, and a free that waits for them all.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use ebbpool_capi::*;
+
+use crate::accounts::Source;
+use crate::driver::{Opaque, SUCCESS, Status, UNKNOWN, check, fetch, real, status_of};
+use crate::gpu::Gpu;
+use crate::served::{self, Taken};
+use crate::{captures, contexts, mode, pool, room, serving, state};
+
+/// The calls that went to the driver, and their nanoseconds.
+static TOTALS: ProcessLocal<[AtomicU64; 2]> = ProcessLocal::new();
+
+/// How many calls of `cuMemAlloc` and `cuMemFree` the driver has had, and their time. They count only under `--stats`.
+pub fn plain_calls() -> (u64, Duration) {
+    let [calls, time] = TOTALS.get();
+    (calls.load(Relaxed), Duration::from_nanos(time.load(Relaxed)))
+}
+
+fn timed(call: impl FnOnce() -> Status) -> Status {
+    let (start, status) = (mode::times_plain().then(Instant::now), call());
+    if let (Some(start), [calls, time]) = (start, TOTALS.get()) {
+        calls.fetch_add(1, Relaxed);
+        time.fetch_add(start.elapsed().as_nanos() as u64, Relaxed);
+    }
+    status
+}
+
+/// Beside a capture, the driver knows whether the call is allowed.
+pub unsafe fn allocate(out: *mut u64, size: u64, call: impl Fn() -> Status) -> Status {
+    let is_ours = mode::serves_plain() && size > 0 && !out.is_null() && !captures::any_is_open();
+    match is_ours.then(|| allocate_idle(size)).flatten() {
+        // SAFETY: the pointer is the caller's.
+        Some(outcome) => status_of(outcome.map(|address| unsafe { out.write(address) })),
+        None => room::retry(|| timed(&call)),
+    }
+}
+
+fn allocate_idle(size: u64) -> Option<Result<u64, Status>> {
+    // SAFETY: it is current.
+    let gpu = unsafe { serving::of_context(contexts::current()) }?;
+    let (device, source) = (gpu.device(), Source::Plain(gpu.device()));
+    // A block in a chunk could have no legacy IPC handle of its own.
+    let stream = gpu.has_pages().then(|| gpu.idle_stream().ok())??;
+    if state::lock().accounts.get_or_open(source).device().is_none() {
+        // SAFETY: it takes nothing.
+        (unsafe { ebbpool_expect_peer_copies() } == EBBPOOL_OK).then_some(())?;
+        state::lock().accounts.get_or_open(source).serve_on(device, None);
+    }
+    // SAFETY: the stream is ours, and nobody has seen the block.
+    unsafe {
+        let Some(outcome) = served::allocate(gpu, source, size, stream) else {
+            return serving::notice_reset(device).then(|| allocate_idle(size))?;
+        };
+        // The stream may have been made to wait for the memory's last user.
+        if let Ok(address) = outcome
+            && captures::outside(|| real!(cuStreamSynchronize(stream => Opaque))) != Some(SUCCESS)
+        {
+            let taken = Taken::from(&mut state::lock(), address);
+            taken.map(|taken| taken.free(|_| Ok(stream), |gpu, stream| gpu.pool().free_on(address, stream)));
+            return None;
+        }
+        Some(outcome)
+    }
+}
+
+pub unsafe fn free(address: u64, call: impl Fn() -> Status) -> Status {
+    let Some(taken) = mode::serves().then(|| Taken::from(&mut state::lock(), address)).flatten() else {
+        return if address == 0 { call() } else { timed(call) };
+    };
+    status_of(match taken.block().source {
+        // SAFETY: the stream is ours, and the work on the block is over.
+        Source::Plain(_) => taken.free(wait_for_users, |gpu, idle| unsafe { gpu.pool().free_on(address, idle) }),
+        Source::MemoryPool(_) => {
+            // SAFETY: the caller has waited for the work on the block.
+            taken.free(|_| Ok(()), |gpu, ()| pool::outcome(unsafe { ebbpool_free(gpu.pool().get(), address as _) }))
+        }
+    })
+}
+
+/// Waits for every GPU that can reach the memory of `gpu`, and gives its idle stream.
+fn wait_for_users(gpu: &Arc<Gpu>) -> Result<Opaque, Status> {
+    let peers = state::lock().accounts.get_or_open(Source::Plain(gpu.device())).peers().to_vec();
+    for context in peers.into_iter().filter_map(contexts::primary).chain([gpu.context()]) {
+        // SAFETY: the context is primary, and the byte is ours. Its free waits too, and ends a capture only where the
+        // program's own would have.
+        unsafe {
+            contexts::inside(context, || match captures::outside(|| real!(cuCtxSynchronize())) {
+                Some(status) => check(status),
+                None => {
+                    fetch!(cuMemAlloc_v2(_, 1 => u64) -> u64).and_then(|byte| check(real!(cuMemFree_v2(byte => u64))))
+                }
+            })
+        }?;
+    }
+    gpu.idle_stream()
+}
+
+/// The driver's own call opens only what its `cuMemAlloc` gave.
+pub unsafe fn enable_peer(owner: Opaque, call: impl Fn() -> Status) -> Status {
+    let status = call();
+    // SAFETY: the context is the caller's.
+    let devices =
+        check(status).and_then(|()| Ok((unsafe { contexts::device_of(owner) }?, contexts::current_device()?)));
+    let Ok((owner, peer)) = devices else { return status };
+    state::lock().accounts.get_or_open(Source::Plain(owner)).add_peer(peer);
+    if pool::share(owner, peer) { SUCCESS } else { UNKNOWN }
+}

@@ -1,0 +1,96 @@
+//! Finding or making the pool for a device, a context or a stream, and letting go of one that has ended.
+
+use std::sync::Arc;
+
+use ebbpool_capi::*;
+
+use crate::accounts::Source;
+use crate::driver::{Opaque, Ordinal, PER_THREAD_STREAM};
+use crate::gpu::Gpu;
+use crate::pool::Pool;
+use crate::{contexts, state};
+
+/// It starts the device's primary context.
+pub fn of_device(device: Ordinal) -> Option<Arc<Gpu>> {
+    let known = state::lock().routes.of_device(device).cloned();
+    known.and_then(still_default).or_else(|| {
+        let new = Arc::new(Gpu::open(device)?);
+        let added = state::lock().routes.add(&new);
+        Some(added)
+    })
+}
+
+/// There is none for a context that is not primary.
+///
+/// # Safety
+/// `context` is alive, or 0.
+pub unsafe fn of_context(context: Opaque) -> Option<Arc<Gpu>> {
+    let known = {
+        let routes = &state::lock().routes;
+        (context != 0 && !routes.is_left_to_driver(context)).then(|| routes.of_context(context).cloned())?
+    };
+    known.and_then(still_default).or_else(|| {
+        // SAFETY: the caller's contract.
+        let device = unsafe { contexts::device_of(context) }.ok()?;
+        let gpu = (contexts::primary(device) == Some(context)).then(|| of_device(device)).flatten();
+        gpu.is_none().then(|| state::lock().routes.leave_to_driver(context));
+        gpu
+    })
+}
+
+/// Attaches the stream, if we will see its end.
+///
+/// # Safety
+/// `stream` is alive.
+pub unsafe fn of_stream(stream: Opaque) -> Option<Arc<Gpu>> {
+    // SAFETY: the caller's contract. Every capture is announced, and the stream is released before it is destroyed.
+    unsafe {
+        let context =
+            if stream <= PER_THREAD_STREAM { contexts::current() } else { contexts::of_stream(stream).ok()? };
+        let gpu = of_context(context)?;
+        let is_new = state::lock().routes.take_created(stream, context);
+        if is_new && ebbpool_stream_attach(gpu.pool().get(), stream as _, 0) == EBBPOOL_OK {
+            state::lock().routes.attach(stream, &gpu);
+        }
+        Some(gpu)
+    }
+}
+
+/// Lets go of the pool of `device` if its context has been reset, and says whether it did.
+pub fn notice_reset(device: Ordinal) -> bool {
+    // Asking makes the C library forget such a pool.
+    drop(Pool::find(device));
+    let known = state::lock().routes.of_device(device).cloned();
+    known.is_some_and(|gpu| still_default(gpu).is_none())
+}
+
+fn still_default(gpu: Arc<Gpu>) -> Option<Arc<Gpu>> {
+    if gpu.pool().is_default() {
+        return Some(gpu);
+    }
+    retire(&gpu);
+    None
+}
+
+/// Its blocks keep the pool until they are freed. A reset frees those from `cuMemAlloc`, and not the stream-ordered ones.
+#[cold]
+fn retire(gpu: &Arc<Gpu>) {
+    let (was_reset, mut state) = (gpu.was_reset(), state::lock());
+    if !state.routes.of_device(gpu.device()).is_some_and(|known| Arc::ptr_eq(known, gpu)) {
+        return;
+    }
+    let streams = state.routes.remove(gpu, was_reset);
+    let plain = if was_reset { state.blocks.addresses_from(Source::Plain(gpu.device())) } else { Vec::new() };
+    let blocks: Vec<_> = plain.into_iter().filter_map(|address| state.blocks.remove(address)).collect();
+    blocks.iter().for_each(|block| state.accounts.credit(block.source, block.size, block.serial));
+    state.accounts.restart(gpu.device());
+    let has_ended = |its: &Arc<Gpu>| was_reset && its.device() == gpu.device();
+    let exports: Vec<_> = state.exports.extract_if(|_, export| has_ended(export.gpu())).collect();
+    let lingering: Vec<_> = state.lingering.extract_if(.., |(_, its)| has_ended(its)).collect();
+    drop(state);
+    streams.into_iter().for_each(|stream| _ = gpu.release_stream(stream));
+    drop((blocks, exports, lingering));
+    if !was_reset {
+        gpu.pool().trim(0, false);
+    }
+}
