@@ -117,6 +117,20 @@ def test_each_process_in_c_has_the_limit_and_its_own_outputs(run, program):
     assert "a request for 9.00 MiB failed" in Path("run.html").read_text()
 
 
+def test_the_statistics_suggest_the_flag_that_serves_plain_calls(run, program):
+    without = run("--stats", program, "malloc").stderr
+    assert "calls 2," in without and "try --cuda-malloc" in without and "GPU 0" not in without
+    [line] = run("--stats", "--cuda-malloc", program, "malloc").stderr.splitlines()
+    assert "GPU 0: peak live 5.0 MiB" in line
+
+
+def test_a_pool_that_a_reset_ends_has_its_line_and_its_page(run, program):
+    done = run(*OUTPUTS, "--cuda-malloc", program, "malloc", "reset")
+    page, line = done.stderr.splitlines()
+    assert done.stdout == "" and page.endswith("run.html") and "peak live 5.0 MiB" in line
+    assert "5.00 MiB was live" in Path("run.html").read_text()
+
+
 def test_a_process_that_never_uses_cuda_has_no_thread_and_only_the_first_says_so(run, program):
     done = run(*OUTPUTS, program, "threads", "fork", "threads")
     assert done.stdout == "1\n1\n"

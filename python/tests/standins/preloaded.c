@@ -25,6 +25,21 @@ static void locate(const char *name, const char *function) {
   puts(dladdr(dlsym(dlopen(name, RTLD_LAZY), function), &info) ? info.dli_fname : "nowhere");
 }
 
+// Calls the driver, as a runtime would, with at most two arguments.
+static void call(const char *function, size_t first, size_t second) {
+  int (*found)(size_t, size_t) = dlsym(dlopen("libcuda.so.1", RTLD_LAZY), function);
+  if (found(first, second)) printf("%s failed\n", function);
+}
+
+static void allocate_and_free(void) {
+  size_t context, memory;
+  call("cuInit", 0, 0);
+  call("cuDevicePrimaryCtxRetain", (size_t)&context, 0);
+  call("cuCtxPushCurrent_v2", context, 0);
+  call("cuMemAlloc_v2", (size_t)&memory, 5 << 20);
+  call("cuMemFree_v2", memory, 0);
+}
+
 static void count_threads(void) {
   DIR *threads = opendir("/proc/self/task");
   int count = -2;
@@ -44,6 +59,8 @@ int main(int count, char **steps) {
   for (char **step = steps + 1; step < steps + count; step++) {
     if (atoi(*step)) allocate((size_t)atoi(*step) << 20);
     if (!strncmp(*step, "libcuda", 7)) locate(*step, "cuStreamEndCapture"), locate(*step, "cuInit");
+    if (!strcmp(*step, "malloc")) allocate_and_free();
+    if (!strcmp(*step, "reset")) call("cuDevicePrimaryCtxReset_v2", 0, 0);
     if (!strcmp(*step, "threads")) count_threads();
     if (!strcmp(*step, "handle")) replaced = signal(SIGTERM, chain);
     if (!strcmp(*step, "terminate")) raise(SIGTERM);

@@ -14,6 +14,14 @@ use crate::runtime::status::{EBBPOOL_UNAVAILABLE, Failure, Result};
 /// Whether plain copies between any two GPUs must work. A forked child keeps its libraries' hooks, and so this too.
 static PEER_COPIES: AtomicBool = AtomicBool::new(false);
 
+static ON_RESET: OnceLock<fn(&ebbpool_pool)> = OnceLock::new();
+
+/// Has `listener` called, with no lock held, for each default pool that is given up after a reset. Only the first call
+/// has an effect.
+pub fn on_reset(listener: fn(&ebbpool_pool)) {
+    ON_RESET.get_or_init(|| listener);
+}
+
 #[derive(Default)]
 pub struct DefaultPools {
     pools: Mutex<Vec<Arc<ebbpool_pool>>>,
@@ -67,7 +75,10 @@ impl DefaultPools {
     /// A pool ends with its context. Closing it runs foreign code, so that comes after the lock.
     fn forget_reset(&self) {
         let ended: Vec<_> = locked(&self.pools).extract_if(.., |pool| pool.core().device().was_reset()).collect();
-        ended.iter().for_each(|pool| pool.set_is_default(false));
+        for pool in &ended {
+            pool.set_is_default(false);
+            ON_RESET.get().inspect(|listener| listener(pool));
+        }
     }
 
     /// Whether `get(None)` is known to give `pool`. It takes no lock.

@@ -14,10 +14,10 @@ use ebbpool_run::pages::Pages;
 use ebbpool_run::stderr::{self, say};
 use ebbpool_run::variables;
 
-use crate::runtime::default_pools::default_pools;
+use crate::runtime::default_pools::{default_pools, on_reset};
 use crate::runtime::lock::locked;
 use crate::runtime::log::{self, all_logs};
-use crate::runtime::pool::ebbpool_pool;
+use crate::runtime::pool::{ebbpool_pool, on_creation};
 
 const UNUSED: &str = "nothing was allocated from a default pool in this process";
 
@@ -39,6 +39,8 @@ struct Run {
 
 static RUN: OnceLock<Run> = OnceLock::new();
 static PLAIN_CALLS: OnceLock<extern "C" fn() -> PlainCalls> = OnceLock::new();
+/// Whether a pool of this process has had its page and statistics already.
+static FINISHED_EARLY: ProcessLocal<AtomicBool> = ProcessLocal::new();
 
 pub fn start(plain_calls: Option<extern "C" fn() -> PlainCalls>) {
     let Some(first_process) = variables::first_process() else { return };
@@ -47,7 +49,8 @@ pub fn start(plain_calls: Option<extern "C" fn() -> PlainCalls>) {
         stderr::remember();
         log::join_run(first_process);
         finish_at_exit();
-        crate::runtime::pool::on_creation(prepare);
+        on_creation(prepare);
+        on_reset(finish_early);
         Run {
             first_process,
             wants_stats: variables::get(variables::STATS).is_some(),
@@ -66,6 +69,18 @@ fn prepare() {
     }
     if RUN.get().is_some_and(|run| run.wants_stats) {
         termination::arm(|| RUN.get().into_iter().for_each(Run::print_stats));
+    }
+}
+
+/// Many programs reset the device just before they exit, and the pool will not be there then.
+fn finish_early(pool: &ebbpool_pool) {
+    if let Some(run) = RUN.get().filter(|_| is_used(pool)) {
+        FINISHED_EARLY.get().store(true, SeqCst);
+        #[cfg(feature = "report")]
+        run.pages.iter().for_each(|pages| write_page(pages, pool, false));
+        if run.wants_stats {
+            say(describe(pool));
+        }
     }
 }
 
@@ -105,14 +120,8 @@ impl Run {
     fn write_pages(&self, pages: &Pages) {
         let (pools, logs) = (used_pools(), all_logs());
         let entries: Vec<_> = logs.iter().filter_map(|log| log.entry().map(Into::into)).collect();
-        for (index, pool) in pools.iter().enumerate() {
-            let (entry, tag) = (pool.log().and_then(|log| log.entry()), format!("gpu{}", pool.ordinal()));
-            let written = crate::runtime::report::page(pool).map_err(|failure| failure.to_string()).and_then(|page| {
-                pages.write(&page, entry, (index > 0).then_some(&tag)).map_err(|error| error.to_string())
-            });
-            written.unwrap_or_else(|why| say(format_args!("there is no report: {why}")));
-        }
-        let has_page = !pools.is_empty() || pages.write_from_logs(&entries);
+        pools.iter().enumerate().for_each(|(index, pool)| write_page(pages, pool, index > 0));
+        let has_page = !pools.is_empty() || FINISHED_EARLY.get().load(SeqCst) || pages.write_from_logs(&entries);
         logs.iter().for_each(|log| log.close());
         if self.is_first() {
             if !has_page {
@@ -131,7 +140,7 @@ impl Run {
         }
         let pools = used_pools();
         pools.iter().for_each(|pool| say(describe(pool)));
-        if pools.is_empty() && self.is_first() {
+        if pools.is_empty() && self.is_first() && !FINISHED_EARLY.get().load(SeqCst) {
             say(UNUSED);
         }
         if let Some(PlainCalls { count: count @ 1.., seconds }) = PLAIN_CALLS.get().map(|counter| counter()) {
@@ -147,12 +156,23 @@ impl Run {
 /// The default pools that have had a request, in the order of their devices.
 fn used_pools() -> Vec<Arc<ebbpool_pool>> {
     let mut pools = default_pools().all();
-    pools.retain(|pool| {
-        let stats = pool.core().stats();
-        stats.allocations > 0 || stats.failed_allocations > 0
-    });
+    pools.retain(|pool| is_used(pool));
     pools.sort_by_key(|pool| pool.ordinal());
     pools
+}
+
+fn is_used(pool: &ebbpool_pool) -> bool {
+    let stats = pool.core().stats();
+    stats.allocations > 0 || stats.failed_allocations > 0
+}
+
+#[cfg(feature = "report")]
+fn write_page(pages: &Pages, pool: &ebbpool_pool, names_device: bool) {
+    let (entry, tag) = (pool.log().and_then(|log| log.entry()), format!("gpu{}", pool.ordinal()));
+    let page = crate::runtime::report::page(pool).map_err(|failure| std::io::Error::other(failure.to_string()));
+    if let Err(error) = page.and_then(|page| pages.write(&page, entry, names_device.then_some(&tag))) {
+        say(format_args!("there is no report: {error}"));
+    }
 }
 
 fn describe(pool: &ebbpool_pool) -> String {
