@@ -14,7 +14,6 @@ int cuCtxSetCurrent(u64 context) {
   if (current) cuCtxPopCurrent_v2(&current);
   return context ? cuCtxPushCurrent_v2(context) : 0;
 }
-int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
 int cuCtxGetStreamPriorityRange(int* least, int* greatest) { return *least = *greatest = 0; }
 int cuStreamCreateWithPriority(u64* stream, unsigned flags, int priority) { return cuStreamCreate(stream, flags); }
 int cuGetErrorName(int status, const char** name) { return *name = "CUDA_ERROR_OF_THE_STAND_IN", 0; }

@@ -19,15 +19,17 @@ typedef uint64_t u64;
 
 enum { OUT_OF_MEMORY = 2, DEINITIALIZED = 4, NOT_READY = 600, ILLEGAL_ADDRESS = 700, CONTEXT_IS_DESTROYED = 709 };
 enum { OPERATING_SYSTEM = 304, NOT_FOUND = 500, PEER_ALREADY_ENABLED = 704, ILLEGAL_STATE = 401, CAPTURE_INVALIDATED = 901 };
+enum { UNKNOWN = 999 };
 // Each device's primary context is PRIMARY plus its number. They share all else.
 enum { PRIMARY = 0x1000, OTHER = 0x2000, FIRST_OBJECT = 16, OBJECTS = 1 << 20 };
 static const u64 TOTAL = 1ull << 30;
 
 static _Atomic int owner, failure, stalled, holding, active, generation = 1;
 static _Atomic(const char*) hold;
-static _Atomic int64_t used, taken, things, calls_until_taken = -1, left_by_taker;
+static _Atomic int64_t used, taken, things, calls_until_taken = -1, left_by_taker, calls_until_refusal = -1;
 // The generation of the context that each live stream and event is in.
 static _Atomic int objects[OBJECTS], next_object = FIRST_OBJECT;
+static _Atomic int context_of[OBJECTS];
 // The one stream that is capturing, whether its capture has been ended under it, and how many have been begun.
 static _Atomic u64 capturing, captures;
 static _Atomic int capture_failed;
@@ -61,6 +63,7 @@ static void begin(const char* call) {
 static int begin_in_context(const char* call, u64 first, u64 second) {
   begin(call);
   if (calls_until_taken >= 0 && calls_until_taken-- == 0) taken = TOTAL - used - left_by_taker;
+  if (calls_until_refusal >= 0 && calls_until_refusal-- == 0) return UNKNOWN;
   if (failure) return failure;
   if (first >= FIRST_OBJECT && objects[first] != generation) crash(call, "on a stream or an event that is gone");
   if (second >= FIRST_OBJECT && objects[second] != generation) crash(call, "on a stream or an event that is gone");
@@ -69,6 +72,7 @@ static int begin_in_context(const char* call, u64 first, u64 second) {
 
 #define ON(first, second) for (int status = begin_in_context(__func__, first, second); status;) return status
 #define IN_CONTEXT ON(0, 0)
+#define ON_DEVICE for (int status = begin_in_context(__func__, 0, 0); status && status != CONTEXT_IS_DESTROYED;) return status
 #define ANYWHERE begin(__func__)
 
 // Longer than the release thread ever sleeps.
@@ -89,9 +93,16 @@ int standin_is_holding(void) { return holding; }
 // Another process takes all the free memory but `left` bytes, just before the call that follows `calls` more.
 void standin_take_memory(int64_t calls, int64_t left) { taken = 0; left_by_taker = left; calls_until_taken = calls; }
 int standin_has_taken_memory(void) { return taken > 0; }
+// The call that follows `calls` more fails. It returns whether the one that was to fail before has.
+int standin_refuse(int64_t calls) { return atomic_exchange(&calls_until_refusal, calls) < 0; }
+// What a call in another file begins with.
+int standin_enter(const char* call, u64 stream) { return begin_in_context(call, stream, 0); }
 // The handles, reservations, allocations, streams and events that it has not had back.
 int64_t standin_things(void) { return things; }
 int standin_granted_devices(void) { return granted; }
+
+// Where the last caller who asked for `cuMemAllocAsync` keeps it.
+void** standin_looked_up;
 
 // The driver.
 
@@ -119,6 +130,8 @@ int cuThreadExchangeStreamCaptureMode(int* mode) { ANYWHERE; return 0; }
 
 int cuDevicePrimaryCtxRetain(u64* context, int device) { ANYWHERE; *context = PRIMARY + device, active = 1; return 0; }
 int cuDevicePrimaryCtxReset_v2(int device) { ANYWHERE; active = 0; failure = 0; ++generation; return 0; }
+int cuDevicePrimaryCtxRelease_v2(int device) { ANYWHERE; return 0; }
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) { ANYWHERE; *is_active = active; return 0; }
 int cuCtxGetId(u64 context, u64* id) { ANYWHERE; *id = generation; return active ? 0 : CONTEXT_IS_DESTROYED; }
 int cuCtxGetCurrent(u64* context) { ANYWHERE; *context = contexts[depth]; return 0; }
 int cuCtxGetDevice(int* device) { ANYWHERE; *device = contexts[depth] % PRIMARY; return depth ? 0 : 201; }
@@ -143,6 +156,7 @@ int cuGetProcAddress(const char* name, void** out, int version, u64 flags) {
   for (int i = flags == 2 ? 0 : 2; i < 4; ++i) {
     char symbol[99];
     snprintf(symbol, sizeof symbol, "%s%s", name, endings[i]);
+    if (flags != 2 && strcmp(name, "cuMemAllocAsync") == 0) standin_looked_up = out;
     if ((*out = dlsym(dlopen(own.dli_fname, RTLD_LAZY), symbol))) return 0;
   }
   return NOT_FOUND;
@@ -174,13 +188,13 @@ int cuMemAddressReserve(u64* at, u64 len, u64 align, u64 hint, u64 flags) {
   ++things;
   return 0;
 }
-int cuMemAddressFree(u64 at, u64 len) { IN_CONTEXT; --things; return munmap((void*)at, len); }
+int cuMemAddressFree(u64 at, u64 len) { ON_DEVICE; --things; return munmap((void*)at, len); }
 // A handle is a file.
 int cuMemCreate(u64* handle, u64 len, void* properties, u64 flags) {
   IN_CONTEXT;
   return take(len) ? OUT_OF_MEMORY : ftruncate(*handle = memfd_create("stand-in", 0), len);
 }
-int cuMemRelease(u64 handle) { IN_CONTEXT; give(lseek(handle, 0, SEEK_END)); return close(handle); }
+int cuMemRelease(u64 handle) { ON_DEVICE; give(lseek(handle, 0, SEEK_END)); return close(handle); }
 int cuMemExportToShareableHandle(int* file, u64 handle, int kind, u64 flags) {
   IN_CONTEXT;
   return (*file = dup(handle)) < 0 ? OPERATING_SYSTEM : 0;
@@ -200,7 +214,7 @@ int cuMemSetAccess(u64 at, u64 len, int (*access)[3], u64 count) {
   while (count--) granted |= 1 << access[count][1];
   return mprotect((void*)at, len, PROT_READ | PROT_WRITE);
 }
-int cuMemUnmap(u64 at, u64 len) { IN_CONTEXT; map(at, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1); return 0; }
+int cuMemUnmap(u64 at, u64 len) { ON_DEVICE; map(at, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1); return 0; }
 
 // An allocation has its length on the page before it.
 int cuMemAlloc_v2(u64* at, u64 len) {
@@ -212,14 +226,20 @@ int cuMemAlloc_v2(u64* at, u64 len) {
 }
 int cuMemFree_v2(u64 at) {
   IN_CONTEXT;
+  if (!at) return 0;
   const u64 len = ((u64*)at)[-1];
   give(len);
   return munmap((void*)(at - 4096), len + 4096);
 }
-int cuMemPoolCreate(u64* pool, void* properties) { IN_CONTEXT; *pool = 1; return 0; }
-int cuMemPoolDestroy(u64 pool) { IN_CONTEXT; return 0; }
-int cuMemPoolSetAttribute(u64 pool, int attribute, u64* value) { IN_CONTEXT; return 0; }
-int cuMemPoolGetAttribute(u64 pool, int attribute, u64* value) { IN_CONTEXT; *value = 0; return 0; }
+// A memory pool is its attributes, by number. It counts nothing.
+int cuMemPoolCreate(u64** pool, void* properties) { IN_CONTEXT; *pool = calloc(16, sizeof(u64)); return 0; }
+int cuMemPoolDestroy(u64* pool) { IN_CONTEXT; free(pool); return 0; }
+int cuMemPoolSetAttribute(u64* pool, int attribute, void* value) {
+  IN_CONTEXT;
+  memcpy(pool + attribute, value, attribute < 4 ? sizeof(int) : sizeof(u64));
+  return 0;
+}
+int cuMemPoolGetAttribute(u64* pool, int attribute, u64* value) { IN_CONTEXT; *value = pool[attribute]; return 0; }
 int cuMemAllocFromPoolAsync(u64* at, u64 len, u64 pool, u64 stream) { ON(stream, 0); return cuMemAlloc_v2(at, len); }
 int cuMemFreeAsync(u64 at, u64 stream) { ON(stream, 0); return cuMemFree_v2(at); }
 int cuMemsetD8Async(void* to, uint8_t byte, u64 len, u64 stream) { ON(stream, 0); memset(to, byte, len); return 0; }
@@ -228,6 +248,7 @@ int cuMemcpyAsync(void* to, void* from, u64 len, u64 stream) { ON(stream, 0); me
 static int create(u64* object) {
   if ((*object = next_object++) >= OBJECTS) crash("create", "has run out of objects");
   objects[*object] = generation;
+  context_of[*object] = contexts[depth];
   ++things;
   return 0;
 }
@@ -239,7 +260,7 @@ int cuStreamDestroy_v2(u64 stream) {
   if (stream == capturing) capturing = 0;
   return destroy(stream);
 }
-int cuStreamGetCtx(u64 stream, u64* context) { ON(stream, 0); *context = PRIMARY; return 0; }
+int cuStreamGetCtx(u64 stream, u64* context) { ON(stream, 0); *context = stream < FIRST_OBJECT ? contexts[depth] : context_of[stream]; return 0; }
 
 static int begin_capture(u64 stream) {
   if (stream < 2 || capturing) return ILLEGAL_STATE;
