@@ -20,8 +20,7 @@ pub const UNKNOWN: Status = 999;
 /// The last of the values that name a default stream of the current context.
 pub const PER_THREAD_STREAM: Opaque = 2;
 
-/// The names under which programs open the driver. Warp and cudarc try the second first.
-pub const NAMES: [&CStr; 2] = [c"libcuda.so.1", c"libcuda.so"];
+pub use ebbpool_run::stub::DRIVER_NAMES as NAMES;
 
 /// The address of the driver's function of this name, or 0.
 macro_rules! address {

@@ -9,7 +9,6 @@
 
 // In the order of their imports.
 mod driver;
-mod stub;
 
 mod accounts;
 mod contexts;
@@ -49,6 +48,7 @@ use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use driver::{NAMES, is_loaded};
 pub use mode::start;
 pub use plain::plain_calls;
+use ebbpool_run::stub;
 
 /// Gets in front of the driver, and says whether it could. It cannot once the driver is loaded, or where there is none.
 /// It does not start CUDA.
