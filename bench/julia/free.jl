@@ -1,14 +1,15 @@
-# Times the ways to be rid of a temporary array, and prints a Markdown table.
+# Times the ways to be rid of a temporary array, on the GPU if there is one, and prints Markdown tables.
 #
 #     cargo build --release -p ebbpool-c
 #     julia --project=julia/Ebbpool bench/julia/free.jl
 
 using Ebbpool
-using Ebbpool: Pool, scope, stats
+using Ebbpool: Pool, Stream, scope, stats, synchronize
 
 const ARRAY_BYTES = 1 << 20
 const LIMIT = "1GiB"
 const ARRAYS = 50_000
+const BATCH = 500
 const RUNS = 7
 
 temporary(pool::Pool)::PoolArray{UInt8,1} = PoolArray{UInt8}(undef, ARRAY_BYTES; pool)
@@ -30,7 +31,23 @@ function measure(turn::F, others::Int)::NamedTuple where {F}
     end
     figures = stats(pool)
     foreach(unsafe_free!, bystanders)
+    finalize(pool)
     return (; ns=timed.time * 1e9 / ARRAYS, figures.collections, all=timed.gcstats.pause, peak=figures.peak_held_bytes)
+end
+
+"The time of a free alone, just after each of `count` streams has been given work on the array."
+function measure_free(count::Int)::Float64
+    pool = Pool(limit=LIMIT)
+    streams = [Stream(pool) for _ in 1:count]
+    return minimum(1:RUNS) do _
+        arrays = [PoolArray{UInt8}(undef, ARRAY_BYTES; pool, stream=first(streams)) for _ in 1:BATCH]
+        for stream in streams, array in arrays
+            fill!(array, 1; stream)
+        end
+        seconds = @elapsed foreach(unsafe_free!, arrays)
+        foreach(synchronize, streams)
+        seconds * 1e9 / BATCH
+    end
 end
 
 function main()::Nothing
@@ -41,6 +58,8 @@ function main()::Nothing
         best = argmin(run -> run.ns, [measure(turn, others) for _ in 1:RUNS])
         println("| ", join((name, others, round(Int, best.ns), best.collections, best.all, best.peak >> 20), " | "), " |")
     end
+    println("\n| streams that wrote the array | ns an `unsafe_free!` |\n|--:|--:|")
+    foreach(count -> println("| $count | $(round(Int, measure_free(count))) |"), 1:2)
     return nothing
 end
 

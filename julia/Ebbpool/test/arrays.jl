@@ -58,18 +58,18 @@ end
 
 @testset "an array is a pointer in a ccall, and can still be freed at once" begin
     array = PoolArray(zeros(UInt8, 4))
-    @ccall memset(view(array, 2:3)::Ptr{Cvoid}, 1::Cint, 2::Csize_t)::Ptr{Cvoid}
+    foreign_copy!(view(array, 2:3), UInt8[1, 1], 2)
     @test Array(array) == [0, 1, 1, 0]
-    text = PoolArray(b"abc\0")
-    @test (@ccall strlen(text::Ptr{UInt8})::Csize_t) == 3
+    text = PoolArray(b"abc")
+    @test foreign_copy!(zeros(UInt8, 3), text, 3) == b"abc"
     @test unsafe_free!(text)
 end
 
 @testset "wrapped memory is never freed, and its owner lives as long as a view" begin
     pool, collected = Pool(), Ref(false)
     @noinline function wrap_and_view()::PoolArray
-        owner = finalizer(_ -> collected[] = true, Ref((1, 2, 3)))
-        whole = unsafe_wrap(PoolArray, Ptr{Int}(pointer_from_objref(owner)), 3; owner, pool)
+        owner = finalizer(_ -> collected[] = true, Ref(PoolArray([1, 2, 3])))
+        whole = unsafe_wrap(PoolArray, pointer(owner[]), 3; owner, pool)
         part = view(whole, 2:3)
         @test !unsafe_free!(whole)
         return part

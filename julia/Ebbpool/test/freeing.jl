@@ -76,7 +76,7 @@ end
             @test !unsafe_free!(part)
             GC.gc()
             unsafe_free!(PoolArray([7, 7, 7]; pool))
-            @test unsafe_wrap(Array, address, 3) == [1, 2, 3]
+            @test foreign_copy!(zeros(Int, 3), address, 3 * sizeof(Int)) == [1, 2, 3]
         end
         return nothing
     end

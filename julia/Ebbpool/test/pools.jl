@@ -1,3 +1,5 @@
+const PLACE = ON_GPU ? "GPU 0" : "host"
+
 @testset "settings are keywords, and a bad one is named" begin
     @test repr(Pool(limit="64MiB", backend=:host, release=:never)) == "Ebbpool.Pool(host, limit 64.000 MiB)"
     @test limit_bytes(Pool(limit=8MiB, slack=nothing)) == 8MiB
@@ -12,7 +14,7 @@ end
     set_limit(bytes) = ccall(Libdl.dlsym(LIBRARY, :ebbpool_set_limit), Cint, (Ptr{Cvoid}, UInt64), pool, bytes)
     @test set_limit(4MiB) == 0 && limit_bytes(pool) == 4MiB
     @test set_limit(typemax(UInt64)) == 0 && limit_bytes(pool) === nothing
-    @test repr(pool) == "Ebbpool.Pool(host)"
+    @test repr(pool) == "Ebbpool.Pool($PLACE)"
 end
 
 @testset "the default pool is the library's" begin
@@ -41,9 +43,10 @@ end
 
 @testset "trim gives memory back" begin
     pool = Pool(release=:never)
-    unsafe_free!(bytes(pool, 128MiB))
+    foreach(unsafe_free!, [bytes(pool, 16MiB) for _ in 1:8])
     @test 0 < trim!(pool; keep="64MiB").held_bytes <= 64MiB
-    @test trim!(pool; wait=false).released_bytes > 0
+    # A device passes a fence only some time after it was recorded.
+    @test timedwait(() -> trim!(pool; wait=false).held_bytes == 0, 60) === :ok
     @test stats(pool).held_bytes == 0
     @test_throws ArgumentError trim!(pool; keep=-1)
 end
@@ -62,7 +65,7 @@ end
 @testset "an array is used on several streams" begin
     pool = Pool()
     own, other = Stream(pool), Stream(pool)
-    foreign = Stream(pool, Ptr{Cvoid}(1 << 40))
+    foreign = Stream(pool, foreign_stream())
     array = PoolArray([1, 2, 3]; pool, stream=own)
     @test Array(fill!(array, 5; stream=other); stream=foreign) == [5, 5, 5]
     synchronize(other)
@@ -78,7 +81,7 @@ end
     array, stream = PoolArray([1, 2]; pool), Stream(pool)
     finalize(pool)
     @test_throws "pool has been finalized" stats(pool)
-    @test repr(pool) == "Ebbpool.Pool(host)"
+    @test repr(pool) == "Ebbpool.Pool($PLACE)"
     @test Array(array; stream) == [1, 2]
     @test unsafe_free!(array)
     finalize(stream)

@@ -1,3 +1,5 @@
+# Runs the topics that the arguments name, or all, on the GPU if there is one.
+
 using Ebbpool
 using Ebbpool: LibraryError, OutOfDeviceMemoryError, Pool, Stream, UseAfterFreeError, compact!, default_pool,
     export_pointer, isalive, keep, limit_bytes, on_out_of_memory, remove_hook!, scope, set_default_pool!, stats,
@@ -5,13 +7,17 @@ using Ebbpool: LibraryError, OutOfDeviceMemoryError, Pool, Stream, UseAfterFreeE
 using Libdl: Libdl
 using Test
 
-ENV["EBBPOOL_BACKEND"] = "host"
+const TOPICS = ["package", "pools", "arrays", "freeing", "scopes", "collector", "process"]
+const ON_GPU = get(ENV, "EBBPOOL_TEST_GPU", "") == "required" || Pool().device !== nothing
+
+ENV["EBBPOOL_BACKEND"] = ON_GPU ? "cuda" : "host"
 Threads.nthreads() >= 4 || error("these tests need 4 threads: start Julia with --threads=4")
 
 include("support.jl")
+include("other_library.jl")
 
-@testset "Ebbpool" verbose = true begin
-    @testset "$topic" for topic in ("package", "pools", "arrays", "freeing", "scopes", "collector", "process")
+@testset "Ebbpool on $(ENV["EBBPOOL_BACKEND"])" verbose = true begin
+    @testset "$topic" for topic in (isempty(ARGS) ? TOPICS : ARGS)
         include("$topic.jl")
     end
 end
