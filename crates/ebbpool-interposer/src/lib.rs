@@ -46,9 +46,9 @@ use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 
 use driver::{NAMES, is_loaded};
+use ebbpool_run::stub;
 pub use mode::start;
 pub use plain::plain_calls;
-use ebbpool_run::stub;
 
 /// Gets in front of the driver, and says whether it could. It cannot once the driver is loaded, or where there is none.
 /// It does not start CUDA.

@@ -54,7 +54,6 @@ impl DefaultPools {
         Ok(pool)
     }
 
-<<<<<<< HEAD
     /// The pool of the GPU `ordinal`, if it has one.
     pub fn find(&self, ordinal: u32) -> Option<Arc<ebbpool_pool>> {
         self.forget_reset();
@@ -65,10 +64,10 @@ impl DefaultPools {
     fn forget_reset(&self) {
         let ended: Vec<_> = locked(&self.pools).extract_if(.., |pool| pool.core().device().was_reset()).collect();
         ended.iter().for_each(|pool| pool.set_is_default(false));
-=======
+    }
+
     pub fn all(&self) -> Vec<Arc<ebbpool_pool>> {
         locked(&self.pools).clone()
->>>>>>> launcher
     }
 
     /// Whether `get(None)` is known to give `pool`. It takes no lock.
