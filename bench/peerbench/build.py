@@ -39,9 +39,9 @@ def rust_programs(bin_dir: Path | None) -> RustPrograms:
     if shutil.which("cargo") is None:
         raise SetupError("found no cargo. Install Rust, or pass --bin-dir with built programs.")
     return RustPrograms(
-        _cargo_build("--workspace", "--bin", "ebbpool"),
-        _cargo_build("-p", "ebbpool-trace", "--example", "export"),
-        _cargo_build("-p", "ebbpool-cli", "--example", "measure"),
+        cargo_build("--workspace", "--bin", "ebbpool"),
+        cargo_build("-p", "ebbpool-trace", "--example", "export"),
+        cargo_build("-p", "ebbpool-cli", "--example", "measure"),
     )
 
 
@@ -107,7 +107,7 @@ def flags_for(libraries: Sequence[Library]) -> list[str]:
     return flags
 
 
-def _cargo_build(*target: str) -> Path:
+def cargo_build(*target: str) -> Path:
     return Path([each["executable"] for each in _cargo(*target) if each.get("executable")][-1])
 
 

@@ -1,4 +1,4 @@
-"""Programs with no hook under `ebbpool run`: on the stand-in driver, and on a GPU beside the driver alone."""
+"""Programs with no hook under `ebbpool run`, on the stand-in driver and on a GPU."""
 
 import functools
 import os
@@ -55,7 +55,9 @@ def toolkit():
 def standin(tmp_path_factory):
     called = re.findall(r"\b(cu[A-Z]\w+)\(", (SOURCES / "programs.cpp").read_text())
     folder = tmp_path_factory.mktemp("driver")
-    return standin_driver.build(folder, HERE / "standins/programs.c", more_calls=[*called, "cuIpcOpenMemHandle_v2"])
+    return standin_driver.build(
+        folder, HERE / "standins/programs.c", more_calls=[*called, "cuIpcOpenMemHandle_v2"]
+    )
 
 
 def compile_program(output, *arguments):
@@ -67,7 +69,9 @@ def compile_program(output, *arguments):
 @pytest.fixture(scope="module")
 def programs(standin):
     source = SOURCES / "programs.cpp"
-    return compile_program(standin / "programs", "c++", "-std=c++17", source, f"-L{standin}", "-lcuda")
+    return compile_program(
+        standin / "programs", "c++", "-std=c++17", source, f"-L{standin}", "-lcuda"
+    )
 
 
 @pytest.fixture(params=["standin", "gpu"])
@@ -79,8 +83,14 @@ def run(request, standin):
         missing("there is no GPU")
 
     def run(*command, quiet=True, **more):
-        done = subprocess.run(command, env=variables | more, capture_output=True, text=True, timeout=120)
-        assert done.returncode == 0 and not (quiet and done.stderr), (command, done.stdout, done.stderr)
+        done = subprocess.run(
+            command, env=variables | more, capture_output=True, text=True, timeout=120
+        )
+        assert done.returncode == 0 and not (quiet and done.stderr), (
+            command,
+            done.stdout,
+            done.stderr,
+        )
         return done
 
     run.on_gpu = request.param == "gpu"
@@ -99,7 +109,10 @@ def test_a_program(run, programs, case):
 
 @pytest.mark.parametrize(
     ("case", "options"),
-    [("other_calls_get_the_free_memory", []), ("the_program_goes_on_after_a_reset", ["--cuda-malloc"])],
+    [
+        ("other_calls_get_the_free_memory", []),
+        ("the_program_goes_on_after_a_reset", ["--cuda-malloc"]),
+    ],
 )
 def test_a_program_that_needs_the_whole_device(run, programs, case, options):
     if run.on_gpu:
@@ -138,4 +151,6 @@ def test_access_to_a_memory_pool_covers_ours(run, programs):
 def test_a_pool_that_cannot_be_made_leaves_the_program_on_the_driver_and_says_why(run, programs):
     case = "frees_may_come_after_the_drivers_end"
     said = run(*RUN, programs, case, quiet=False, STANDIN_VERSION="11080").stderr
-    assert said.count("the driver serves the allocations on GPU 0 itself") == 1 and "too old" in said
+    assert (
+        said.count("the driver serves the allocations on GPU 0 itself") == 1 and "too old" in said
+    )

@@ -51,7 +51,7 @@ def run(program, name, needs, limit="256MiB", **variables):
         "capture_beside_housekeeping",
         "capture_that_forks",
         "memory_hooks",
-        "ipc_names_the_setting",
+        "a_handle_opens_at_its_array",
     ],
 )
 def test_cupy(name):
@@ -68,10 +68,29 @@ def test_cupy_ipc_in_legacy_mode():
 
 @pytest.mark.parametrize(
     "name",
-    ["catch_and_retry", "frees_are_ordered", "frees_spare_a_capture", "ipc_names_the_setting"],
+    [
+        "catch_and_retry",
+        "frees_are_ordered",
+        "frees_spare_a_capture",
+        "ipc_works",
+        "goes_on_after_a_close",
+    ],
 )
 def test_numba(name):
     run("with_numba.py", name, ["numba_cuda", "cupy"])
+
+
+@pytest.mark.parametrize("program", ["with_cupy.py", "with_numba.py"])
+def test_ipc_names_the_setting_if_the_driver_is_skipped(program):
+    run(program, "ipc_names_the_setting", ["numba_cuda", "cupy"], EBBPOOL_SKIP="driver")
+
+
+def test_tensors_are_shared_as_by_vllm():
+    run("without_hooks.py", "tensors_are_shared_as_by_vllm", ["torch", "cupy"])
+
+
+def test_jax_and_torch_each_get_most_of_the_whole_device():
+    run("without_hooks.py", "jax_and_torch_take_turns", ["jax", "torch"], limit=None)
 
 
 def test_numba_ipc_in_legacy_mode():

@@ -50,3 +50,14 @@ def halve_until_it_fits(allocate, lack):
     expect((size, live() - before), (LARGE, LARGE))
     del batch
     expect(live(), before)
+
+
+def add_one(handle, offset, size):
+    """Opens a legacy IPC handle, and leaves it open."""
+    import cupy
+
+    address = cupy.cuda.runtime.ipcOpenMemHandle(handle) + offset
+    memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, None, 0), 0)
+    array = cupy.ndarray(size, "uint8", memory)
+    array += 1
+    cupy.cuda.runtime.deviceSynchronize()

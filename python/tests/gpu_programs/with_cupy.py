@@ -1,12 +1,13 @@
 import gc
 import io
 import json
+import multiprocessing
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import cupy
-from common import LARGE, MIB, SLOW_FILL, expect, halve_until_it_fits, live, main, raises
+from common import LARGE, MIB, SLOW_FILL, add_one, expect, halve_until_it_fits, live, main, raises
 from cupy.cuda.memory_hooks import DebugPrintHook, LineProfileHook
 
 import ebbpool
@@ -224,6 +225,15 @@ def ipc_names_the_setting():
 def ipc_works():
     array = empty(MIB)
     expect(len(cupy.cuda.runtime.ipcGetMemHandle(array.data.ptr)), 64)
+
+
+def a_handle_opens_at_its_array():
+    arrays = [cupy.zeros(size * MIB, "uint8") for size in (3, 70, 3)]
+    cupy.cuda.runtime.deviceSynchronize()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        handle = cupy.cuda.runtime.ipcGetMemHandle(arrays[1].data.ptr)
+        child.submit(add_one, handle, 0, arrays[1].size).result()
+    expect([(int(each.min()), int(each.max())) for each in arrays], [(0, 0), (1, 1), (0, 0)])
 
 
 if __name__ == "__main__":

@@ -79,5 +79,13 @@ def ipc_works():
         expect(child.submit(read, arrays[1].get_ipc_handle()).result(), [10, 11, 12])
 
 
+def goes_on_after_a_close():
+    for _ in range(3):
+        array = empty(LARGE)
+        del array
+        expect(cuda.to_device(np.arange(3)).copy_to_host().tolist(), [0, 1, 2])
+        cuda.close()
+
+
 if __name__ == "__main__":
     main(globals())
