@@ -4,9 +4,13 @@ import hashlib
 import os
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 from torch import distributed, nn
+
+sys.path.append(str(Path(__file__).parents[1]))
+from mapped_allocator import MappedAllocator
 
 MIB = 1 << 20
 NAME, RANK = sys.argv[1], int(sys.argv[2])
@@ -82,8 +86,10 @@ def registered_pools():
     """Collectives in registered pools and outside them, whose memory goes and comes meanwhile."""
     distributed.all_reduce(torch.ones(1, device="cuda"))
     backend = distributed.group.WORLD._get_backend(torch.device("cuda"))
+    # NCCL has an allocator of its own only where the GPU can multicast.
+    has_one = backend.supports_tensor_alloc(torch.device("cuda", 0))
     results = []
-    for allocator in (backend.mem_allocator, None):
+    for allocator in (backend.mem_allocator if has_one else MappedAllocator(torch).allocator, None):
         pool = torch.cuda.MemPool(allocator)
         backend.register_mem_pool(pool)
         for step in range(1, 4):
