@@ -15,10 +15,9 @@ const SEARCHED_BYTES: u64 = 16 << 20;
 
 const FOR_RMM: &str = "to record an allocation log, call rmm.reinitialize(logging=True, log_file_name=\"run.csv\") or use \
                        RMM's logging_resource_adaptor";
-const FOR_TENSORFLOW: &str = "to record a log, run `TF_GPU_ALLOCATOR=cuda_malloc ebbpool run --cuda-malloc --log run.csv \
-                              SCRIPT`";
-const FOR_JAX: &str = "to record a log, run `XLA_PYTHON_CLIENT_ALLOCATOR=platform ebbpool run --cuda-malloc --log run.csv \
-                       SCRIPT`";
+const FOR_TENSORFLOW: &str =
+    "to record a log, run `TF_GPU_ALLOCATOR=cuda_malloc_async ebbpool run --log run.csv SCRIPT`";
+const FOR_JAX: &str = "to record a log, run `XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async ebbpool run --log run.csv SCRIPT`";
 const FOR_PYTORCH: &str = "to record a snapshot, call torch.cuda.memory._record_memory_history() at the start, and \
                            torch.cuda.memory._dump_snapshot(\"run.pickle\") at the end";
 
