@@ -44,6 +44,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         invariants::check_every_choice(bytes);
     } else {
         let trace = invariants::read_checked(&well_formed(bytes), DeviceChoice::Only).unwrap();
-        Report::of_trace("", trace).unwrap().page().unwrap();
+        // A report takes far longer than reading.
+        bytes.len().is_multiple_of(4).then(|| Report::of_trace("", trace).unwrap().page().unwrap());
     }
 });

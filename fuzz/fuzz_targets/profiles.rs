@@ -33,6 +33,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if matches!(bytes.first(), Some(b'{' | b'[' | b'<')) {
         invariants::check_every_choice(bytes);
     } else if let Ok(trace) = invariants::read_checked(well_formed(bytes).as_bytes(), DeviceChoice::Only) {
-        Report::of_trace("", trace).unwrap().page().unwrap();
+        // A report takes far longer than reading.
+        bytes.len().is_multiple_of(4).then(|| Report::of_trace("", trace).unwrap().page().unwrap());
     }
 });

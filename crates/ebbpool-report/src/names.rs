@@ -38,9 +38,15 @@ const INSTALLED: [&str; 4] = ["site-packages", "dist-packages", "/lib/python3", 
 pub fn name(details: &Details, origin: Origin) -> String {
     let Origin::Site(site) = origin else { return NO_STACK.into() };
     let frame = &details.frames[telling_frame(details, site) as usize];
-    backward_step(frame).unwrap_or_else(|| {
-        describe(frame, Path::new(&frame.file).file_name().and_then(|name| name.to_str()).unwrap_or(&frame.file))
-    })
+    let file = Path::new(&frame.file).file_name().and_then(|name| name.to_str()).unwrap_or(&frame.file);
+    let place = backward_step(frame).unwrap_or_else(|| describe(frame, file));
+    // The profiler knows only a Python call's function, and not its line, so the operator has to tell sites apart.
+    let stack = details.sites[site as usize].iter().map(|&frame| &details.frames[frame as usize]);
+    let operators = stack.filter(|inner| is_python(frame) && inner.name.starts_with("aten::"));
+    match operators.min_by_key(|operator| is_plumbing(operator)) {
+        Some(operator) => format!("{} in {place}", printable(&operator.name)),
+        None => place,
+    }
 }
 
 /// The frame that names the site, and the Python frames outside installed packages.
@@ -64,11 +70,15 @@ fn telling_frame(details: &Details, site: u32) -> u32 {
         &|frame| is_python(frame) && !is_layer(frame),
         &is_python,
         &|frame| backward_step(frame).is_some(),
-        &|frame| !PLUMBING.iter().any(|part| frame.name.contains(part)),
+        &|frame| !is_plumbing(frame),
     ];
     let stack = &details.sites[site as usize];
     let first = |test: &&dyn Fn(&Frame) -> bool| stack.iter().find(|&&frame| test(&details.frames[frame as usize]));
     *tests.iter().find_map(first).unwrap_or(&stack[0])
+}
+
+fn is_plumbing(frame: &Frame) -> bool {
+    PLUMBING.iter().any(|part| frame.name.contains(part))
 }
 
 pub fn is_python(frame: &Frame) -> bool {

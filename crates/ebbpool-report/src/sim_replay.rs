@@ -27,21 +27,17 @@ const RAISE_DIVISOR: u64 = 8;
 pub struct Script<'a> {
     pub trace: &'a Trace,
     steps: Vec<(usize, Step)>,
-    /// What its private pools held when the recording began.
+    /// All that its private pools ever took.
     private_bytes: u64,
 }
 
 impl<'a> Script<'a> {
     /// `None` for a trace that is too large to replay.
     pub fn new(trace: &'a Trace) -> Option<Self> {
-        let steps = graph_pools::steps(trace);
-        let private_bytes =
-            steps.iter().map(|(_, step)| if let Step::Hold { bytes, .. } = step { *bytes } else { 0 }).sum();
-        (trace.figures().peak_live_bytes.max(private_bytes) <= MOST_BYTES).then_some(Self {
-            trace,
-            steps,
-            private_bytes,
-        })
+        let private = trace.details().heap.iter().filter(|event| event.kind.private_pool > 0);
+        let private_bytes = private.fold(0, |bytes: u64, event| bytes.saturating_add(event.size)).min(MOST_BYTES);
+        let fits = trace.figures().peak_live_bytes <= MOST_BYTES;
+        fits.then(|| Self { trace, steps: graph_pools::steps(trace), private_bytes })
     }
 
     /// No limit below this can hold the trace's peak.

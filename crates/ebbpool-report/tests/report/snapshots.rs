@@ -204,6 +204,16 @@ fn more_live_than_held_gets_a_warning() {
 }
 
 #[test]
+fn a_profiles_python_call_is_named_with_its_operator() {
+    let calls = ["torch/nn/modules/linear.py(9): forward", "train.py(4): main"];
+    let calls = (0..).zip(calls).map(|(depth, name)| operator("python_function", name, 1, 1 - depth, 9));
+    let events =
+        [operator("cpu_op", "aten::mm", 1, 2, 5), operator("cpu_op", "aten::empty", 1, 3, 4), memory(3, 512, 9, "")];
+    let report = Report::of_trace("", logs::read(profile(calls.chain(events)).as_bytes())).unwrap();
+    assert_eq!(report.verdict().top_sites[0].site, "aten::mm in main (train.py:4)");
+}
+
+#[test]
 fn a_profile_has_its_operators_as_sites_and_what_was_held_as_a_total() {
     let operators = [operator("cpu_op", "aten::gather", 1, 0, 9), operator("cpu_op", "aten::empty", 1, 1, 2)];
     let events = [memory(1, 512, 4096, &totals(4096, 8192)), memory(3, 512, -4096, &totals(0, 8192))];
