@@ -66,8 +66,8 @@ fn detach(work: impl FnOnce()) -> io::Result<()> {
 fn close_other_descriptors() {
     let listed = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
     let open: Vec<i32> = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    // SAFETY: this process never returns to the code that owns them.
-    open.into_iter()
-        .filter(|&descriptor| descriptor != 2)
-        .for_each(|descriptor| _ = unsafe { libc::close(descriptor) });
+    for descriptor in open.into_iter().filter(|&descriptor| descriptor != 2) {
+        // SAFETY: this process never returns to the code that owns it.
+        unsafe { libc::close(descriptor) };
+    }
 }
