@@ -67,7 +67,7 @@ def on_cupy() -> Round:
 
 
 def on_cuda_core() -> Round:
-    from cuda.core import Device, LegacyPinnedMemoryResource
+    from cuda.core import Device, GraphMemoryResource, LegacyPinnedMemoryResource
 
     device = Device(0)
     device.set_current()
@@ -75,8 +75,8 @@ def on_cuda_core() -> Round:
     result = device.allocate(size, stream=stream)
     on_host = LegacyPinnedMemoryResource().allocate(size, stream=stream)
 
-    def step(count: int, on: Any) -> None:
-        scratch, copy = (device.allocate(each, stream=on) for each in (count << 10, size))
+    def step(count: int, on: Any, memory: Any = device) -> None:
+        scratch, copy = (memory.allocate(each, stream=on) for each in (count << 10, size))
         scratch.fill(1, stream=on)
         copy.fill(count % 251, stream=on)
         result.copy_from(copy, stream=on)
@@ -84,7 +84,7 @@ def on_cuda_core() -> Round:
             buffer.close(on)
 
     builder = device.create_graph_builder().begin_building("relaxed")
-    step(1024, builder.stream)
+    step(1024, builder.stream, GraphMemoryResource(device))
     graph = builder.end_building().complete()
 
     def run() -> Any:

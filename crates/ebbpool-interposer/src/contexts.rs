@@ -4,11 +4,21 @@ use std::ffi::{c_int, c_uint};
 
 use crate::driver::{Opaque, Ordinal, Status, check, fetch, real};
 
+/// Tells one context from every other. A reset keeps a primary context's address, and changes this.
+pub type Id = u64;
+
 /// 0 if the thread has none.
 #[inline]
 pub fn current() -> Opaque {
     // SAFETY: it takes only its result.
     unsafe { fetch!(cuCtxGetCurrent(_) -> Opaque) }.unwrap_or(0)
+}
+
+/// That of the thread's context, or 0 if it has none, or none that is running.
+#[inline]
+pub fn current_id() -> Id {
+    // SAFETY: null means the current one.
+    unsafe { id_of(0) }.unwrap_or(0)
 }
 
 pub fn current_device() -> Result<Ordinal, Status> {
@@ -40,13 +50,11 @@ pub unsafe fn of_stream(stream: Opaque) -> Result<Opaque, Status> {
     unsafe { fetch!(cuStreamGetCtx(stream => Opaque; _) -> Opaque) }
 }
 
-/// A reset keeps a primary context's address, and changes this.
-///
 /// # Safety
 /// `context` is alive, or primary.
-pub unsafe fn id_of(context: Opaque) -> Result<u64, Status> {
+pub unsafe fn id_of(context: Opaque) -> Result<Id, Status> {
     // SAFETY: the caller's contract.
-    unsafe { fetch!(cuCtxGetId(context => Opaque; _) -> u64) }
+    unsafe { fetch!(cuCtxGetId(context => Opaque; _) -> Id) }
 }
 
 /// # Safety

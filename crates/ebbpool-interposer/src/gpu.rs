@@ -11,7 +11,7 @@ use crate::pool::{self, Pool};
 pub struct Gpu {
     device: Ordinal,
     context: Opaque,
-    context_id: u64,
+    context_id: contexts::Id,
     pool: Pool,
     has_pages: bool,
     idle: OnceLock<Opaque>,
@@ -38,6 +38,11 @@ impl Gpu {
     #[inline(always)]
     pub fn context(&self) -> Opaque {
         self.context
+    }
+
+    #[inline(always)]
+    pub fn context_id(&self) -> contexts::Id {
+        self.context_id
     }
 
     #[inline(always)]

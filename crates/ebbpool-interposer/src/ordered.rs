@@ -31,8 +31,8 @@ pub unsafe fn allocate(
 }
 
 #[inline(always)]
-fn context_for(stream: Opaque) -> Opaque {
-    if stream <= PER_THREAD_STREAM { contexts::current() } else { 0 }
+fn context_for(stream: Opaque) -> contexts::Id {
+    if stream <= PER_THREAD_STREAM { contexts::current_id() } else { 0 }
 }
 
 #[inline(always)]
@@ -57,8 +57,7 @@ unsafe fn allocate_slow(size: u64, pool: Option<Opaque>, stream: Opaque) -> Opti
         if !state::lock().accounts.get(source).filter(|account| account.is_served_on(device))?.has_room_for(size) {
             return Some(Err(OUT_OF_MEMORY));
         }
-        let anew = || serving::notice_reset(device).then(|| allocate_slow(size, pool, stream))?;
-        served::allocate(gpu, source, size, stream).or_else(anew)
+        served::allocate(gpu, source, size, stream)
     }
 }
 

@@ -53,9 +53,7 @@ fn allocate_idle(size: u64) -> Option<Result<u64, Status>> {
     }
     // SAFETY: the stream is ours, and nobody has seen the block.
     unsafe {
-        let Some(outcome) = served::allocate(gpu, source, size, stream) else {
-            return serving::notice_reset(device).then(|| allocate_idle(size))?;
-        };
+        let outcome = served::allocate(gpu, source, size, stream)?;
         // The stream may have been made to wait for the memory's last user.
         if let Ok(address) = outcome
             && captures::outside(|| real!(cuStreamSynchronize(stream => Opaque))) != Some(SUCCESS)

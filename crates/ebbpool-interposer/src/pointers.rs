@@ -102,21 +102,23 @@ unsafe fn correct(data: *mut c_void, attribute: c_int, address: u64) {
                 Source::MemoryPool(pool) => Some(pool as u64),
                 Source::Plain(_) => None,
             }),
-            IS_LEGACY_IPC_CAPABLE if served_plain(address).is_some() => return data.cast::<u8>().write(1),
-            ALLOWED_HANDLE_TYPES if range_at(address).is_some() => return data.cast::<c_uint>().write_unaligned(0),
+            IS_LEGACY_IPC_CAPABLE if served_plain(address).is_some() => {
+                return data.cast::<c_uint>().write_unaligned(1);
+            }
+            ALLOWED_HANDLE_TYPES => range_at(address).map(|_| 0),
             _ => None,
         };
         value.into_iter().for_each(|value| data.cast::<u64>().write_unaligned(value));
     }
 }
 
-/// RDMA libraries ask for synchronous copies of memory from `cuMemAlloc`. For pages, only the whole context can have that.
+/// RDMA libraries ask for synchronous copies of a block. For pages, only the whole context can have that.
 pub fn set_attribute(attribute: c_int, address: u64, call: impl Fn() -> Status) -> Status {
     const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
     let status = call();
-    let block = (status == NOT_SUPPORTED && attribute == SYNC_MEMOPS).then(|| served_plain(address)).flatten();
+    let block = (status == NOT_SUPPORTED && attribute == SYNC_MEMOPS).then(|| served(address)).flatten();
     // SAFETY: the context is primary.
-    block.map_or(status, |block| unsafe {
+    block.map_or(status, |(_, block)| unsafe {
         status_of(contexts::inside(block.gpu.context(), || {
             let flags = fetch!(cuCtxGetFlags(_) -> c_uint)?;
             check(real!(cuCtxSetFlags(flags | CONTEXT_SYNC_MEMOPS => c_uint)))

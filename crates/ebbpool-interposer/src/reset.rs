@@ -3,20 +3,18 @@
 use crate::accounts::Source;
 use crate::driver::{Ordinal, SUCCESS, Status};
 use crate::pool::Pool;
-use crate::{contexts, plain, serving, state};
+use crate::{plain, serving, state};
 
 /// Afterwards a pool can only give back everything at once, when its last block is gone. So what can go earlier goes first,
 /// which also leaves its thread nothing to ask the driver during the reset.
 pub fn reset(device: Ordinal, call: impl Fn() -> Status) -> Status {
-    let context = contexts::primary(device);
     let addresses = state::lock().blocks.addresses_from(Source::Plain(device));
     // SAFETY: the reset would free them.
     addresses.into_iter().for_each(|address| _ = unsafe { plain::free(address, || SUCCESS) });
     Pool::find(device).map(|pool| pool.trim(0, true));
     let status = call();
-    serving::notice_reset(device);
-    if let Some(context) = context.filter(|_| status == SUCCESS) {
-        state::lock().routes.forget_created(context);
-    }
+    // Asking makes the C library forget the pool.
+    drop(Pool::find(device));
+    serving::notice_resets();
     status
 }

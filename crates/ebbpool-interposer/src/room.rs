@@ -17,6 +17,7 @@ pub fn retry(call: impl Fn() -> Status) -> Status {
 
 #[cold]
 fn retry_after_trims(call: &dyn Fn() -> Status) -> Status {
+    serving::notice_resets();
     let pools: Vec<_> = contexts::devices().filter_map(Pool::find).collect();
     let works_after_trim = |wait| pools.iter().map(|pool| pool.trim(0, wait)).sum::<u64>() > 0 && call() == SUCCESS;
     if [false, true].into_iter().any(works_after_trim) { SUCCESS } else { OUT_OF_MEMORY }
@@ -24,6 +25,7 @@ fn retry_after_trims(call: &dyn Fn() -> Status) -> Status {
 
 /// Programs size themselves by this. So what the driver would have released is free, and what is past the limit is not.
 pub unsafe fn report(free: *mut u64, call: impl Fn() -> Status) -> Status {
+    serving::notice_resets();
     let status = call();
     if status == SUCCESS && mode::serves() && !free.is_null() {
         // SAFETY: the driver has written it.
@@ -37,7 +39,7 @@ fn as_served(free: u64) -> Option<u64> {
         // SAFETY: it is current.
         true => unsafe { serving::of_context(contexts::current()) },
         false => {
-            let context = contexts::current();
+            let context = contexts::current_id();
             state::lock().routes.of_context(context).cloned()
         }
     }?;

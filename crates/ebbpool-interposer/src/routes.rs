@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::contexts::Id;
 use crate::driver::{Opaque, Ordinal, PER_THREAD_STREAM};
 use crate::gpu::Gpu;
 
@@ -11,9 +12,9 @@ use crate::gpu::Gpu;
 pub struct Routes {
     gpus: Vec<Arc<Gpu>>,
     /// The contexts that stay with the driver.
-    others: FxHashSet<Opaque>,
+    others: FxHashSet<Id>,
     /// The streams that we saw being created and that are not attached yet, with their contexts. We will see their end too.
-    created: FxHashMap<Opaque, Opaque>,
+    created: FxHashMap<Opaque, Id>,
     attached: FxHashMap<Opaque, Arc<Gpu>>,
     /// By ordinal, the memory pool that `cuMemAllocAsync` uses, or 0 if the driver must be asked.
     current_pools: Vec<Opaque>,
@@ -22,13 +23,17 @@ pub struct Routes {
 impl Routes {
     /// A default stream is that of the `current` context.
     #[inline(always)]
-    pub fn of_stream(&self, stream: Opaque, current: Opaque) -> Option<&Arc<Gpu>> {
+    pub fn of_stream(&self, stream: Opaque, current: Id) -> Option<&Arc<Gpu>> {
         if stream <= PER_THREAD_STREAM { self.of_context(current) } else { self.attached.get(&stream) }
     }
 
     #[inline(always)]
-    pub fn of_context(&self, context: Opaque) -> Option<&Arc<Gpu>> {
-        self.gpus.iter().find(|gpu| gpu.context() == context)
+    pub fn of_context(&self, context: Id) -> Option<&Arc<Gpu>> {
+        self.gpus.iter().find(|gpu| gpu.context_id() == context)
+    }
+
+    pub fn gpus(&self) -> &[Arc<Gpu>] {
+        &self.gpus
     }
 
     pub fn of_device(&self, device: Ordinal) -> Option<&Arc<Gpu>> {
@@ -43,32 +48,29 @@ impl Routes {
         })
     }
 
-    /// Forgets `gpu`, and returns its attached streams. They can be attached again unless they `have_ended`.
-    pub fn remove(&mut self, gpu: &Arc<Gpu>, have_ended: bool) -> Vec<Opaque> {
+    /// Forgets `gpu`, and returns its attached streams. If its context goes on, they can be attached again.
+    pub fn remove(&mut self, gpu: &Arc<Gpu>) -> Vec<Opaque> {
         self.gpus.retain(|other| !Arc::ptr_eq(other, gpu));
-        let streams =
-            Vec::from_iter(self.attached.extract_if(|_, other| Arc::ptr_eq(other, gpu)).map(|(stream, _)| stream));
-        if have_ended {
-            streams
-        } else {
-            streams.into_iter().inspect(|&stream| self.create(stream, gpu.context())).collect()
-        }
+        let its = self.attached.extract_if(|_, other| Arc::ptr_eq(other, gpu));
+        let streams: Vec<_> = its.map(|(stream, _)| stream).collect();
+        streams.iter().for_each(|&stream| self.create(stream, gpu.context_id()));
+        streams
     }
 
-    pub fn is_left_to_driver(&self, context: Opaque) -> bool {
+    pub fn is_left_to_driver(&self, context: Id) -> bool {
         self.others.contains(&context)
     }
 
-    pub fn leave_to_driver(&mut self, context: Opaque) {
+    pub fn leave_to_driver(&mut self, context: Id) {
         self.others.insert(context);
     }
 
-    pub fn create(&mut self, stream: Opaque, context: Opaque) {
+    pub fn create(&mut self, stream: Opaque, context: Id) {
         self.created.insert(stream, context);
     }
 
     /// Says whether it is for the caller to attach `stream`, which is in `context`.
-    pub fn take_created(&mut self, stream: Opaque, context: Opaque) -> bool {
+    pub fn take_created(&mut self, stream: Opaque, context: Id) -> bool {
         self.created.remove(&stream) == Some(context)
     }
 
@@ -80,11 +82,6 @@ impl Routes {
     pub fn destroy(&mut self, stream: Opaque) -> Option<Arc<Gpu>> {
         self.created.remove(&stream);
         self.attached.remove(&stream)
-    }
-
-    /// The streams of `context` have ended.
-    pub fn forget_created(&mut self, context: Opaque) {
-        self.created.retain(|_, its| *its != context);
     }
 
     #[inline(always)]

@@ -13,27 +13,29 @@ use crate::{contexts, state};
 /// It starts the device's primary context.
 pub fn of_device(device: Ordinal) -> Option<Arc<Gpu>> {
     let known = state::lock().routes.of_device(device).cloned();
-    known.and_then(still_default).or_else(|| {
+    known.and_then(still_serving).or_else(|| {
         let new = Arc::new(Gpu::open(device)?);
         let added = state::lock().routes.add(&new);
         Some(added)
     })
 }
 
-/// There is none for a context that is not primary.
+/// There is none for a context that is not primary, or not running.
 ///
 /// # Safety
-/// `context` is alive, or 0.
+/// `context` is alive, primary, or 0.
 pub unsafe fn of_context(context: Opaque) -> Option<Arc<Gpu>> {
+    // SAFETY: the caller's contract.
+    let id = (context != 0).then(|| unsafe { contexts::id_of(context) }.ok())??;
     let known = {
         let routes = &state::lock().routes;
-        (context != 0 && !routes.is_left_to_driver(context)).then(|| routes.of_context(context).cloned())?
+        (!routes.is_left_to_driver(id)).then(|| routes.of_context(id).cloned())?
     };
-    known.and_then(still_default).or_else(|| {
+    known.filter(|gpu| gpu.pool().is_default()).or_else(|| {
         // SAFETY: the caller's contract.
         let device = unsafe { contexts::device_of(context) }.ok()?;
         let gpu = (contexts::primary(device) == Some(context)).then(|| of_device(device)).flatten();
-        gpu.is_none().then(|| state::lock().routes.leave_to_driver(context));
+        gpu.is_none().then(|| state::lock().routes.leave_to_driver(id));
         gpu
     })
 }
@@ -48,7 +50,7 @@ pub unsafe fn of_stream(stream: Opaque) -> Option<Arc<Gpu>> {
         let context =
             if stream <= PER_THREAD_STREAM { contexts::current() } else { contexts::of_stream(stream).ok()? };
         let gpu = of_context(context)?;
-        let is_new = state::lock().routes.take_created(stream, context);
+        let is_new = state::lock().routes.take_created(stream, gpu.context_id());
         if is_new && ebbpool_stream_attach(gpu.pool().get(), stream as _, 0) == EBBPOOL_OK {
             state::lock().routes.attach(stream, &gpu);
         }
@@ -56,18 +58,18 @@ pub unsafe fn of_stream(stream: Opaque) -> Option<Arc<Gpu>> {
     }
 }
 
-/// Lets go of the pool of `device` if its context has been reset, and says whether it did.
-pub fn notice_reset(device: Ordinal) -> bool {
-    // Asking makes the C library forget such a pool.
-    drop(Pool::find(device));
-    let known = state::lock().routes.of_device(device).cloned();
-    known.is_some_and(|gpu| still_default(gpu).is_none())
+/// Lets go of each pool whose context has been reset. That may have happened by a way that we do not see.
+pub fn notice_resets() {
+    let known = state::lock().routes.gpus().to_vec();
+    known.into_iter().for_each(|gpu| drop(still_serving(gpu)));
 }
 
-fn still_default(gpu: Arc<Gpu>) -> Option<Arc<Gpu>> {
-    if gpu.pool().is_default() {
+fn still_serving(gpu: Arc<Gpu>) -> Option<Arc<Gpu>> {
+    if gpu.pool().is_default() && !gpu.was_reset() {
         return Some(gpu);
     }
+    // Asking makes the C library forget a pool that has been reset.
+    drop(Pool::find(gpu.device()));
     retire(&gpu);
     None
 }
@@ -79,7 +81,7 @@ fn retire(gpu: &Arc<Gpu>) {
     if !state.routes.of_device(gpu.device()).is_some_and(|known| Arc::ptr_eq(known, gpu)) {
         return;
     }
-    let streams = state.routes.remove(gpu, was_reset);
+    let streams = state.routes.remove(gpu);
     let plain = if was_reset { state.blocks.addresses_from(Source::Plain(gpu.device())) } else { Vec::new() };
     let blocks: Vec<_> = plain.into_iter().filter_map(|address| state.blocks.remove(address)).collect();
     blocks.iter().for_each(|block| state.accounts.credit(block.source, block.size, block.serial));

@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use crate::driver::{Opaque, SUCCESS, Status, real};
 use crate::gpu::Gpu;
-use crate::{captures, contexts, mode, room, state};
+use crate::{captures, contexts, mode, room, serving, state};
 
 pub unsafe fn create(out: *mut Opaque, call: impl Fn() -> Status) -> Status {
     let status = room::retry(call);
     if status == SUCCESS && mode::serves() {
+        // It may have the value of an attached stream that a reset has ended.
+        serving::notice_resets();
         // SAFETY: the driver has written it.
-        let (stream, context) = (unsafe { *out }, contexts::current());
+        let (stream, context) = (unsafe { *out }, contexts::current_id());
         state::lock().routes.create(stream, context);
     }
     status

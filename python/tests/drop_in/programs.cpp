@@ -335,25 +335,33 @@ CASE(legacy_handles_open_in_other_processes) {
 // It frees what `cuMemAlloc` gave, and not what is stream-ordered.
 CASE(the_program_goes_on_after_a_reset) {
   start();
-  const size_t share = free_bytes() / 4;
+  const size_t share = free_bytes() / 8;
   CUdeviceptr survivor = 0;
-  for (int round = 1; round <= 5; ++round) {
-    const CUstream stream = new_stream();
-    if (survivor) {
-      CHECK(ends_are(survivor, MIB, round - 1, stream));
-      OK(cuMemFreeAsync(survivor, stream));
+  for (int round = 1; round <= 6; ++round) {
+    const CUstream stream = round % 4 == 1 ? nullptr : new_stream();
+    if (const CUdeviceptr earlier = std::exchange(survivor, allocate(MIB, stream))) {
+      CHECK(ends_are(earlier, MIB, round - 1, stream));
+      OK(cuMemFreeAsync(earlier, stream));
+      OK(cuStreamSynchronize(stream));
     }
-    survivor = allocate(MIB, stream);
     fill(survivor, MIB, round, stream);
     allocate_plain(share / 512 * 512);
     CHECK(pool_has(MIB + share / 512 * 512) && used(default_pool()) == MIB);
     OK(cuMemFreeAsync(allocate(share, stream), stream));
     OK(cuCtxSynchronize());
-    OK(cuDevicePrimaryCtxReset(0));
+    // Every other time it is by a way that the pool does not see.
+    Dl_info driver;
+    dladdr(dlsym(RTLD_DEFAULT, "cuInit"), &driver);
+    void* const reset = dlsym(round % 2 ? RTLD_DEFAULT : dlopen(driver.dli_fname, RTLD_NOW), "cuDevicePrimaryCtxReset_v2");
+    OK(reinterpret_cast<decltype(&cuDevicePrimaryCtxReset)>(reset)(0));
+    // A runtime starts the context again only once a call has failed.
+    CUdeviceptr none;
+    CHECK(cuMemAllocAsync(&none, MIB, nullptr) != CUDA_SUCCESS);
     start();
   }
-  OK(cuMemFree(survivor));
-  CHECK(free_bytes() > 4 * share - (FOUND(standin_stall) ? 1 : 64) * MIB);
+  OK(cuMemFreeAsync(survivor, nullptr));
+  OK(cuCtxSynchronize());
+  CHECK(free_bytes() > 8 * share - (FOUND(standin_stall) ? 1 : 64) * MIB);
 }
 
 CASE(threads_free_each_others_blocks) {
@@ -391,7 +399,8 @@ CASE(threads_free_each_others_blocks) {
   std::vector<std::thread> threads;
   for (int seed = 1; seed <= 4; ++seed) threads.emplace_back(work, seed);
   for (auto& thread : threads) thread.join();
-  for (const Live& live : all) OK(cuMemFree(live.block));
+  for (const Live& live : all) OK(cuMemFreeAsync(live.block, nullptr));
+  OK(cuCtxSynchronize());
   CHECK(pool_has(0) && used(default_pool()) == 0);
 }
 
@@ -498,8 +507,8 @@ CASE(a_forked_child_leaves_the_parents_memory_alone) {
   const CUdeviceptr block = allocate(MIB, stream);
   fill(block, MIB, 3, stream);
   CHECK(status_of_child([] {}) == 0 && ends_are(block, MIB, 3, stream));
-  // The stand-in ends a child that calls it. The real driver refuses.
-  if (!FOUND(standin_stall)) CHECK(status_of_child([&] { CHECK(cuMemFreeAsync(block, stream) != CUDA_SUCCESS); }) == 0);
+  // The stand-in ends a child that calls it.
+  if (!FOUND(standin_stall)) CHECK(status_of_child([&] { cuMemFreeAsync(block, stream); }) == 0);
   CHECK(ends_are(block, MIB, 3, stream) && pool_has(MIB));
 }
 

@@ -132,7 +132,11 @@ int cuDevicePrimaryCtxRetain(u64* context, int device) { ANYWHERE; *context = PR
 int cuDevicePrimaryCtxReset_v2(int device) { ANYWHERE; active = 0; failure = 0; ++generation; return 0; }
 int cuDevicePrimaryCtxRelease_v2(int device) { ANYWHERE; return 0; }
 int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) { ANYWHERE; *is_active = active; return 0; }
-int cuCtxGetId(u64 context, u64* id) { ANYWHERE; *id = generation; return active ? 0 : CONTEXT_IS_DESTROYED; }
+int cuCtxGetId(u64 context, u64* id) {
+  ANYWHERE;
+  *id = (u64)generation << 16 | (context ? context : contexts[depth]);
+  return !context && !depth ? 201 : active ? 0 : CONTEXT_IS_DESTROYED;
+}
 int cuCtxGetCurrent(u64* context) { ANYWHERE; *context = contexts[depth]; return 0; }
 int cuCtxGetDevice(int* device) { ANYWHERE; *device = contexts[depth] % PRIMARY; return depth ? 0 : 201; }
 int cuCtxPushCurrent_v2(u64 context) { ANYWHERE; contexts[++depth] = context; return 0; }
