@@ -181,3 +181,8 @@ def test_the_c_library_does_not_stand_in_for_the_driver():
         pytest.skip("EBBPOOL_TEST_LIBRARY does not name a libebbpool.so")
     exports = subprocess.check_output(["nm", "-Dj", "--defined-only", library], text=True).split()
     assert {name.partition("_")[0] for name in exports} == {"ebbpool"}
+
+
+def test_the_program_still_chooses_its_own_compiler_runtime(run):
+    loaded = run("cat", "/proc/self/maps").stdout
+    assert "ebbpool-preload" in loaded and "libgcc_s" not in loaded

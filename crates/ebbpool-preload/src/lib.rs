@@ -5,6 +5,10 @@
 use ebbpool_capi::{PlainCalls, ebbpool_run_start};
 use ebbpool_run::variables;
 
+// An unwinder of its own. The system's `libgcc_s` would be loaded ahead of a newer one that the program brings, as Julia does.
+#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle,+whole-archive")]
+unsafe extern "C" {}
+
 #[used]
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = start;

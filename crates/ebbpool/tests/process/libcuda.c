@@ -108,9 +108,8 @@ void** standin_looked_up;
 
 int cuDriverGetVersion(int* version) { ANYWHERE; *version = setting("STANDIN_VERSION", 13000); return 0; }
 int cuInit(unsigned flags) {
-  owner = owner ? owner : getpid();
+  if (!owner) owner = getpid(), atexit(shut_down);
   ANYWHERE;
-  atexit(shut_down);
   return setting("STANDIN_INIT", 0);
 }
 int cuGetErrorString(int status, const char** text) {
