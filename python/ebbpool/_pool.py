@@ -51,6 +51,8 @@ class Pool(_native.Pool):
         upstream: Where its memory comes from.
         legacy_ipc: Whether its memory must work with `cudaIpcGetMemHandle`.
         shareable: Whether its pages get the flags that pickling, NCCL and GPUDirect RDMA need.
+        control: Whether `ebbpool top`, `trim` and `limit` reach it, and whether it trades free
+            memory with your other pools on its GPU before a request fails.
         track: Whether a dead array says where it was freed. That slows each free.
         log: A file for each allocation and free, which `ebbpool replay` reads. "{pid}" and
             "{device}" in its name are replaced.
@@ -81,6 +83,7 @@ class Pool(_native.Pool):
         upstream: Literal["pages", "cuda", "async", "managed", "pinned", "system"] | None = None,
         legacy_ipc: bool | None = None,
         shareable: bool | None = None,
+        control: bool | None = None,
         track: bool | None = None,
         log: AnyPath | None = None,
         history: bool | None = None,
@@ -98,6 +101,7 @@ class Pool(_native.Pool):
             "upstream": upstream,
             "legacy_ipc": legacy_ipc,
             "shareable": shareable,
+            "control": control,
             "track": track,
             "log": None if log is None else os.fsdecode(log),
             "history": history,

@@ -9,6 +9,9 @@ import pytest
 
 import ebbpool
 
+# So that the tests see only the pools of this process, and of those that it starts.
+os.environ["EBBPOOL_GROUP"] = f"test {os.getpid()}"
+
 
 @pytest.fixture
 def pool():

@@ -300,7 +300,7 @@ void ebbpool_last_out_of_memory(ebbpool_out_of_memory *out, size_t size);
 // Makes a pool, with one reference.
 //
 // `settings` is NULL, or strings such as "limit=4GiB" followed by NULL. The names are backend, device, limit,
-// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable, track, log and
+// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable, control, track, log and
 // history. One that is not given is read from its variable, such as EBBPOOL_LIMIT.
 ebbpool_status ebbpool_pool_create(const char *const *settings, ebbpool_pool **out);
 

@@ -8,9 +8,11 @@ use clap::{ArgGroup, Parser, Subcommand, ValueEnum, value_parser};
 use ebbpool_settings::{Choice, RELEASES, UPSTREAMS, percent};
 use ebbpool_trace::Workload;
 
+use crate::control::{LimitArgs, ProcessArgs};
 use crate::limit::Limit;
 use crate::measure::DEFAULT_PASSES;
 use crate::settings::Then;
+use crate::top::TopArgs;
 
 const LOG_HELP: &str = "An RMM or ebbpool log, a PyTorch memory snapshot or a table of buffer lifetimes: plain, gzip or xz, \
                         or - for standard input";
@@ -32,6 +34,12 @@ pub enum Command {
     Report(ReportArgs),
     /// Time the pool on the random grid, on several streams and threads, and with many live blocks
     Bench(BenchArgs),
+    /// Show the live and held memory of your running programs' pools
+    Top(TopArgs),
+    /// Have a running program release its free memory
+    Trim(ProcessArgs),
+    /// Change the limit of a running program's pools
+    Limit(LimitArgs),
     /// Run a Python program or a command with its GPU libraries on one pool (needs the Python package)
     #[command(override_usage = "ebbpool run [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS]...")]
     #[command(disable_help_flag = true)]

@@ -6,6 +6,7 @@
 #[doc(hidden)]
 mod args;
 mod bench;
+mod control;
 #[doc(hidden)]
 mod failure;
 mod host_memory;
@@ -21,6 +22,7 @@ mod report;
 mod settings;
 #[doc(hidden)]
 mod target;
+mod top;
 mod verify;
 
 /// What the `measure` example shares with the command. It is no part of the interface, and may change at any time.
@@ -60,6 +62,9 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         Command::Replay(args) => replay::run(args),
         Command::Report(args) => report::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Top(args) => top::run(args),
+        Command::Trim(args) => control::trim(args),
+        Command::Limit(args) => control::limit(args),
         Command::Run(_) => Err(Failure::NeedsPython("run")),
         Command::Check(_) => Err(Failure::NeedsPython("check")),
     });

@@ -32,3 +32,10 @@ pub fn remark(kind: &str, message: impl Display) {
 pub fn count(number: u64) -> String {
     indicatif::HumanCount(number).to_string()
 }
+
+/// Another process's `text`, with escapes for what a terminal would act on or not show.
+pub fn printable(text: impl Display) -> String {
+    let escape =
+        |mark: char| if matches!(mark, '"' | '\'') { mark.to_string() } else { mark.escape_debug().to_string() };
+    text.to_string().chars().map(escape).collect()
+}

@@ -39,7 +39,10 @@ fn command(args: &str) -> Command {
 }
 
 fn piped(args: &str, input: impl AsRef<[u8]>) -> Run {
-    let mut command = command(args);
+    finish(command(args), input)
+}
+
+fn finish(mut command: Command, input: impl AsRef<[u8]>) -> Run {
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     // The command may refuse the input without reading it all.
     let _ = child.stdin.take().unwrap().write_all(input.as_ref());
@@ -393,4 +396,40 @@ fn a_page_has_the_verdict_of_the_terminal_and_never_replaces_the_log() {
         assert!(refused.status.code() == Some(2) && String::from_utf8_lossy(&refused.stderr).contains(cause), "{page}");
     }
     assert_eq!(fs::read_to_string(format!("{folder}/own.csv")).unwrap(), log);
+}
+
+#[test]
+fn a_running_replay_is_listed_limited_and_trimmed_and_is_gone_once_it_is_killed() {
+    struct Killed(std::process::Child);
+    impl Drop for Killed {
+        fn drop(&mut self) {
+            self.0.kill().and_then(|()| self.0.wait()).unwrap();
+        }
+    }
+    let in_group = |args: &str| {
+        let mut command = command(args);
+        command.env("EBBPOOL_GROUP", format!("test {}", std::process::id()));
+        command
+    };
+    let run = |args: &str| finish(in_group(args), "");
+    let replay =
+        Killed(in_group("replay --workload random:1000:1 --passes 1000000").stderr(Stdio::null()).spawn().unwrap());
+    let pid = replay.0.id();
+    let pools = || run("top --json").json(0)["pools"].take();
+    let pool = (0..10_000).map(|_| pools()[0].take()).find(|pool| pool["held_bytes"].as_u64() > Some(0)).unwrap();
+    let described = ["pid", "device", "backend", "limit_bytes"].map(|key| pool[key].clone());
+    assert_eq!(described, [json!(pid), json!(0), json!("host"), Value::Null]);
+
+    assert_eq!(run(&format!("limit {pid} 64GiB --json")).json(0)["pools"][0]["limit_bytes"], 64u64 << 30);
+    let table = run("top").stdout;
+    assert!(table.contains("64.00 GiB  ebbpool replay --workload") && !table.contains('\x1b'), "{table}");
+    run(&format!("limit {pid} 64")).refused(2, "no room for one page");
+    run(&format!("limit {pid} lots")).refused(2, "is not a size");
+    run(&format!("trim {pid} --device 1")).refused(2, "no pool on GPU 1");
+    assert!(run(&format!("limit {pid} none")).stdout.ends_with("limit none\n"));
+    assert!(run(&format!("trim {pid}")).stdout.starts_with("host: released "));
+
+    drop(replay);
+    assert_eq!(pools(), json!([]));
+    run(&format!("trim {pid}")).refused(2, "has no pool");
 }

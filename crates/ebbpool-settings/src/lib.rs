@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bstr::ByteSlice;
 use ebbpool::{Device, Pool, PoolBuilder, Release, Size, source};
 
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 16] = [
     "backend",
     "device",
     "limit",
@@ -24,14 +24,15 @@ const NAMES: [&str; 15] = [
     "upstream",
     "legacy_ipc",
     "shareable",
+    "control",
     "track",
     "log",
     "history",
 ];
 
 /// The variables that are no setting of a pool. One that ends in `_` stands for all that start so.
-const OTHER_VARIABLES: [&str; 5] =
-    ["EBBPOOL_LIBRARY", "EBBPOOL_SITES", "EBBPOOL_SKIP", "EBBPOOL_RUN_", "EBBPOOL_TEST_"];
+const OTHER_VARIABLES: [&str; 6] =
+    ["EBBPOOL_GROUP", "EBBPOOL_LIBRARY", "EBBPOOL_SITES", "EBBPOOL_SKIP", "EBBPOOL_RUN_", "EBBPOOL_TEST_"];
 
 /// One value of a setting: its name, its help text and its meaning.
 pub type Choice<T> = (&'static str, &'static str, T);
@@ -200,6 +201,7 @@ impl Settings {
         builder = self.apply(builder, "pressure", percent, PoolBuilder::pressure)?;
         builder = self.apply(builder, "legacy_ipc", switch, PoolBuilder::legacy_ipc)?;
         builder = self.apply(builder, "shareable", switch, PoolBuilder::shareable)?;
+        builder = self.apply(builder, "control", switch, PoolBuilder::control)?;
         let set_upstream = self.get("upstream", |text| choose(text, UPSTREAMS.map(|(name, _, set)| (name, set))))?;
         let builder = set_upstream.unwrap_or(UPSTREAMS[0].2)(builder, device);
         builder.and_then(PoolBuilder::build).map_err(|error| self.blame(error))

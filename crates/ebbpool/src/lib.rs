@@ -62,6 +62,7 @@ pub mod internal {
     pub use crate::base::Bytes;
     pub use crate::base::ProcessLocal;
     pub use crate::driver::{capture_begins, capture_ended, watch_gpus};
+    pub use crate::ipc::control::{Action, Answer, PoolStatus, list_pools, send_to_process};
     pub use crate::pool::{Client, ClientRange, ClientStats, RangeState};
     pub use crate::resource::{LOG_HEADER, LogRow};
     pub use crate::stream::Reuse;

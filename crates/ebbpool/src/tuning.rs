@@ -173,6 +173,9 @@ pub const MIN_RELEASE_BYTES: u64 = 64 * MIB;
 /// With less than this part of the device free, others may need it, and the window is this many times shorter.
 pub const LOW_MEMORY_DIVISOR: u64 = 20;
 pub const LOW_MEMORY_SPEEDUP: u32 = 4;
+/// A pool that has allocated nothing for this long is idle, and gives all its free memory to one that is about to fail.
+/// A training loop's pauses are mostly shorter, and the other pool may have to wait this long.
+pub const IDLE_TIME: Duration = Duration::from_millis(400);
 
 // Garbage collectors
 

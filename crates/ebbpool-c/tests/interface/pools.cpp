@@ -20,7 +20,7 @@ TEST(an_argument_overrides_a_variable) {
 TEST(a_bad_value_names_its_setting_or_its_variable) {
   ebbpool_pool* pool = nullptr;
   for (const std::string name : {"backend", "device", "limit", "soft_limit", "slack", "initial_size", "headroom",
-                                 "release", "pressure", "upstream", "legacy_ipc", "shareable", "track"}) {
+                                 "release", "pressure", "upstream", "legacy_ipc", "shareable", "control", "track"}) {
     INVALID(create({(name + "=plenty").c_str()}, &pool), (name + ": ").c_str());
     std::string variable = "EBBPOOL_";
     for (const char letter : name) variable += static_cast<char>(std::toupper(letter));

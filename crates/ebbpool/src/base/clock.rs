@@ -81,11 +81,16 @@ pub(crate) fn in_task() -> bool {
     IN_TASK.get()
 }
 
-fn run(task: &Weak<dyn Task>, now: Duration) -> Option<Duration> {
+/// Does `work` as a task's, so that its driver calls are not counted as the program's.
+pub(crate) fn as_task<T>(work: impl FnOnce() -> T) -> T {
     let outer = IN_TASK.replace(true);
-    let sleep = task.upgrade().and_then(|task| task.run(now));
+    let result = work();
     IN_TASK.set(outer);
-    sleep
+    result
+}
+
+fn run(task: &Weak<dyn Task>, now: Duration) -> Option<Duration> {
+    as_task(|| task.upgrade().and_then(|task| task.run(now)))
 }
 
 /// Starts a thread that calls the driver only inside [`unless_exiting`].

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::RawFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::base::{PerProcess, Process, Result, lock_across_forks};
 
@@ -73,9 +73,12 @@ pub(crate) fn retry(mut call: impl FnMut() -> isize) -> io::Result<usize> {
 /// Waits until one of `all` can be read or has been closed by its peer, and says for each whether it has.
 pub(crate) fn poll<'a>(all: impl IntoIterator<Item = &'a Descriptor>, timeout: Option<Duration>) -> Vec<bool> {
     let entry = |one: &Descriptor| libc::pollfd { fd: one.raw, events: libc::POLLIN, revents: 0 };
-    let (mut entries, timeout) = (Vec::from_iter(all.into_iter().map(entry)), timeout.map(|it| it.as_millis() as _));
+    let (mut entries, deadline) = (Vec::from_iter(all.into_iter().map(entry)), timeout.map(|it| Instant::now() + it));
+    // Signals, such as a profiler's, must not start the wait again.
+    let left =
+        || deadline.map_or(-1, |it| it.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000) as _);
     // SAFETY: the pointer is to that many entries.
-    if retry(|| unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, timeout.unwrap_or(-1)) } as _).is_err() {
+    if retry(|| unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, left()) } as _).is_err() {
         // The kernel lacks memory, or the limit on descriptors has been lowered. Trying them all is slow, but works.
         std::thread::sleep(Duration::from_millis(10));
         return vec![true; entries.len()];

@@ -20,6 +20,11 @@ pub(crate) trait Driver: PlainAllocDriver + Send + Sync {
     /// Whether addresses can be reserved, and handles created and mapped.
     fn has_pages(&self) -> bool;
 
+    /// Names the GPU in every process, whichever number it has there. Other backends share no memory between processes.
+    fn uuid(&self) -> Option<u128> {
+        None
+    }
+
     fn as_peer(&self) -> Peer;
     /// Whether another device of this backend is able to use this one's memory.
     fn is_reachable_from(&self, peer: Peer) -> Result<bool>;

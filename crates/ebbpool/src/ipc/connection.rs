@@ -30,8 +30,8 @@ impl Connection {
             return Ok(known);
         }
         Descriptor::close_in_children()?;
-        let socket =
-            Socket::connect(address).map_err(|error| explain(address, "connecting to a Unix socket", &error))?;
+        let socket = Socket::connect(&address.name())
+            .map_err(|error| explain(address, "connecting to a Unix socket", &error))?;
         if !socket.peer().map_err(|error| failed("getsockopt", &error))?.is_same_user {
             let pid = address.pid;
             return Err(Error::InvalidArgument(format!(

@@ -7,7 +7,7 @@ use crate::driver::Backend;
 
 /// Its last byte is the version of these bytes, and of the messages on the socket.
 const MAGIC: [u8; 8] = *b"ebbpool1";
-const BACKENDS: [Backend; 3] = [Backend::Cuda, Backend::Host, Backend::Sim];
+pub(super) const BACKENDS: [Backend; 3] = [Backend::Cuda, Backend::Host, Backend::Sim];
 
 /// Names one process's socket. The random part tells it from an earlier process of the same id.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -21,7 +21,6 @@ impl Address {
         Self { pid: std::process::id().into(), nonce: random() }
     }
 
-    /// In the abstract namespace, so that no file is left behind.
     pub fn name(self) -> String {
         format!("ebbpool-{}-{:016x}", self.pid, self.nonce)
     }

@@ -100,7 +100,7 @@ impl Reply {
     }
 }
 
-fn words(bytes: &[u8]) -> Vec<u64> {
+pub(super) fn words(bytes: &[u8]) -> Vec<u64> {
     bytes.chunks_exact(size_of::<u64>()).map(bytemuck::pod_read_unaligned).collect()
 }
 

@@ -1,10 +1,11 @@
-//! Sharing memory with other processes. Knows nothing of blocks, and no allocation or free comes through here.
+//! Sharing memory with other processes, and taking their [requests](control). Knows nothing of blocks.
 //!
 //! The *exporter* keeps a reference to whatever owns the memory, and gives out an [`IpcHandle`] that names its socket and
 //! the export. The *importer* asks there for a file descriptor of each physical handle, maps it, and closes the descriptor.
 //! The reference lasts from the export until every importer has closed the memory or ended.
 
 mod connection;
+pub mod control;
 mod exports;
 mod handle;
 mod import;

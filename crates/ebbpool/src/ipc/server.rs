@@ -4,7 +4,7 @@
 //! destructor may wait for a lock that an importing thread holds, such as Python's. The table's lock comes after a pool's.
 
 use std::collections::HashMap;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use super::exports::{EarlierWork, Exports, Lease, Owner, Pages, stale};
 use super::handle::{Address, IpcHandle};
 use super::message::{Reply, Request, failed};
-use super::socket::{MOST_FILES, Socket};
+use super::socket::{Listener, MOST_FILES, Socket, new_counter};
 use crate::base::clock::{start_thread, unless_exiting};
 use crate::base::descriptor::{Descriptor, poll};
 use crate::base::{Error, Mutex, PerProcess, Range, Result, locked};
@@ -121,18 +121,18 @@ impl Server {
 
     fn start() -> Result<Arc<Self>> {
         let (address, (garbage, to_drop)) = (Address::for_this_process(), mpsc::channel::<Garbage>());
-        let listener = Socket::listen(address).map_err(|error| failed("listening on a Unix socket", &error))?;
-        let [wake, spare] = [(); 2].map(|()| new_counter().map_err(|error| failed("eventfd", &error)));
-        let (wake, spare, (exports, collections)) = (wake?, spare?, Default::default());
+        let listener = Listener::new(&address.name()).map_err(|error| failed("listening on a Unix socket", &error))?;
+        let wake = new_counter().map_err(|error| failed("eventfd", &error))?;
+        let (exports, collections) = Default::default();
         let server = Arc::new(Self { address, exports, collections, wake, garbage });
         let serving = server.clone();
         start_thread("ebbpool-ipc-gc", move || to_drop.into_iter().for_each(dispose))
-            .and_then(|_| start_thread("ebbpool-ipc", move || serving.serve(&listener, Some(spare))))
+            .and_then(|_| start_thread("ebbpool-ipc", move || serving.serve(listener)))
             .map_err(|error| Error::Unavailable(format!("the threads that serve exports could not start: {error}")))?;
         Ok(server)
     }
 
-    fn serve(&self, listener: &Socket, mut spare: Option<Descriptor>) {
+    fn serve(&self, mut listener: Listener) {
         let (mut sessions, mut ending) = (Vec::<Session>::new(), Vec::<Ending>::new());
         loop {
             // These are taken before the poll, which so sees all that their callers could know of.
@@ -149,7 +149,8 @@ impl Server {
             let has_ended = |session: &mut Session| is_readable.next() == Some(true) && !self.read_all(session);
             ending.extend(sessions.extract_if(.., has_ended).filter(|one| !one.leases.is_empty()).map(Ending::new));
             ending.extract_if(.., |one| one.is_over()).for_each(|one| self.discard(one.garbage));
-            sessions.extend(has_caller.then(|| accept(listener, &mut spare)).flatten());
+            let caller = has_caller.then(|| listener.accept()).flatten();
+            sessions.extend(caller.map(|(socket, pid)| Session { socket, pid, leases: HashMap::new() }));
             if !collections.is_empty() {
                 ending.iter_mut().for_each(|one| one.garbage.push(Box::new(collections.clone())));
                 self.discard(collections);
@@ -237,28 +238,6 @@ fn next_handles(lease: &Lease, mut from: u64) -> Result<Reply> {
     Ok(Reply::Handles(handles))
 }
 
-/// The next caller, if it is this process's user. With no descriptor left, `spare` makes room to turn one away, as it
-/// would otherwise wait for ever.
-fn accept(listener: &Socket, spare: &mut Option<Descriptor>) -> Option<Session> {
-    let socket = listener.accept().inspect_err(|error| {
-        if error.kind() != ErrorKind::WouldBlock {
-            drop(spare.take());
-            if listener.accept().is_err() {
-                std::thread::sleep(Duration::from_millis(10));
-            }
-            *spare = new_counter().ok();
-        }
-    });
-    let socket = socket.ok()?;
-    let pid = socket.peer().ok().filter(|peer| peer.is_same_user)?.pid;
-    Some(Session { socket, pid, leases: HashMap::new() })
-}
-
-fn new_counter() -> io::Result<Descriptor> {
-    // SAFETY: it gives a new descriptor.
-    unsafe { Descriptor::open(|| libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) }
-}
-
 fn dispose(garbage: Garbage) {
     let mut garbage = Some(garbage);
     // A destructor that panics has said so, and must not keep all later memory from coming back.
@@ -275,7 +254,7 @@ mod tests {
     fn only_the_same_user_gets_an_answer() {
         let (address, mut status) = (Server::get_or_start().unwrap().address, -1);
         let is_answered = || {
-            let socket = Socket::connect(address).unwrap();
+            let socket = Socket::connect(&address.name()).unwrap();
             let _ = socket.send(&Request::Open { id: 0 }.encode(), &[]);
             socket.receive().is_ok_and(|received| !received.bytes.is_empty())
         };

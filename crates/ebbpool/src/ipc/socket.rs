@@ -1,18 +1,18 @@
 //! Unix sockets that keep messages apart, carry file descriptors, and know who is at the other end.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::RawFd;
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, SOCK_CLOEXEC, SOCK_NONBLOCK, SOL_SOCKET, c_int};
 
-use super::handle::Address;
 use crate::base::descriptor::{Descriptor, retry};
 
 /// The most descriptors in one message. Neither process ever has more of them open for one import.
 pub(super) const MOST_FILES: usize = 16;
 /// A longer message is cut off.
-const MOST_BYTES: usize = 1024;
+pub(super) const MOST_BYTES: usize = 16 << 10;
 
 /// A `cmsghdr` and its descriptors, which follow with no padding on 64-bit Linux.
 #[repr(C)]
@@ -36,29 +36,68 @@ pub(super) struct Received {
     pub files: Vec<Descriptor>,
 }
 
-/// One that listens never blocks, and nor do those that it accepts.
+/// It never blocks, and nor do the sockets that it accepts. Its name is in the abstract namespace, so it leaves no file.
+pub(super) struct Listener {
+    socket: Socket,
+    /// With no descriptor left, this makes room to turn a caller away, who would otherwise wait for ever.
+    spare: Option<Descriptor>,
+}
+
+impl Listener {
+    pub fn new(name: &str) -> io::Result<Self> {
+        let (socket, spare) = (Socket::at(name, SOCK_NONBLOCK, libc::bind)?, Some(new_counter()?));
+        // SAFETY: it takes no pointer.
+        retry(|| unsafe { libc::listen(socket.0.raw(), libc::SOMAXCONN) } as _).map(|_| Self { socket, spare })
+    }
+
+    /// Readable while a caller waits.
+    pub fn descriptor(&self) -> &Descriptor {
+        self.socket.descriptor()
+    }
+
+    /// The next caller and its process id, if it is this process's user.
+    pub fn accept(&mut self) -> Option<(Socket, libc::pid_t)> {
+        let socket = self.socket.accept().inspect_err(|error| {
+            if error.kind() != ErrorKind::WouldBlock {
+                drop(self.spare.take());
+                if self.socket.accept().is_err() {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                self.spare = new_counter().ok();
+            }
+        });
+        let socket = socket.ok()?;
+        let pid = socket.peer().ok().filter(|peer| peer.is_same_user)?.pid;
+        Some((socket, pid))
+    }
+}
+
+pub(super) fn new_counter() -> io::Result<Descriptor> {
+    // SAFETY: it gives a new descriptor.
+    unsafe { Descriptor::open(|| libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) }
+}
+
 pub(super) struct Socket(Descriptor);
 
 impl Socket {
-    pub fn listen(address: Address) -> io::Result<Self> {
-        let socket = Self::at(address, SOCK_NONBLOCK, libc::bind)?;
-        // SAFETY: it takes no pointer.
-        retry(|| unsafe { libc::listen(socket.0.raw(), libc::SOMAXCONN) } as _).map(|_| socket)
+    pub fn connect(name: &str) -> io::Result<Self> {
+        Self::at(name, 0, libc::connect)
     }
 
-    pub fn connect(address: Address) -> io::Result<Self> {
-        Self::at(address, 0, libc::connect)
+    /// Neither this nor any later call on the socket waits.
+    pub fn connect_nonblocking(name: &str) -> io::Result<Self> {
+        Self::at(name, SOCK_NONBLOCK, libc::connect)
     }
 
     /// A new socket, given to `bind` or `connect`.
     fn at(
-        address: Address,
+        name: &str,
         flags: c_int,
         call: unsafe extern "C" fn(c_int, *const libc::sockaddr, libc::socklen_t) -> c_int,
     ) -> io::Result<Self> {
-        let (name, mut at) = (address.name(), libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] });
+        let mut at = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
         at.sun_path[1..].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
-        let len = std::mem::offset_of!(libc::sockaddr_un, sun_path) + 1 + name.len();
+        let len = std::mem::offset_of!(libc::sockaddr_un, sun_path) + at.sun_path.len().min(1 + name.len());
         // SAFETY: `socket` gives a new descriptor, and the pointer is to an address of at least that length.
         unsafe {
             let new = Descriptor::open(|| libc::socket(libc::AF_UNIX, libc::SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0))?;
@@ -66,7 +105,7 @@ impl Socket {
         }
     }
 
-    pub fn accept(&self) -> io::Result<Self> {
+    fn accept(&self) -> io::Result<Self> {
         // SAFETY: it gives a new descriptor, and the pointers are optional.
         unsafe {
             Descriptor::open(|| libc::accept4(self.0.raw(), null_mut(), null_mut(), SOCK_CLOEXEC | SOCK_NONBLOCK))
@@ -145,14 +184,15 @@ fn blank(part: &mut libc::iovec) -> (libc::msghdr, Rights) {
 mod tests {
     use super::*;
     use crate::driver::Device;
+    use crate::ipc::handle::Address;
 
     #[test]
     fn a_child_has_no_handle_that_was_on_its_way_at_the_fork() {
         Descriptor::close_in_children().unwrap();
-        let (address, device, mut status) = (Address::for_this_process(), Device::host().unwrap(), -1);
-        let (listener, receiver) = (Socket::listen(address).unwrap(), Socket::connect(address).unwrap());
+        let (name, device, mut status) = (Address::for_this_process().name(), Device::host().unwrap(), -1);
+        let (mut listener, receiver) = (Listener::new(&name).unwrap(), Socket::connect(&name).unwrap());
         let sent = [device.driver().export(&device.driver().create(2 << 20, true).unwrap()).unwrap().file];
-        listener.accept().unwrap().send(b"handle", &sent).unwrap();
+        listener.accept().unwrap().0.send(b"handle", &sent).unwrap();
         let Received { bytes, files } = receiver.receive().unwrap();
         // SAFETY: asking for a descriptor's flags changes nothing.
         let open =

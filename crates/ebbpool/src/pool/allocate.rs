@@ -1,7 +1,7 @@
 //! The slow path of an allocation, from its checks to the out-of-memory error.
 
 use super::state::{PoolInner, State};
-use super::{drain, graphs, inspect, pressure, search};
+use super::{control, drain, graphs, inspect, pressure, search};
 use crate::base::{Error, OutOfMemory, Result};
 use crate::gc::{Collection, hooks};
 use crate::policy::Request;
@@ -34,14 +34,14 @@ pub(super) fn allocate(pool: &PoolInner, size: u64, align: u64, stream: &Stream)
 }
 
 /// A search, and while that finds no memory: what other processes and finished graphs are done with, a quick collection, a
-/// full one, and each callback, with another search after each.
+/// full one, the free memory of other pools, and each callback, with another search after each.
 #[cold]
 fn find_or_collect(pool: &PoolInner, request: Request, on: Running<'_>) -> Result<Block> {
     let find = || search::find_block(pool, request, on);
     let mut outcome = find();
     // A finalizer could end a capture.
     if oom(&outcome).is_none() || pool.device().captures().is_announced() {
-        return outcome.inspect_err(|error| inspect::count_failure(pool, error));
+        return control::ask_others(pool, outcome, find).inspect_err(|error| inspect::count_failure(pool, error));
     }
     pool.lock().parts().accounts.count_retry(on.stream.caller().client);
     if pool.collect_exports() | drain::reap_graphs(pool.lock().parts()) {
@@ -64,6 +64,7 @@ fn find_or_collect(pool: &PoolInner, request: Request, on: Running<'_>) -> Resul
             break;
         }
     }
+    outcome = control::ask_others(pool, outcome, find);
     for callback in oom(&outcome).map(|_| pool.hooks().callbacks()).unwrap_or_default() {
         let Some(error) = oom(&outcome) else { break };
         hooks::run(|| callback(error));

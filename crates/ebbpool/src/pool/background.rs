@@ -10,6 +10,7 @@ use super::{drain, release};
 use crate::base::{Result, Task, Worker, range};
 use crate::central::transfer;
 use crate::policy::Release;
+use crate::policy::decay::Allowance;
 use crate::resource::Wait;
 use crate::tuning::{FRAGMENT_BYTES, LOW_MEMORY_DIVISOR};
 
@@ -18,7 +19,7 @@ impl Task for PoolInner {
         let mut guard = self.lock();
         if guard.parts().decay.try_begin_tick(now) {
             // There is nobody to tell of a failure, and the next tick tries again.
-            let _ = tick(&mut guard, now);
+            let _ = tick(&mut guard, now, false);
         }
         let (pending, State { decay, backing, .. }) =
             (release::enforce_soft_limit(&mut guard, FRAGMENT_BYTES), guard.parts());
@@ -34,8 +35,10 @@ pub(super) fn after_change(guard: &mut StateGuard<'_>) {
     }
 }
 
-fn tick(guard: &mut StateGuard<'_>, now: Duration) -> Result<()> {
+/// If another pool has `asked` for memory, the device counts as short, and an idle pool keeps nothing for its next peak.
+pub(super) fn tick(guard: &mut StateGuard<'_>, now: Duration, asked: bool) -> Result<()> {
     let State { backing, graphs, streams, free_list, decay, demand, gc, .. } = guard.parts();
+    let now = decay.begin_sample(now);
     // What the driver refused to take back is in no free range, so nothing below would find it.
     let _ = backing.retry_queued();
     // Until it is taken back, the memory of a graph that is gone counts as live.
@@ -53,11 +56,14 @@ fn tick(guard: &mut StateGuard<'_>, now: Duration) -> Result<()> {
         release::enforce_soft_limit(guard, min);
     }
     let (unused, state) = (sample.held - sample.live, guard.parts());
-    if state.config.release == Release::Auto && unused > 0 {
+    if asked {
+        sample.short = true;
+    } else if state.config.release == Release::Auto && unused > 0 {
         let memory = state.backing.device_memory()?;
         sample.short = memory.free_bytes < state.config.headroom.max(memory.total_bytes / LOW_MEMORY_DIVISOR);
     }
     let allowance = state.decay.policy().observe(now, sample);
+    let allowance = if asked && state.decay.has_been_idle() { Allowance::ALL } else { allowance };
     if state.decay.releasable().unwrap_or(unused) <= allowance.spare() {
         return Ok(());
     }

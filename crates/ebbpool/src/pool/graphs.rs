@@ -4,7 +4,7 @@
 //! which the host waits for, so it has no earlier user left by the time of the first launch.
 
 use super::state::{OwnStream, PoolInner, State};
-use super::{drain, inspect, search};
+use super::{control, drain, inspect, search};
 use crate::base::{Error, Result};
 use crate::driver::{CaptureId, CaptureListener};
 use crate::graph::StreamKey;
@@ -61,7 +61,8 @@ pub(super) fn block_in(pool: &PoolInner, id: u32, address: u64, request: Request
 fn idle_block(pool: &PoolInner, len: u64, of_client: Option<&Stream>) -> Result<Block> {
     let stream = of_client.map_or_else(|| pool.own_stream(OwnStream::GraphBlocks), Ok)?;
     let request = Request::new(len, MIN_ALIGN).ok_or_else(|| inspect::out_of_memory(pool.lock().parts(), len))?;
-    let block = search::find_block(pool, request, Running { stream, identity: Identity::Registered(stream.key()) })?;
+    let find = || search::find_block(pool, request, Running { stream, identity: Identity::Registered(stream.key()) });
+    let block = control::ask_others(pool, find(), find)?;
     let waited = of_client.map_or_else(|| stream.synchronize(), |_| Ok(()));
     waited.inspect_err(|_| pool.arenas().lock(stream.slot()).free_to_heap(&block)).map(|()| block)
 }

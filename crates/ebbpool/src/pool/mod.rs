@@ -10,6 +10,7 @@ mod client;
 mod client_free;
 mod client_ranges;
 mod compact;
+mod control;
 mod decay;
 mod drain;
 mod exporting;
@@ -18,6 +19,7 @@ mod graph_pool;
 mod graphs;
 mod grow;
 mod inspect;
+mod limit;
 mod placer;
 mod pool_ref;
 mod pressure;
@@ -42,7 +44,7 @@ use crate::base::{OutOfMemory, Range, Result};
 use crate::driver::Device;
 use crate::gc::{Collection, HookId};
 use crate::ipc::{self, Import, IpcHandle, Owner, Pages};
-use crate::policy::{Config, Release};
+use crate::policy::Release;
 use crate::resource::{After, Block, FreeError, Resource, Trimmed, Wait};
 use crate::size::Size;
 use crate::stream::{Reuse, Stream};
@@ -236,16 +238,8 @@ impl Pool {
     ///
     /// If the trim fails, the new limit holds all the same.
     pub fn set_limit(&self, limit: Option<Size>) -> Result<()> {
-        let mut guard = self.0.lock()?;
-        let limit = limit.map(Size::validate).transpose()?.map(|limit| limit.bytes_on(self.device()));
-        let State { config, backing, gc, streams, .. } = guard.parts();
-        *config = config.with_limit(limit, backing.held() + backing.growing());
-        let Config { hard_limit, held_at_limit_change, .. } = *config;
-        backing.lower_floor(hard_limit);
-        gc.recheck(streams);
-        background::after_change(&mut guard);
-        drop(guard);
-        if held_at_limit_change > hard_limit { self.trim(hard_limit).map(drop) } else { Ok(()) }
+        let lowered = limit::set(&mut self.0.lock()?, limit)?;
+        lowered.map_or(Ok(()), |keep| self.trim(keep).map(drop))
     }
 
     /// Registers a garbage collector that may free the pool's blocks.
@@ -491,6 +485,12 @@ impl PoolBuilder {
     /// Whether pages get the flags that exports, NCCL and GPUDirect RDMA need, where the device has them. They do by default.
     pub fn shareable(self, shareable: bool) -> Self {
         Self(Settings { shareable, ..self.0 })
+    }
+
+    /// Whether the same user's `ebbpool top`, `trim` and `limit` reach the pool, and whether it asks that user's other pools
+    /// on the GPU for their free memory before a request fails, and answers them in turn. It does by default.
+    pub fn control(self, control: bool) -> Self {
+        Self(Settings { control, ..self.0 })
     }
 
     /// Takes chunks from `cuMemAlloc`, as `cudaIpcGetMemHandle` refuses pages. Chunks cannot move, so more is held.

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use super::settings::Settings;
 use super::state::{PoolInner, State, StateGuard};
-use super::{binding, drain, grow, inspect, release, settings};
+use super::{binding, control, drain, grow, inspect, release, settings};
 use crate::arena::ArenaTable;
 use crate::backing::{Backing, GrowthPlan, Upstream};
 use crate::base::{Range, Result, Worker, enable_bias};
 use crate::driver::CountedDriver;
+use crate::ipc::control::Registration;
 use crate::policy::{Class, Release};
 use crate::resource::ResourceId;
 use crate::tlsf::MIN_ALIGN;
@@ -39,9 +40,16 @@ impl PoolRef {
         pool.device().captures().listen(pool.weak());
         let (class, handle_len) = (Class::Large, config.handle_len(Class::Large, floor));
         let initial = GrowthPlan { class, len: floor, min_len: floor, align: MIN_ALIGN, at: None, handle_len };
-        if floor > config.hard_limit || floor > 0 && grow::grow(&mut pool.lock(), initial, None)?.is_none() {
-            return Err(inspect::out_of_memory(pool.lock().parts(), floor).into());
+        if let Some(registration) = settings.control.then(|| Registration::new(pool.weak(), pool.device())).flatten() {
+            pool.registration().get_or_init(|| registration);
         }
+        let take_initial = || {
+            if floor > config.hard_limit || floor > 0 && grow::grow(&mut pool.lock(), initial, None)?.is_none() {
+                return Err(inspect::out_of_memory(pool.lock().parts(), floor).into());
+            }
+            Ok(())
+        };
+        control::ask_others(pool, take_initial(), take_initial)?;
         if config.release != Release::Never {
             let worker = pool.device().clock().start(pool.weak())?;
             pool.worker().get_or_init(|| worker);
@@ -88,6 +96,7 @@ impl Drop for CloseOnDrop {
 /// Waits for the work that may still use the pool's memory, and says whether it could then give it all back.
 fn close(pool: &PoolInner) -> bool {
     pool.worker().get().map(Worker::stop);
+    pool.registration().get().map(Registration::withdraw);
     let mut guard = pool.lock();
     let state = guard.parts();
     state.streams.slots().clone().into_iter().for_each(|slot| binding::unbind(pool, state, slot));

@@ -18,6 +18,7 @@ use crate::central::{CentralFreeList, Demand, RetiredAliases};
 use crate::driver::{CountedDriver, Device};
 use crate::gc::{GcTrigger, Hooks};
 use crate::graph::GraphPools;
+use crate::ipc::control::Registration;
 use crate::ipc::{Importer, ipc_collect};
 use crate::policy::{Config, defrag};
 use crate::stream::{EventPool, Fence, Stream};
@@ -53,6 +54,7 @@ pub(super) struct PoolInner {
     /// Signalled when something in flight ends.
     in_flight_ended: Condvar,
     worker: OnceLock<Worker>,
+    registration: OnceLock<Registration>,
     hooks: Hooks,
     own_streams: [OnceLock<Stream>; 2],
     importer: Arc<Importer>,
@@ -84,6 +86,7 @@ impl PoolInner {
             state,
             in_flight_ended,
             worker,
+            registration: OnceLock::new(),
             hooks,
             own_streams,
             importer,
@@ -117,6 +120,11 @@ impl PoolInner {
 
     pub fn worker(&self) -> &OnceLock<Worker> {
         &self.worker
+    }
+
+    /// It is empty if the pool takes no requests from other processes.
+    pub fn registration(&self) -> &OnceLock<Registration> {
+        &self.registration
     }
 
     pub fn hooks(&self) -> &Hooks {

@@ -103,6 +103,8 @@ fn run(variables: &[(&str, &str)], case: fn()) {
     }
     let mut again = Command::new(env::current_exe().unwrap());
     again.args([thread::current().name().unwrap(), "--exact", "--nocapture"]).env(IS_CHILD, "1");
+    // So that it sees only the pools of the processes that it starts.
+    again.env("EBBPOOL_GROUP", format!("test {} {:?}", std::process::id(), thread::current().id()));
     let output = again.envs(variables.iter().copied()).output().unwrap();
     let (status, errors) = (output.status, String::from_utf8_lossy(&output.stderr));
     assert!(status.success() && output.stdout.ends_with(DONE.as_bytes()) && errors.is_empty(), "{status}\n{errors}");

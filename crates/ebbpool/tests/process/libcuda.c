@@ -6,6 +6,7 @@
 // The STANDIN_* variables say how it starts and shuts down. The standin_* functions do the rest.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -13,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 typedef uint64_t u64;
@@ -25,7 +27,11 @@ static const u64 TOTAL = 1ull << 30;
 
 static _Atomic int owner, failure, stalled, holding, active, generation = 1;
 static _Atomic(const char*) hold;
-static _Atomic int64_t used, taken, things, calls_until_taken = -1, left_by_taker;
+// Processes whose STANDIN_GPU names the same file have one device: they count its memory there, and its inode is the UUID.
+static _Atomic int64_t used_alone, *used_by_all = &used_alone;
+#define used (*used_by_all)
+static struct stat gpu;
+static _Atomic int64_t taken, things, calls_until_taken = -1, left_by_taker;
 // The generation of the context that each live stream and event is in.
 static _Atomic int objects[OBJECTS], next_object = FIRST_OBJECT;
 // The one stream that is capturing, whether its capture has been ended under it, and how many have been begun.
@@ -78,6 +84,14 @@ static void shut_down(void) {
   if (setting("STANDIN_SLOW_SHUTDOWN", 0)) usleep(700000);
 }
 
+__attribute__((constructor)) static void join_gpu(void) {
+  if (!getenv("STANDIN_GPU")) return;
+  const int file = open(getenv("STANDIN_GPU"), O_RDWR | O_CREAT, 0600);
+  if (ftruncate(file, sizeof used) || fstat(file, &gpu)) crash("open", "failed on STANDIN_GPU");
+  used_by_all = mmap(NULL, sizeof used, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  close(file);
+}
+
 // What a test does to it.
 
 void standin_fault(void) { failure = ILLEGAL_ADDRESS; }
@@ -109,6 +123,7 @@ int cuGetErrorString(int status, const char** text) {
 int cuDeviceGetCount(int* count) { ANYWHERE; *count = setting("STANDIN_DEVICES", 1); return 0; }
 int cuDeviceGet(int* device, int ordinal) { ANYWHERE; *device = ordinal; return 0; }
 int cuDeviceGetName(char* name, int len, int device) { ANYWHERE; snprintf(name, len, "stand-in"); return 0; }
+int cuDeviceGetUuid_v2(u64* uuid, int device) { ANYWHERE; uuid[0] = uuid[1] = gpu.st_ino; return gpu.st_ino ? 0 : NOT_FOUND; }
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   ANYWHERE;
   *value = attribute != setting("STANDIN_LACKS_ATTRIBUTE", -1);

@@ -1,4 +1,5 @@
-//! The process around a pool: fork, exit, sharing, and a driver that is missing, old, reset, faulted or short of memory.
+//! The process around a pool: fork, exit, sharing, requests from outside, and a driver that is missing, old, reset, faulted or
+//! short of memory.
 //!
 //! Each case has a process of its own. One that ends in `::standin` runs the CUDA backend on `libcuda.c`, which it
 //! compiles with `cc`. One that ends in `::cuda` is skipped where there is no GPU. With `EBBPOOL_TEST_GPU=required` it
@@ -9,8 +10,11 @@ mod child;
 mod driver;
 mod fork;
 mod peer;
+mod program;
 
+mod asking;
 mod contexts;
+mod control;
 mod exits;
 mod faults;
 mod forks;

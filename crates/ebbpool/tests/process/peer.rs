@@ -18,10 +18,14 @@ const IS_PEER: &str = "EBBPOOL_TEST_PEER";
 pub fn start(settings: impl FnOnce(PoolBuilder) -> PoolBuilder) -> (Pool, Stream) {
     let device = if child::is_on_host() { Device::host() } else { Device::cuda(0) }.unwrap();
     let (builder, stream) = (Pool::builder(&device).release(Release::Never), Stream::new(&device).unwrap());
-    if env::var_os(IS_PEER).is_some() {
+    if is_peer() {
         obey(&builder.build().unwrap(), &stream);
     }
     (settings(builder).build().unwrap(), stream)
+}
+
+pub fn is_peer() -> bool {
+    env::var_os(IS_PEER).is_some()
 }
 
 pub fn filled(pool: &Pool, size: u64, byte: u8, stream: &Stream) -> SharedBuffer<u8> {
@@ -61,48 +65,52 @@ fn decode(text: &str) -> IpcHandle {
     IpcHandle::from_bytes(&Vec::from_iter(text.split(',').map(|byte| byte.parse().unwrap()))).unwrap()
 }
 
-fn obey(pool: &Pool, stream: &Stream) -> ! {
+/// Gives `answer` each order and its argument, and exits after the last.
+pub fn take_orders(mut answer: impl FnMut(&UnixStream, &str, &str) -> Result<String>) -> ! {
     let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().unwrap());
-    let mut imports: Vec<SharedBuffer<u8, Import>> = Vec::new();
     for line in BufReader::new(&socket).lines().map_while(|line| line.ok()) {
         let (order, argument) = line.split_once(' ').unwrap_or((&line, ""));
-        let outcome: Result<String> = match order {
-            "import" => pool.import_ipc(decode(argument), stream).map(|new| imports.push(new)).map(|()| "ok".into()),
-            "export" => pool.export_ipc(&filled(pool, argument.parse().unwrap(), 9, stream), stream).map(encode),
-            "values" => Ok(format!("{:?}", Vec::from_iter(imports.iter().flat_map(|one| values(one, stream))))),
-            "addresses" => {
-                Ok(format!("{:?}", Vec::from_iter(imports.iter().map(|one| one.address() - imports[0].address()))))
-            }
-            "fill" => imports
-                .iter()
-                .try_for_each(|one| {
-                    // SAFETY: the buffer is live, and the case does not use it meanwhile.
-                    unsafe { stream.fill(one.address_mut_on(stream)?, one.len() as u64, argument.parse().unwrap()) }
-                })
-                .and_then(|()| stream.synchronize())
-                .map(|()| "ok".into()),
-            "close" => Ok(imports.drain(..).count().to_string()),
-            "files" => Ok(open_files().to_string()),
-            "limit" => {
-                limit_files(argument.parse().ok());
-                Ok("ok".into())
-            }
-            "fork" => Ok(fork_and_linger(&socket, &mut imports).to_string()),
-            "exec" => panic!("{}", Command::new("sh").args(["-c", "echo ok >&0; read order"]).exec()),
-            _ => panic!("{line}"),
-        };
-        writeln!(&socket, "{}", outcome.unwrap_or_else(|error| error.to_string())).unwrap();
+        writeln!(&socket, "{}", answer(&socket, order, argument).unwrap_or_else(|error| error.to_string())).unwrap();
     }
     std::process::exit(0)
 }
 
-/// The child drops what it has inherited, and lives for as long as the case keeps its end of `socket`.
-fn fork_and_linger(socket: &UnixStream, imports: &mut Vec<SharedBuffer<u8, Import>>) -> bool {
+fn obey(pool: &Pool, stream: &Stream) -> ! {
+    let mut imports: Vec<SharedBuffer<u8, Import>> = Vec::new();
+    take_orders(|socket, order, argument| match order {
+        "import" => pool.import_ipc(decode(argument), stream).map(|new| imports.push(new)).map(|()| "ok".into()),
+        "export" => pool.export_ipc(&filled(pool, argument.parse().unwrap(), 9, stream), stream).map(encode),
+        "values" => Ok(format!("{:?}", Vec::from_iter(imports.iter().flat_map(|one| values(one, stream))))),
+        "addresses" => {
+            Ok(format!("{:?}", Vec::from_iter(imports.iter().map(|one| one.address() - imports[0].address()))))
+        }
+        "fill" => imports
+            .iter()
+            .try_for_each(|one| {
+                // SAFETY: the buffer is live, and the case does not use it meanwhile.
+                unsafe { stream.fill(one.address_mut_on(stream)?, one.len() as u64, argument.parse().unwrap()) }
+            })
+            .and_then(|()| stream.synchronize())
+            .map(|()| "ok".into()),
+        "close" => Ok(imports.drain(..).count().to_string()),
+        "files" => Ok(open_files().to_string()),
+        "limit" => {
+            limit_files(argument.parse().ok());
+            Ok("ok".into())
+        }
+        "fork" => Ok(fork_and_linger(socket, || imports.clear()).to_string()),
+        "exec" => panic!("{}", Command::new("sh").args(["-c", "echo ok >&0; read order"]).exec()),
+        _ => panic!("{order}"),
+    })
+}
+
+/// The child does `first`, and lives for as long as the case keeps its end of `socket`.
+pub fn fork_and_linger(socket: &UnixStream, first: impl FnOnce()) -> bool {
     // SAFETY: the child only waits for a hang-up, and exits.
     unsafe {
         let child = libc::fork();
         if child == 0 {
-            imports.clear();
+            first();
             libc::poll(&mut libc::pollfd { fd: socket.as_raw_fd(), events: 0, revents: 0 }, 1, 60_000);
             libc::_exit(0);
         }
@@ -117,15 +125,32 @@ pub struct Peer {
 
 impl Peer {
     pub fn start() -> Self {
+        Self::start_with(&[])
+    }
+
+    pub fn start_with(variables: &[(&str, &str)]) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let mut again = Command::new(env::current_exe().unwrap());
         again.args(env::args_os().skip(1)).env(IS_PEER, "1").stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        again.envs(variables.iter().copied());
         Self { process: again.spawn().unwrap(), socket: BufReader::new(ours) }
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
     pub fn ask(&mut self, order: &str) -> String {
-        let mut answer = String::new();
+        self.tell(order);
+        self.answer()
+    }
+
+    pub fn tell(&mut self, order: &str) {
         writeln!(self.socket.get_ref(), "{order}").unwrap();
+    }
+
+    pub fn answer(&mut self) -> String {
+        let mut answer = String::new();
         self.socket.read_line(&mut answer).unwrap();
         answer.trim_end().into()
     }

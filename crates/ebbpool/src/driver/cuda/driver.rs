@@ -25,6 +25,13 @@ impl Driver for Cuda {
         self.has_pages
     }
 
+    fn uuid(&self) -> Option<u128> {
+        let mut bytes = [0; 16];
+        // SAFETY: the pointer is to a local of the size that the driver writes.
+        unsafe { call!(self.api, cuDeviceGetUuid_v2(&mut bytes, self.device)) }.ok()?;
+        Some(u128::from_be_bytes(bytes))
+    }
+
     fn as_peer(&self) -> Peer {
         Peer(self.device)
     }

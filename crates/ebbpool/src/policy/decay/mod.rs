@@ -21,7 +21,7 @@ pub enum Release {
     /// It keeps what recent demand needed, and a thread of its own gradually returns the rest.
     #[default]
     Auto,
-    /// It returns memory only in a trim, and has no thread.
+    /// It returns memory only in a trim. It has no thread for that, and gives other pools nothing.
     Never,
     /// It returns memory the moment that it is free. This thrashes, and is here to measure how much.
     Immediate,
@@ -49,6 +49,9 @@ pub(crate) struct Allowance {
 }
 
 impl Allowance {
+    /// All that is free, at once.
+    pub const ALL: Self = Self { spare: 0, low_memory: true };
+
     pub fn spare(self) -> u64 {
         self.spare
     }
