@@ -11,6 +11,7 @@ use ebbpool_trace::Workload;
 use crate::control::{LimitArgs, ProcessArgs};
 use crate::limit::Limit;
 use crate::measure::DEFAULT_PASSES;
+use crate::run::RunArgs;
 use crate::settings::Then;
 use crate::top::TopArgs;
 
@@ -40,10 +41,8 @@ pub enum Command {
     Trim(ProcessArgs),
     /// Change the limit of a running program's pools
     Limit(LimitArgs),
-    /// Run a Python program or a command with its GPU libraries on one pool (needs the Python package)
-    #[command(override_usage = "ebbpool run [OPTIONS] (SCRIPT | -m MODULE | COMMAND) [ARGS]...")]
-    #[command(disable_help_flag = true)]
-    Run(PythonArgs),
+    /// Run a CUDA program, a Python script or any command with its GPU memory on one pool
+    Run(RunArgs),
     /// Say which installed libraries `run` would hook, and compile their hooks (needs the Python package)
     #[command(disable_help_flag = true)]
     Check(PythonArgs),
