@@ -88,7 +88,7 @@ def test_top_refreshes_on_a_terminal_and_shows_a_command_line_as_text(program):
     ours, theirs = pty.openpty()
     top = subprocess.Popen([*COMMAND, "top"], stdout=theirs, env={**os.environ, "TERM": "xterm"})
     os.close(theirs)
-    with top, open(ours, errors="replace") as screen:
+    with top, os.fdopen(ours, errors="replace") as screen:
         lines = [screen.readline() for _ in range(4)]
         top.send_signal(signal.SIGINT)
         assert top.wait() == -signal.SIGINT
