@@ -49,7 +49,10 @@ pub use driver::{Announcement, Backend, Device, Memory};
 pub use gc::{Collection, HookId};
 pub use ipc::{Import, IpcHandle, ipc_cancel, ipc_collect};
 pub use policy::Release;
-pub use pool::{Compacted, GraphPool, Layout, Pool, PoolBuilder, Relocated, Span, SpanState, Stats};
+pub use pool::{
+    Compacted, GraphPool, Layout, Pool, PoolBuilder, Relocated, Resumed, Selection, Span, SpanState, Stats, Suspended,
+    TagScope,
+};
 pub use resource::{After, Block, FreeError, Resource, Trimmed, Wait, adaptor, source};
 pub use size::Size;
 pub use stream::{Fencing, Stream};

@@ -98,6 +98,11 @@ impl Sim {
         self.device.captures().watch();
     }
 
+    /// From now on its host has `bytes` of memory in all.
+    pub fn set_host_memory(&self, bytes: u64) {
+        locked(&self.driver.machine).memory.host_capacity = bytes;
+    }
+
     /// The device, to make pools and streams on.
     pub fn device(&self) -> Device {
         self.device.clone()
@@ -212,7 +217,7 @@ impl fmt::Debug for Gate {
 pub struct Usage {
     /// Bytes of the device's memory, in handles and in whole allocations.
     pub held_bytes: u64,
-    /// Bytes of pinned and system memory.
+    /// Bytes of pinned and system memory, and of handles on the host.
     pub host_bytes: u64,
     /// Whole allocations of every kind, with those that the driver's pools keep for reuse.
     pub allocations: usize,

@@ -174,6 +174,16 @@ pub const MIN_RELEASE_BYTES: u64 = 64 * MIB;
 pub const LOW_MEMORY_DIVISOR: u64 = 20;
 pub const LOW_MEMORY_SPEEDUP: u32 = 4;
 
+// Host pages
+
+/// Copies to or from the host go in batches of this much, about 5 ms each. One is swapped in while the next are copied.
+pub const COPY_BATCH_BYTES: u64 = 256 * MIB;
+/// The longest sink. Discarding takes a mapping for each, and all sinks together take under twice this of host memory.
+pub const SINK_BYTES: u64 = 32 * MIB;
+/// The host memory to leave free beside what is pinned: this much, and this part of that, for page tables and the program.
+pub const HOST_HEADROOM_BYTES: u64 = 64 * MIB;
+pub const HOST_HEADROOM_DIVISOR: u64 = 32;
+
 // Garbage collectors
 
 /// The share of the capacity at which they are first asked. The rest is room for garbage that a cheap collection misses.

@@ -26,6 +26,10 @@ pub(crate) struct FastPathGate {
     paused: bool,
     /// A free may have to release memory.
     over_soft_limit: bool,
+    /// A thread has a tag open, which its blocks must get.
+    tagging: bool,
+    /// A freed block may be on host pages, which must not serve again.
+    offloading: bool,
     frees: Frees,
     /// The stream's key, or `NO_KEY` if there is no stream or each of its frees needs a driver call.
     key: u64,
@@ -36,9 +40,21 @@ pub(crate) struct FastPathGate {
 impl FastPathGate {
     pub(super) fn closed() -> Self {
         let [allocate_key, free_key, key] = [Stream::NO_KEY; 3];
-        let (delays_frees, paused, over_soft_limit) = Default::default();
+        let (delays_frees, paused, over_soft_limit, tagging, offloading) = Default::default();
         let (threshold, quota, frees) = (i64::MAX, i64::MAX, Frees::Slow);
-        Self { allocate_key, free_key, threshold, delays_frees, paused, over_soft_limit, frees, key, quota }
+        Self {
+            allocate_key,
+            free_key,
+            threshold,
+            delays_frees,
+            paused,
+            over_soft_limit,
+            tagging,
+            offloading,
+            frees,
+            key,
+            quota,
+        }
     }
 
     #[inline(always)]
@@ -78,9 +94,24 @@ impl FastPathGate {
         self.over_soft_limit
     }
 
+    pub(super) fn set_tagging(&mut self, tagging: bool) {
+        self.tagging = tagging;
+        self.derive_keys();
+    }
+
+    pub(super) fn set_offloading(&mut self, offloading: bool) {
+        self.offloading = offloading;
+        self.derive_keys();
+    }
+
+    pub fn is_offloading(&self) -> bool {
+        self.offloading
+    }
+
     fn derive_keys(&mut self) {
-        self.allocate_key = if self.paused { Stream::NO_KEY } else { self.key };
-        let frees = if self.over_soft_limit || self.allocate_key == Stream::NO_KEY { Frees::Slow } else { self.frees };
+        self.allocate_key = if self.paused || self.tagging { Stream::NO_KEY } else { self.key };
+        let is_slow = self.paused || self.over_soft_limit || self.offloading || self.key == Stream::NO_KEY;
+        let frees = if is_slow { Frees::Slow } else { self.frees };
         self.free_key = if frees == Frees::Direct { self.key } else { Stream::NO_KEY };
         self.delays_frees = frees == Frees::Delayed;
     }

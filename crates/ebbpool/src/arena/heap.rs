@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::aliases::{AliasSlice, Aliases};
+use super::labels::Label;
 use crate::base::Range;
 use crate::policy::{Class, ClassLimits, Request};
 use crate::resource::Block;
@@ -15,12 +16,20 @@ const IN_ALIAS: u32 = 1 << 31;
 const LARGE: u32 = 1 << 30;
 /// Of the large class, and shorter than `ClassLimits::short` was.
 const SHORT: u32 = 1 << 29;
-const NUMBER: u32 = SHORT - 1;
+/// It has a label, which its free must remove.
+const LABELLED: u32 = 1 << 28;
+const NUMBER: u32 = LABELLED - 1;
 
 /// The class that a live block was given.
 #[inline(always)]
 pub(crate) fn class_of(block: &Block) -> Class {
     if block.index & LARGE == 0 { Class::Small } else { Class::Large }
+}
+
+fn ranges_of(index: u32, tlsfs: &[Tlsf; 2], aliases: &Aliases) -> Vec<Range> {
+    let (tlsf, number) = (&tlsfs[usize::from(index & LARGE != 0)], index & NUMBER);
+    let nodes = if index & IN_ALIAS == 0 { &[number] } else { aliases.nodes(number) };
+    nodes.iter().map(|&node| tlsf.range(node)).collect()
 }
 
 /// The page size of every known device. Another would only cost a repeated workload a little growth.
@@ -39,6 +48,8 @@ pub(crate) struct Heap {
     fast_bins: FastBins,
     aliases: Aliases,
     listing: Vec<FreeRange>,
+    /// By the block's index.
+    labels: FxHashMap<u32, Label>,
 }
 
 impl Heap {
@@ -51,6 +62,7 @@ impl Heap {
             fast_bins: FastBins::new(),
             aliases: Aliases::default(),
             listing: Vec::new(),
+            labels: FxHashMap::default(),
         }
     }
 
@@ -154,8 +166,8 @@ impl Heap {
 
     #[inline(always)]
     pub fn free(&mut self, block: &Block) {
-        if block.index & IN_ALIAS != 0 {
-            self.free_in_alias(block.index, class_of(block));
+        if block.index & (IN_ALIAS | LABELLED) != 0 {
+            self.free_slowly(block.index, class_of(block));
         } else if block.size < FAST_BIN_BYTES {
             return self.fast_bins.put(&mut self.tlsfs[Class::Small as usize], block.index, block.size);
         } else {
@@ -166,7 +178,11 @@ impl Heap {
 
     #[cold]
     #[inline(never)]
-    fn free_in_alias(&mut self, index: u32, class: Class) {
+    fn free_slowly(&mut self, index: u32, class: Class) {
+        self.labels.remove(&index);
+        if index & IN_ALIAS == 0 {
+            return self.tlsfs[class as usize].free(index & NUMBER);
+        }
         self.aliases.finish(index & NUMBER, |node| self.tlsfs[class as usize].free(node));
     }
 
@@ -205,9 +221,21 @@ impl Heap {
 
     /// The primary ranges of a live block.
     pub fn primary_ranges(&self, block: &Block) -> Vec<Range> {
-        let number = block.index & NUMBER;
-        let nodes = if block.index & IN_ALIAS == 0 { &[number] } else { self.aliases.nodes(number) };
-        nodes.iter().map(|&node| self.tlsfs[class_of(block) as usize].range(node)).collect()
+        ranges_of(block.index, &self.tlsfs, &self.aliases)
+    }
+
+    pub fn label(&self, block: &Block) -> Option<Label> {
+        self.labels.get(&block.index).copied()
+    }
+
+    pub fn set_label(&mut self, block: &mut Block, label: Label) {
+        block.index |= LABELLED;
+        self.labels.insert(block.index, label);
+    }
+
+    /// Calls `visit` with the primary ranges of each live block that has a label.
+    pub fn for_each_label(&mut self, mut visit: impl FnMut(&[Range], &mut Label)) {
+        self.labels.iter_mut().for_each(|(&index, label)| visit(&ranges_of(index, &self.tlsfs, &self.aliases), label));
     }
 
     /// Each live primary range, with the address of its block.
@@ -230,6 +258,7 @@ impl Heap {
     pub fn remove_live(&mut self, block: &Block, fences: &Fences, mut given: impl FnMut(Range)) {
         let (tlsf, number) = (&mut self.tlsfs[class_of(block) as usize], block.index & NUMBER);
         self.short_blocks -= u64::from(block.index & SHORT != 0);
+        self.labels.remove(&block.index);
         if block.index & IN_ALIAS == 0 {
             return given(tlsf.remove_live(number));
         }
@@ -243,6 +272,7 @@ impl Heap {
 
     pub fn bookkeeping_bytes(&self) -> usize {
         let tlsfs: usize = self.tlsfs.iter().map(Tlsf::bookkeeping_bytes).sum();
-        tlsfs + self.aliases.bookkeeping_bytes() + self.listing.capacity() * size_of::<FreeRange>()
+        let labels = self.labels.capacity() * size_of::<(u32, Label)>();
+        tlsfs + labels + self.aliases.bookkeeping_bytes() + self.listing.capacity() * size_of::<FreeRange>()
     }
 }

@@ -21,13 +21,26 @@ pub(crate) struct StreamRegistry {
     unbound: Counters,
     unbound_by_client: FxHashMap<ClientId, Counters>,
     over_soft_limit: bool,
+    tagging: bool,
+    offloading: bool,
 }
 
 impl StreamRegistry {
     pub fn new(arenas: Arc<ArenaTable>, events: Arc<EventPool>) -> Self {
         let device_timeline = Timeline::new(OwnerId::DEVICE, FenceSource::Marks, events.clone());
-        let (bound, serial, unbound, unbound_by_client, over_soft_limit) = Default::default();
-        Self { arenas, events, device_timeline, bound, serial, unbound, unbound_by_client, over_soft_limit }
+        let (bound, serial, unbound, unbound_by_client, over_soft_limit, tagging, offloading) = Default::default();
+        Self {
+            arenas,
+            events,
+            device_timeline,
+            bound,
+            serial,
+            unbound,
+            unbound_by_client,
+            over_soft_limit,
+            tagging,
+            offloading,
+        }
     }
 
     pub fn arenas(&self) -> &ArenaTable {
@@ -62,6 +75,8 @@ impl StreamRegistry {
         self.bound.insert(slot);
         arena.bind(OwnerId::new(slot, self.serial).of(on.stream.caller().client), on, &self.events);
         arena.gate().set_over_soft_limit(self.over_soft_limit);
+        arena.gate().set_tagging(self.tagging);
+        arena.gate().set_offloading(self.offloading);
     }
 
     pub fn unbind(&mut self, arena: &mut Arena) {
@@ -110,6 +125,20 @@ impl StreamRegistry {
             arena.counters().end_sample();
         }
         sum
+    }
+
+    /// Sends allocations down the slow path for just as long as a tag is open.
+    pub fn set_tagging(&mut self, tagging: bool) {
+        if std::mem::replace(&mut self.tagging, tagging) != tagging {
+            self.each().for_each(|mut arena| arena.gate().set_tagging(tagging));
+        }
+    }
+
+    /// Sends frees down the slow path for just as long as there are host pages.
+    pub fn set_offloading(&mut self, offloading: bool) {
+        if std::mem::replace(&mut self.offloading, offloading) != offloading {
+            self.each().for_each(|mut arena| arena.gate().set_offloading(offloading));
+        }
     }
 
     /// Sends frees down the slow path for just as long as the pool is `over` its soft limit.

@@ -14,10 +14,12 @@ use std::sync::Arc;
 use chunks::Chunks;
 pub(crate) use upstream::Upstream;
 use vmm::handles::{self, DetachedHandle, NewHandles};
-pub(crate) use vmm::{AliasId, Vmm, Zone};
+use vmm::replace;
+pub(crate) use vmm::{AliasId, Vmm, Zone, host_handles};
 
 use crate::base::{Error, Range, Result, range};
 use crate::driver::{CountedDriver, Memory, RawStream};
+use crate::policy::offload::{Replacement, Residence, lens_in};
 use crate::policy::{Class, ClassLimits, Config};
 use crate::resource::Block;
 use crate::stream::Stream;
@@ -42,12 +44,15 @@ pub(crate) struct Backing {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Totals {
     pub peak_held: u64,
+    /// The most that has been held and offloaded together, which bounds what has been live.
+    pub peak_mapped: u64,
+    pub peak_spilled: u64,
     pub grown: u64,
     pub released: u64,
     /// The held bytes of the small class.
     pub small_bytes: u64,
     pub pages_moved: u64,
-    /// Goes up whenever a chunk is added, a release ends or a handle is split.
+    /// Goes up whenever a chunk is added, a release ends or a handle is replaced.
     pub changes: u64,
 }
 
@@ -128,6 +133,11 @@ impl Backing {
         if let Store::Pages(vmm) = &mut self.store { Some(vmm) } else { None }
     }
 
+    /// As `vmm`, for an operation that only a pool of pages comes to.
+    pub fn pages(&mut self) -> &mut Vmm {
+        self.vmm().expect("chunks are never remapped")
+    }
+
     pub fn upstream(&self) -> Option<&Arc<Upstream>> {
         if let Store::Chunks(_, upstream) = &self.store { Some(upstream) } else { None }
     }
@@ -139,12 +149,34 @@ impl Backing {
         }
     }
 
+    /// The bytes of the handles in service there.
+    pub fn bytes_in(&self, residence: Residence) -> u64 {
+        if let Store::Pages(vmm) = &self.store { vmm.bytes_in(residence) } else { 0 }
+    }
+
+    /// The bytes of the segments that are off the device, and so not held.
+    pub fn offloaded(&self) -> u64 {
+        [Residence::Spilled, Residence::Suspended, Residence::Discarded].map(|place| self.bytes_in(place)).iter().sum()
+    }
+
+    /// The addresses of those in one of `places`, sorted and joined.
+    pub fn offloaded_ranges(&self, places: &[Residence]) -> Vec<Range> {
+        let Store::Pages(vmm) = &self.store else { return Vec::new() };
+        range::merged(vmm.offloaded_handles().filter(|handle| places.contains(&vmm.residence(handle.at))))
+    }
+
+    pub fn residence(&self, segment: Range) -> Residence {
+        if let Store::Pages(vmm) = &self.store { vmm.residence(segment.at) } else { Residence::Device }
+    }
+
     pub fn totals(&self) -> Totals {
         self.totals
     }
 
     pub fn reset_peak(&mut self) {
-        self.totals.peak_held = self.held();
+        (self.totals.peak_held, self.totals.peak_mapped) = (0, 0);
+        self.totals.peak_spilled = self.bytes_in(Residence::Spilled);
+        self.note_peaks();
     }
 
     pub fn floor(&self) -> u64 {
@@ -211,6 +243,10 @@ impl Backing {
         handles.into_iter().flatten().chain(chunks.into_iter().flatten())
     }
 
+    pub fn segments_on_device(&self) -> impl Iterator<Item = Range> {
+        self.segments_over(Range::ALL).filter(|&segment| self.residence(segment) == Residence::Device)
+    }
+
     /// The segments that lie wholly in `ranges`, highest first.
     pub fn segments_in(&self, ranges: impl IntoIterator<Item = Range>) -> Vec<Range> {
         let inside = |run: Range| self.segments_over(run).filter(move |&segment| run.overlap(segment) == Some(segment));
@@ -263,7 +299,7 @@ impl Backing {
             }
             _ => return outcome.map(|()| None),
         };
-        self.totals.peak_held = self.totals.peak_held.max(self.held());
+        self.note_peaks();
         self.totals.grown += range.len();
         self.totals.small_bytes += if plan.class == Class::Small { range.len() } else { 0 };
         Ok(Some(range))
@@ -311,21 +347,53 @@ impl Backing {
 
     /// As [`Vmm::map_alias`]. Only pages can be remapped.
     pub fn map_alias(&mut self, sources: &[Range], align: u64) -> Result<(AliasId, Range)> {
-        let alias = self.vmm().expect("only pages are remapped").map_alias(sources, align)?;
+        let alias = self.pages().map_alias(sources, align)?;
         self.totals.pages_moved += alias.1.len() / self.driver.device().page_size();
         Ok(alias)
     }
 
-    /// As [`Vmm::split`], whose contract it has. Only pages can be split.
-    pub unsafe fn split(&mut self, segment: Range, kept: &[Range], stream: RawStream) -> Result<Vec<AliasId>> {
-        let (before, copied) = (self.held(), range::total(kept));
+    /// Puts new handles in the place of old ones, all or none, and returns the aliases that showed those. Only pages can be
+    /// replaced.
+    ///
+    /// # Safety
+    /// As for [`replace::replace`].
+    pub unsafe fn replace(&mut self, all: &[Replacement], stream: RawStream) -> Result<Vec<AliasId>> {
+        let on_device =
+            |one: &Replacement| if self.residence(one.old) == Residence::Device { one.old.len() } else { 0 };
+        let (before, old) = (self.held(), all.iter().map(on_device).collect::<Vec<_>>());
         // SAFETY: the caller's contract.
-        let broken = unsafe { self.vmm().expect("only pages are split").split(segment, kept, stream) }?;
-        self.totals.peak_held = self.totals.peak_held.max(before + copied);
+        let broken = unsafe { replace::replace(self.pages(), all, stream) }?;
+        self.totals.peak_held = self.totals.peak_held.max(before + lens_in(Residence::Device, all).sum::<u64>());
         self.totals.changes += 1;
-        self.count_release(self.class_of(segment), segment.len() - copied);
+        for (one, old) in all.chunks(1).zip(old) {
+            let (class, new) = (self.class_of(one[0].old), lens_in(Residence::Device, one).sum::<u64>());
+            self.count_release(class, old.saturating_sub(new));
+            self.totals.small_bytes += if class == Class::Small { new.saturating_sub(old) } else { 0 };
+        }
         self.lower_floor(self.held());
         Ok(broken)
+    }
+
+    /// Adds host pages as `plan` says, anywhere. Only a pool of pages can.
+    pub fn spill(&mut self, GrowthPlan { class, len, align, handle_len, .. }: GrowthPlan) -> Result<Range> {
+        let vmm = self.pages();
+        let range = vmm.find_room(class.into(), len, align)?;
+        vmm.spill(range, handle_len)?;
+        self.totals.peak_spilled = self.totals.peak_spilled.max(self.bytes_in(Residence::Spilled));
+        self.note_peaks();
+        Ok(range)
+    }
+
+    /// As [`Vmm::release_offloaded`], whose contract it has.
+    pub unsafe fn release_offloaded(&mut self, segments: &[Range]) -> Result<Vec<AliasId>> {
+        self.retry_queued()?;
+        // SAFETY: the caller's contract.
+        Ok(unsafe { self.pages().release_offloaded(segments) })
+    }
+
+    fn note_peaks(&mut self) {
+        self.totals.peak_held = self.totals.peak_held.max(self.held());
+        self.totals.peak_mapped = self.totals.peak_mapped.max(self.held() + self.offloaded());
     }
 
     /// Makes again the calls that the driver has refused.
@@ -333,7 +401,7 @@ impl Backing {
         self.vmm().map_or(Ok(()), Vmm::retry_queued)
     }
 
-    /// Fails while a failed split has left live memory unmapped.
+    /// Fails while a failed replacement has left live memory unmapped.
     pub fn repair(&mut self) -> Result<()> {
         self.vmm().map_or(Ok(()), Vmm::repair)
     }

@@ -89,6 +89,8 @@ pub struct OutOfMemory {
     pub device_free_bytes: Option<u64>,
     /// The device's number, name and size, and what is used of it outside the pool, as a sentence.
     pub device_use: Option<String>,
+    /// What the host has left, if it is host memory that a suspend or a spill lacked. It is 0 if the driver refused.
+    pub host_free_bytes: Option<u64>,
 }
 
 impl OutOfMemory {
@@ -102,6 +104,7 @@ impl OutOfMemory {
             pinned_bytes: 0,
             device_free_bytes: None,
             device_use: None,
+            host_free_bytes: None,
         }
     }
 
@@ -124,6 +127,14 @@ impl OutOfMemory {
 
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(free) = self.host_free_bytes {
+            let (requested, free) = (Bytes(self.requested_bytes), Bytes(free));
+            let advice = "Free some, raise the cgroup's limit, or keep less on the host";
+            return write!(
+                f,
+                "out of host memory: requested {requested}, and this process can pin {free} more, of which some must stay free. {advice}"
+            );
+        }
         let or = |bytes: Option<u64>, word: &str| bytes.map_or(word.into(), |n| Bytes(n).to_string());
         write!(
             f,

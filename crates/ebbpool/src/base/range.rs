@@ -46,6 +46,13 @@ pub(crate) fn merged(ranges: impl IntoIterator<Item = Range>) -> Vec<Range> {
     ranges
 }
 
+/// The addresses in any of `ranges`, which may overlap: sorted, and joined where they touch.
+pub(crate) fn union(ranges: impl IntoIterator<Item = Range>) -> Vec<Range> {
+    let mut ranges = merged(ranges);
+    ranges.dedup_by(|next, run| (next.at <= run.end).then(|| run.end = run.end.max(next.end)).is_some());
+    ranges
+}
+
 /// The parts of `range` that are in `sorted`, whose ranges are disjoint.
 pub(crate) fn parts_in(range: Range, sorted: &[Range]) -> impl Iterator<Item = Range> {
     sorted[sorted.partition_point(|other| other.end <= range.at)..].iter().map_while(move |other| other.overlap(range))

@@ -30,10 +30,12 @@ impl Demand {
     /// Brings the peaks up to date, and returns the live bytes.
     pub fn census(&mut self, streams: &mut StreamRegistry, backing: &Backing) -> u64 {
         let (sum, is_exact) = streams.census();
-        let peak = (sum.peak() as u64).min(backing.totals().peak_held);
-        self.recent_peak = self.recent_peak.max(sum.recent_peak as u64);
+        let on_device = |live: u64| live.saturating_sub(backing.offloaded());
+        let peak = (sum.peak() as u64).min(backing.totals().peak_mapped);
+        self.recent_peak = self.recent_peak.max(on_device(sum.recent_peak as u64));
         (self.peak_live, self.allocations) = (self.peak_live.max(peak), sum.allocations);
-        self.bytes = self.bytes.max(if is_exact { peak.min(backing.held()) } else { sum.live as u64 });
+        self.bytes =
+            self.bytes.max(if is_exact { on_device(peak).min(backing.held()) } else { on_device(sum.live as u64) });
         sum.live as u64
     }
 

@@ -9,16 +9,19 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::base::{Range, RangeSet};
+use crate::base::{Range, RangeSet, range};
 use crate::policy::{Class, Request};
 use crate::stream::{EventPool, Fence, Fences, OwnerId};
 use crate::tuning::MAX_BATCHES;
+
+/// The place in a batch, after the classes, of the ranges on host pages. No request is shown those.
+const OFFLOADED: usize = 2;
 
 /// Ranges that wait for the same fences.
 #[derive(Default)]
 pub(crate) struct Batch {
     fences: Fences,
-    ranges: [RangeSet; 2],
+    ranges: [RangeSet; 3],
 }
 
 impl Batch {
@@ -44,13 +47,30 @@ impl Batch {
         self.ranges.iter().map(|set| set.bytes_in(range)).sum()
     }
 
-    /// Its ranges of at least `min` bytes.
+    /// Its ranges on the device of at least `min` bytes.
     pub fn ranges(&self, min: u64) -> impl Iterator<Item = Range> {
-        self.ranges.iter().flat_map(move |set| set.at_least(min))
+        self.sets(None).iter().flat_map(move |set| set.at_least(min))
+    }
+
+    /// The same on host pages.
+    pub fn offloaded(&self, min: u64) -> impl Iterator<Item = Range> {
+        self.ranges[OFFLOADED].at_least(min)
+    }
+
+    /// Sets aside what it has of `offloaded`, which is sorted.
+    fn set_aside(&mut self, offloaded: &[Range]) {
+        if offloaded.is_empty() {
+            return;
+        }
+        let [small, large, aside] = &mut self.ranges;
+        for set in [small, large] {
+            let parts: Vec<_> = set.at_least(0).flat_map(|free| range::parts_in(free, offloaded)).collect();
+            parts.into_iter().for_each(|part| set.remove(part, |taken| aside.insert(taken)));
+        }
     }
 
     fn sets(&self, class: Option<Class>) -> &[RangeSet] {
-        class.map_or(&self.ranges, |class| std::slice::from_ref(&self.ranges[class as usize]))
+        class.map_or(&self.ranges[..OFFLOADED], |class| std::slice::from_ref(&self.ranges[class as usize]))
     }
 
     fn absorb(&mut self, other: Self) {
@@ -103,11 +123,13 @@ pub(crate) struct CentralFreeList {
     pending: VecDeque<Batch>,
     /// A fence that a brief wait gave up on, and the time that such waits have wasted since.
     late: Option<(Fence, Duration)>,
+    /// The addresses of host pages, sorted.
+    offloaded: Vec<Range>,
 }
 
 impl CentralFreeList {
     pub fn new(events: Arc<EventPool>) -> Self {
-        Self { events, ready: Batch::default(), pending: VecDeque::new(), late: None }
+        Self { events, ready: Batch::default(), pending: VecDeque::new(), late: None, offloaded: Vec::new() }
     }
 
     pub fn ready(&self) -> &Batch {
@@ -125,7 +147,32 @@ impl CentralFreeList {
         self.late.get_or_insert((late, Duration::ZERO)).1 += timeout;
     }
 
+    /// From now on just these addresses, which are sorted, serve no request. Any other rejoins its class.
+    pub fn set_offloaded(&mut self, offloaded: Vec<Range>, class_of: impl Fn(Range) -> Class) {
+        for batch in [&mut self.ready].into_iter().chain(&mut self.pending) {
+            std::mem::take(&mut batch.ranges[OFFLOADED])
+                .at_least(0)
+                .for_each(|range| batch.insert(class_of(range), range));
+            batch.set_aside(&offloaded);
+        }
+        self.offloaded = offloaded;
+    }
+
+    pub fn is_offloaded(&self, range: Range) -> bool {
+        range::parts_in(range, &self.offloaded).next().is_some()
+    }
+
+    /// Every range on host pages, whatever it waits for.
+    pub fn all_offloaded(&self) -> impl Iterator<Item = Range> {
+        self.batches().flat_map(|batch| batch.offloaded(0))
+    }
+
+    pub fn has_pending_offloaded(&self) -> bool {
+        self.pending.iter().any(|batch| batch.ranges[OFFLOADED].count() > 0)
+    }
+
     pub fn add(&mut self, mut batch: Batch) {
+        batch.set_aside(&self.offloaded);
         let full = self.pending.len() >= MAX_BATCHES;
         let shares_global_fence = batch.awaits_global_fence();
         if batch.fences.drop_passed(Fence::known_passed) || batch.is_empty() {
@@ -199,7 +246,7 @@ impl CentralFreeList {
         self.sets(filter).flat_map(move |set| set.at_least(filter.min))
     }
 
-    /// Every range of at least `min` bytes, whatever it waits for.
+    /// Every range on the device of at least `min` bytes, whatever it waits for.
     pub fn all_ranges(&self, min: u64) -> impl Iterator<Item = Range> {
         self.batches().flat_map(move |batch| batch.ranges(min))
     }

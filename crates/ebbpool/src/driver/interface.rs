@@ -34,6 +34,12 @@ pub(crate) trait Driver: PlainAllocDriver + Send + Sync {
     unsafe fn unreserve(&self, range: Range) -> Result<()>;
     /// A `shareable` handle can be exported and used for RDMA, as far as the device and the system allow.
     fn create(&self, len: u64, shareable: bool) -> Result<Handle>;
+    /// A handle in host memory, which maps like any other, and cannot be exported.
+    fn create_on_host(&self, len: u64) -> Result<Handle>;
+    /// How much more host memory such handles can have, if that is known.
+    fn host_memory(&self) -> Option<u64> {
+        super::host_memory::available()
+    }
     /// # Safety
     /// `handle` must be mapped nowhere, and not be used again if this succeeds.
     unsafe fn release(&self, handle: &Handle) -> Result<()>;

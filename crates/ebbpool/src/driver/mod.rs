@@ -7,6 +7,7 @@ mod counted;
 pub(crate) mod cuda;
 mod device;
 pub(crate) mod host;
+mod host_memory;
 mod interface;
 mod plain;
 pub(crate) mod sim;
@@ -43,6 +44,11 @@ pub(crate) struct Handle {
 impl Handle {
     pub fn len(&self) -> u64 {
         self.len
+    }
+
+    /// A second name for it, to map. That one must not be released, or be used once this one is.
+    pub fn borrowed(&self) -> Self {
+        Self { id: self.id, len: self.len }
     }
 }
 

@@ -30,6 +30,8 @@ pub(crate) struct Config {
     pub pressure: f64,
     /// The length of every chunk, where all blocks have one size.
     pub fixed_chunk: Option<u64>,
+    /// The most host memory that requests may have when the device has none.
+    pub spill: u64,
 }
 
 impl Config {

@@ -6,6 +6,7 @@ mod config;
 pub(crate) mod decay;
 pub(crate) mod defrag;
 mod gc_pacing;
+pub(crate) mod offload;
 mod request;
 
 pub(crate) use budget::{RemapBudget, TokenBucket};

@@ -1,7 +1,8 @@
 //! The slow path of an allocation, from its checks to the out-of-memory error.
 
 use super::state::{PoolInner, State};
-use super::{drain, graphs, inspect, pressure, search};
+use super::{drain, graphs, inspect, pressure, search, spill, tagging};
+use crate::arena::Contents;
 use crate::base::{Error, OutOfMemory, Result};
 use crate::gc::{Collection, hooks};
 use crate::policy::Request;
@@ -30,7 +31,15 @@ pub(super) fn allocate(pool: &PoolInner, size: u64, align: u64, stream: &Stream)
         let placed = arena.heap().take(request).or_else(|| arena.heap().take_in_alias(request))?;
         Some(arena.issue(placed, request))
     });
-    from_arena.map_or_else(|| find_or_collect(pool, request, on), Ok).inspect(|_| pool.hooks().note_allocation())
+    let block = from_arena.map_or_else(|| find_or_spill(pool, request, on), Ok)?;
+    pool.hooks().note_allocation();
+    Ok(tagging::label(pool, block, Contents::Discardable))
+}
+
+#[cold]
+fn find_or_spill(pool: &PoolInner, request: Request, on: Running<'_>) -> Result<Block> {
+    let outcome = find_or_collect(pool, request, on).or_else(|error| spill::after_failure(pool, error, request, on));
+    outcome.inspect_err(|error| inspect::count_failure(pool, error))
 }
 
 /// A search, and while that finds no memory: what other processes and finished graphs are done with, a quick collection, a
@@ -41,7 +50,7 @@ fn find_or_collect(pool: &PoolInner, request: Request, on: Running<'_>) -> Resul
     let mut outcome = find();
     // A finalizer could end a capture.
     if oom(&outcome).is_none() || pool.device().captures().is_announced() {
-        return outcome.inspect_err(|error| inspect::count_failure(pool, error));
+        return outcome;
     }
     pool.lock().parts().accounts.count_retry(on.stream.caller().client);
     if pool.collect_exports() | drain::reap_graphs(pool.lock().parts()) {
@@ -69,7 +78,7 @@ fn find_or_collect(pool: &PoolInner, request: Request, on: Running<'_>) -> Resul
         hooks::run(|| callback(error));
         outcome = find();
     }
-    outcome.inspect_err(|error| inspect::count_failure(pool, error))
+    outcome
 }
 
 /// The number of allocations so far, other than by hooks, unless no collection could make room for `request`.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::release::Goal;
 use super::state::{PoolInner, State, StateGuard};
-use super::{drain, release};
+use super::{drain, offloaded, release};
 use crate::base::{Result, Task, Worker, range};
 use crate::central::transfer;
 use crate::policy::Release;
@@ -20,18 +20,25 @@ impl Task for PoolInner {
             // There is nobody to tell of a failure, and the next tick tries again.
             let _ = tick(&mut guard, now);
         }
-        let (pending, State { decay, backing, .. }) =
-            (release::enforce_soft_limit(&mut guard, FRAGMENT_BYTES), guard.parts());
-        decay.sleep(now, pending, backing.held() > backing.floor())
+        let (pending, holds_more) = release_at_once(&mut guard);
+        guard.parts().decay.sleep(now, pending, holds_more)
     }
 }
 
 /// Follows a slow allocation or free: keeps to the soft limit, and wakes the task if it has something new to do.
 pub(super) fn after_change(guard: &mut StateGuard<'_>) {
-    let (pending, State { decay, backing, .. }) = (release::enforce_soft_limit(guard, FRAGMENT_BYTES), guard.parts());
-    if decay.should_wake(pending, backing.held() > backing.floor()) {
+    let (pending, holds_more) = release_at_once(guard);
+    if guard.parts().decay.should_wake(pending, holds_more) {
         guard.pool().worker().get().map(Worker::wake);
     }
+}
+
+/// Releases what is not kept once it is free: host pages, and memory above the soft limit. Says whether more of that waits
+/// for a fence, and whether the pool has anything that the task might release.
+fn release_at_once(guard: &mut StateGuard<'_>) -> (bool, bool) {
+    let pending = offloaded::release_free(guard.parts()) | release::enforce_soft_limit(guard, FRAGMENT_BYTES);
+    let backing = &guard.parts().backing;
+    (pending, backing.held() > backing.floor() || backing.offloaded() > 0)
 }
 
 fn tick(guard: &mut StateGuard<'_>, now: Duration) -> Result<()> {

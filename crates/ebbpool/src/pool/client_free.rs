@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::background;
 use super::state::{PoolInner, State};
+use super::{background, offloaded};
 use crate::base::Result;
 use crate::central::transfer;
 use crate::driver::RawStream;
@@ -17,6 +17,8 @@ pub(super) fn free(pool: &PoolInner, caller: Caller, block: Block, others: After
         return Ok(());
     }
     let mut guard = pool.lock();
+    let is_plain = block.owner != OwnerId::GRAPH && pool.arenas().resource_id().check(&block).is_ok();
+    let is_offloaded = is_plain && offloaded::touches(guard.parts(), &block);
     let State { graphs, streams, free_list, .. } = guard.parts();
     let mut find = || {
         pool.arenas().resource_id().check(&block)?;
@@ -46,7 +48,7 @@ pub(super) fn free(pool: &PoolInner, caller: Caller, block: Block, others: After
             streams.events().record_global_fence();
             let _ = (!fence.has_event()).then(|| guard.wait_for(&[fence]));
         }
-        Some(block) if is_alone && pool.arenas().lock(block.owner.slot()).issued(&block) => {
+        Some(block) if is_alone && !is_offloaded && pool.arenas().lock(block.owner.slot()).issued(&block) => {
             pool.arenas().lock(block.owner.slot()).free_to_heap(&block);
         }
         Some(block) => transfer::free_fenced(streams, free_list, block, users.fences),

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use super::replace::replace;
 use super::reports::Compacted;
 use super::state::{OwnStream, PoolInner, State};
-use super::{drain, release};
+use super::{drain, release, shared};
 use crate::backing::{Backing, Vmm};
 use crate::base::{Range, Result, range};
 use crate::central::CentralFreeList;
-use crate::ipc;
+use crate::policy::offload::{Replacement, Residence};
 use crate::resource::{Trimmed, Wait};
 use crate::tlsf::MIN_ALIGN;
 
@@ -29,22 +30,20 @@ pub(super) unsafe fn compact(pool: &PoolInner, movable: Option<&[(u64, u64)]>) -
     }
     let (stream, fences) = (guard.unlocked(|| pool.own_stream(OwnStream::Copies))?, drain::fences(guard.parts()));
     guard.wait_for(&fences)?;
-    let State { streams, free_list, retired, backing, demand, config, .. } = guard.parts();
+    let (shared, state) = (shared::ranges(guard.parts()), guard.parts());
+    let State { free_list, backing, config, .. } = state;
     let may_move = movable.zip(backing.vmm()).map(|(blocks, vmm)| free_or_in(blocks, vmm, free_list));
-    let exported = exported_handles(backing);
     for (handle, kept) in partly_used(backing, free_list, config.page) {
         let copied = range::total(&kept);
-        let allowed = may_move.as_ref().is_none_or(|ranges| range::parts_outside(handle, ranges).next().is_none());
-        let split =
-            (allowed && !exported.contains(&handle) && copied <= backing.room_under(config.hard_limit)).then(|| {
-                // SAFETY: the caller's contract, and earlier work is over. The other pages are ready in the central free list.
-                unsafe { backing.split(handle, &kept, stream.driver_stream()) }
-            });
+        let allowed = may_move.as_ref().is_none_or(|ranges| range::parts_outside(handle, ranges).next().is_none())
+            && range::parts_in(handle, &shared).next().is_none();
+        let split = (allowed && copied <= state.backing.room_under(state.config.hard_limit)).then(|| {
+            let new = kept.iter().map(|&run| (run, Residence::Device)).collect();
+            // SAFETY: the caller's contract, and earlier work is over. The other pages are ready in the central free list.
+            unsafe { replace(state, &[Replacement { old: handle, new }], stream.driver_stream()) }
+        });
         match split {
-            Some(Ok(broken)) => {
-                free_list.remove(&range::parts_outside(handle, &kept).collect::<Vec<_>>(), drop);
-                retired.invalidate(broken, streams, backing);
-                demand.lower_to(backing.held());
+            Some(Ok(())) => {
                 report.released_bytes += handle.len() - copied;
                 report.copied_bytes += copied;
             }
@@ -52,16 +51,9 @@ pub(super) unsafe fn compact(pool: &PoolInner, movable: Option<&[(u64, u64)]>) -
             _ => report.skipped_bytes += handle.len() - copied,
         }
     }
-    report.held_bytes = backing.held();
+    report.held_bytes = state.backing.held();
     release::follow_soft_limit(guard.parts());
     Ok(report)
-}
-
-/// The handles that other processes have mapped, or may map at any moment. They would keep the old pages.
-fn exported_handles(backing: &mut Backing) -> BTreeSet<Range> {
-    let Some(vmm) = backing.vmm() else { return BTreeSet::new() };
-    let primary = ipc::ranges_in_use().into_iter().flat_map(|range| vmm.primary_ranges(range));
-    primary.flat_map(|range| vmm.handles_over(range)).collect()
 }
 
 /// The primary ranges of `blocks`, and all that is free for anyone, sorted.

@@ -39,7 +39,8 @@ impl Decay {
         let now = [sum.allocations, sum.frees, backing.totals().grown];
         let before = std::mem::replace(&mut self.seen, now);
         self.releasable = self.releasable.filter(|_| now == before);
-        let [live, peak] = [sum.live, sum.recent_peak].map(|bytes| (bytes.max(0) as u64).min(held));
+        let [live, peak] = [sum.live, sum.recent_peak]
+            .map(|bytes| (bytes.max(0) as u64).saturating_sub(backing.offloaded()).min(held));
         let (peak_live, active) = (demand.take_recent_peak().min(held).max(peak), now[0] != before[0]);
         (Sample { live, peak_live, held, grown: now[2] - before[2], active, short: false }, now[..2] == before[..2])
     }

@@ -1,13 +1,13 @@
 //! The slow path of a free by the pool's own callers. Each finds the work that may still use the block.
 
 use super::state::{PoolInner, State, StateGuard};
-use super::{background, binding};
+use super::{background, binding, offloaded};
 use crate::arena::StreamRegistry;
 use crate::base::Result;
 use crate::central::transfer;
 use crate::graph::{StreamKey, Users};
 use crate::resource::{After, Block, FreeError};
-use crate::stream::{Activity, OwnerId, Stream, identity};
+use crate::stream::{Activity, OwnerId, Running, Stream, identity};
 
 /// Frees on one stream. Unless that is capturing, or the block is a graph's or a client's, it needs no state lock.
 #[inline(never)]
@@ -26,6 +26,10 @@ pub(super) fn on_stream(pool: &PoolInner, block: Block, stream: &Stream) -> Resu
         Ok(arena) => arena,
         Err(error) => return Err(FreeError::new(error, block)),
     };
+    if arena.gate().is_offloading() {
+        drop(arena);
+        return beside_host_pages(pool, block, on);
+    }
     let may_release = arena.gate().is_over_soft_limit()
         && (arena.fences_every_free()
             || !arena.issued(&block)
@@ -35,6 +39,24 @@ pub(super) fn on_stream(pool: &PoolInner, block: Block, stream: &Stream) -> Resu
     if may_release {
         background::after_change(&mut pool.lock());
     }
+    Ok(())
+}
+
+/// Only under the state lock is it known whether the block is on host pages.
+#[cold]
+fn beside_host_pages(pool: &PoolInner, block: Block, on: Running<'_>) -> Result<(), FreeError> {
+    let mut guard = pool.lock();
+    let stays = !offloaded::touches(guard.parts(), &block);
+    let Some(mut arena) = pool.arenas().find(on).filter(|_| stays) else {
+        drop(guard);
+        return after(pool, block, Some((on.stream, After::Streams(&[]))));
+    };
+    if let Err(error) = arena.mark(on.stream.driver_stream()) {
+        return Err(FreeError::new(error, block));
+    }
+    arena.free(block);
+    drop(arena);
+    background::after_change(&mut guard);
     Ok(())
 }
 

@@ -4,13 +4,15 @@
 //! which the host waits for, so it has no earlier user left by the time of the first launch.
 
 use super::state::{OwnStream, PoolInner, State};
-use super::{drain, inspect, search};
+use super::{drain, inspect, search, spill, tagging};
+use crate::arena::Contents;
 use crate::base::{Error, Result};
+use crate::central::transfer;
 use crate::driver::{CaptureId, CaptureListener};
 use crate::graph::StreamKey;
 use crate::policy::Request;
 use crate::resource::Block;
-use crate::stream::{Identity, OwnerId, Running, Stream};
+use crate::stream::{Fences, Identity, OwnerId, Running, Stream};
 use crate::tlsf::MIN_ALIGN;
 
 /// Allocates in graph pool `id`, or in the capture's own.
@@ -29,12 +31,13 @@ pub(super) fn allocate(
     let len = (request.padded() + gap).next_multiple_of(pool.device().page_size());
     let of_client = accounts.find(stream.caller().client).map(|account| account.graph_stream.clone());
     streams.events().record_global_fence();
+    let mut spills = false;
     loop {
         if let Some(address) = guard.parts().graphs.get(id).allocate(request, key, capture) {
             return Ok(block_in(pool, id, address, request));
         }
         capture.inspect(|_| guard.parts().graphs.count_waiting(true));
-        let block = guard.unlocked(|| idle_block(pool, len, of_client.as_ref()));
+        let block = guard.unlocked(|| idle_block(pool, len, of_client.as_ref(), spills));
         capture.inspect(|_| guard.parts().graphs.count_waiting(false));
         match block {
             Ok(block) => guard.parts().graphs.get(id).add(block, len - gap, key, capture),
@@ -42,8 +45,11 @@ pub(super) fn allocate(
                 let fences = guard.parts().graphs.get(id).pending_fences(key);
                 let may_retry = matches!(error, Error::OutOfMemory(_)) && capture.is_none();
                 let has_waited = may_retry && !fences.is_empty() && guard.wait_for(&fences)?;
-                let State { graphs, streams, free_list, .. } = guard.parts();
-                if !(has_waited || may_retry && graphs.shrink(id, streams, free_list)) {
+                let State { graphs, streams, free_list, config, .. } = guard.parts();
+                let mut tries_spilling = || {
+                    config.spill > 0 && matches!(error, Error::OutOfMemory(_)) && !std::mem::replace(&mut spills, true)
+                };
+                if !(has_waited || may_retry && graphs.shrink(id, streams, free_list) || tries_spilling()) {
                     drop(guard);
                     inspect::count_failure(pool, &error);
                     return Err(error.for_request(request.size));
@@ -58,12 +64,21 @@ pub(super) fn block_in(pool: &PoolInner, id: u32, address: u64, request: Request
 }
 
 /// A block that no queued work uses. It runs no hook, as a finalizer could end the capture.
-fn idle_block(pool: &PoolInner, len: u64, of_client: Option<&Stream>) -> Result<Block> {
+fn idle_block(pool: &PoolInner, len: u64, of_client: Option<&Stream>, spills: bool) -> Result<Block> {
     let stream = of_client.map_or_else(|| pool.own_stream(OwnStream::GraphBlocks), Ok)?;
     let request = Request::new(len, MIN_ALIGN).ok_or_else(|| inspect::out_of_memory(pool.lock().parts(), len))?;
-    let block = search::find_block(pool, request, Running { stream, identity: Identity::Registered(stream.key()) })?;
-    let waited = of_client.map_or_else(|| stream.synchronize(), |_| Ok(()));
-    waited.inspect_err(|_| pool.arenas().lock(stream.slot()).free_to_heap(&block)).map(|()| block)
+    let on = Running { stream, identity: Identity::Registered(stream.key()) };
+    let block = match search::find_block(pool, request, on) {
+        Err(error) if spills => spill::after_failure(pool, error, request, on),
+        found => found,
+    }?;
+    if let Err(error) = of_client.map_or_else(|| stream.synchronize(), |_| Ok(())) {
+        let mut guard = pool.lock();
+        let State { streams, free_list, .. } = guard.parts();
+        transfer::free_fenced(streams, free_list, block, Fences::default());
+        return Err(error);
+    }
+    Ok(tagging::label(pool, block, Contents::AlwaysKept))
 }
 
 impl CaptureListener for PoolInner {

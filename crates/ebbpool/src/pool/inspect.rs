@@ -7,10 +7,11 @@ use rustc_hash::FxHashSet;
 use super::drain;
 use super::reports::{Layout, Span, SpanState, Stats};
 use super::state::{PoolInner, State};
-use crate::base::{Error, OutOfMemory, Range, range};
+use crate::base::{Bytes, Error, OutOfMemory, Range, range};
 use crate::central::transfer;
 use crate::driver::RawStream;
 use crate::policy::Config;
+use crate::policy::offload::Residence;
 use crate::resource::{ADDRESS_MASK, Trimmed};
 
 pub(super) fn stats(State { streams, free_list, backing, demand, gc, accounts, .. }: &mut State) -> Stats {
@@ -25,11 +26,16 @@ pub(super) fn stats(State { streams, free_list, backing, demand, gc, accounts, .
     let [(collections, collection_time), (early_collections, early_collection_time)] = gc.totals();
     Stats {
         live_bytes: sum.live as u64,
-        peak_live_bytes: demand.peak_live().max((sum.peak() as u64).min(totals.peak_held)),
+        peak_live_bytes: demand.peak_live().max((sum.peak() as u64).min(totals.peak_mapped)),
         held_bytes: backing.held(),
         peak_held_bytes: totals.peak_held.max(backing.held()),
         released_bytes: totals.released,
         external_bytes: accounts.external(),
+        suspended_bytes: backing.bytes_in(Residence::Suspended),
+        discarded_bytes: backing.bytes_in(Residence::Discarded),
+        spilled_bytes: backing.bytes_in(Residence::Spilled),
+        peak_spilled_bytes: totals.peak_spilled,
+        spare_host_bytes: backing.vmm().map_or(0, |vmm| vmm.spare_host_bytes()),
         chunked: backing.upstream().is_some(),
         allocations: sum.allocations,
         frees: sum.frees,
@@ -64,6 +70,7 @@ pub(super) fn layout(State { streams, free_list, backing, .. }: &mut State) -> L
     for (index, batch) in free_list.batches().enumerate() {
         batch
             .ranges(0)
+            .chain(batch.offloaded(0))
             .for_each(|range| add(range, if index == 0 { SpanState::Free } else { SpanState::Pending }, None));
     }
     let segments =
@@ -87,17 +94,18 @@ pub(super) fn touched_bytes(state: &mut State) -> u64 {
         });
         segment.len().min(new_pages.sum::<u64>() * *page)
     };
-    backing.segments_over(Range::ALL).map(touched_in).sum()
+    backing.segments_on_device().map(touched_in).sum()
 }
 
 /// What is left after `released_bytes` have gone. It polls no fence, so what a trim had to leave still shows as pending.
 pub(super) fn trimmed(State { demand, streams, free_list, backing, .. }: &mut State, released_bytes: u64) -> Trimmed {
     let (live, free) = (demand.census(streams, backing), transfer::free_segments(streams, free_list, backing, 0));
     let in_service: u64 = backing.segments_over(Range::ALL).map(Range::len).sum();
+    let free_on_host: u64 = free_list.all_offloaded().map(Range::len).sum();
     Trimmed {
         released_bytes,
         held_bytes: backing.held(),
-        pinned_bytes: (in_service - range::total(&free)).saturating_sub(live),
+        pinned_bytes: (in_service - range::total(&free) - free_on_host).saturating_sub(live).min(backing.held()),
         pending_bytes: free.into_iter().filter(|&segment| free_list.age_of(segment) > 0).map(Range::len).sum(),
     }
 }
@@ -108,14 +116,32 @@ pub(super) fn out_of_memory(state: &mut State, requested_bytes: u64) -> OutOfMem
         (trimmed(state, 0), state);
     let driver = streams.events().driver();
     let memory = driver.memory_call().memory().ok();
+    let spilled = backing.bytes_in(Residence::Spilled);
+    let sentences = [
+        memory.and_then(|memory| driver.device().describe_use(memory, held_bytes)),
+        (backing.offloaded() > spilled).then(|| format!("{} is suspended.", Bytes(backing.offloaded() - spilled))),
+        (config.spill > 0)
+            .then(|| format!("The pool may spill {}, and has spilled {}.", Bytes(config.spill), Bytes(spilled))),
+    ];
     OutOfMemory {
-        device_use: memory.and_then(|memory| driver.device().describe_use(memory, held_bytes)),
+        device_use: sentences.into_iter().flatten().reduce(|all, next| format!("{all} {next}")),
+        host_free_bytes: None,
         requested_bytes,
         live_bytes: demand.census(streams, backing),
         held_bytes,
         limit_bytes: config.limit,
         pinned_bytes,
         device_free_bytes: memory.map(|memory| memory.free_bytes),
+    }
+}
+
+/// Adds the pool's figures to an error about host memory, which comes with only its own.
+pub(super) fn complete(state: &mut State, error: Error) -> Error {
+    match error {
+        Error::OutOfMemory(lack) if lack.host_free_bytes.is_some() => {
+            OutOfMemory { host_free_bytes: lack.host_free_bytes, ..out_of_memory(state, lack.requested_bytes) }.into()
+        }
+        other => other,
     }
 }
 
@@ -136,9 +162,14 @@ pub(super) fn count_failure(pool: &PoolInner, error: &Error) {
 /// Asserts `held = live + free + pending`: that those ranges tile the segments, with no overlap.
 pub(super) fn check(State { streams, free_list, backing, config, .. }: &mut State) {
     let mut arenas = Vec::from_iter(streams.arenas().each());
-    let all = range::merged(arenas.iter_mut().flat_map(|arena| arena.heap().check()).chain(free_list.all_ranges(0)));
+    let central = free_list.all_ranges(0).chain(free_list.all_offloaded());
+    let all = range::merged(arenas.iter_mut().flat_map(|arena| arena.heap().check()).chain(central));
     let segments = range::merged(backing.segments_over(Range::ALL));
     assert_eq!(all, segments, "live, free and pending ranges do not tile the held memory");
-    assert_eq!(range::total(&segments) + backing.out_of_service(), backing.held());
+    assert_eq!(range::total(&segments) + backing.out_of_service(), backing.held() + backing.offloaded());
+    let on_host = backing.offloaded_ranges(&[Residence::Spilled, Residence::Suspended, Residence::Discarded]);
+    let in_arenas = arenas.iter_mut().filter(|_| !on_host.is_empty()).flat_map(|arena| arena.heap().free_ranges(0));
+    let mut usable = in_arenas.chain(free_list.all_ranges(0));
+    assert!(usable.all(|free| range::parts_in(free, &on_host).next().is_none()), "host pages could serve a request");
     assert!(backing.held() <= config.hard_limit.max(config.held_at_limit_change), "more is held than the limit allows");
 }

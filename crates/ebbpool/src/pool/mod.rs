@@ -18,24 +18,36 @@ mod graph_pool;
 mod graphs;
 mod grow;
 mod inspect;
+mod offloaded;
 mod placer;
 mod pool_ref;
 mod pressure;
 mod quota;
 mod release;
 mod relocate;
+mod replace;
 mod reports;
 mod search;
+mod selection;
 mod settings;
+mod shared;
+mod spill;
 mod state;
 mod steps;
+mod suspend;
+mod tagging;
+mod tags;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use client::Client;
 pub use graph_pool::GraphPool;
-pub use reports::{ClientRange, ClientStats, Compacted, Layout, RangeState, Relocated, Span, SpanState, Stats};
+pub use reports::{
+    ClientRange, ClientStats, Compacted, Layout, RangeState, Relocated, Resumed, Span, SpanState, Stats, Suspended,
+};
+pub use selection::Selection;
+pub use tagging::TagScope;
 
 use crate::arena::ArenaTable;
 use crate::base::{OutOfMemory, Range, Result};
@@ -165,8 +177,8 @@ impl Pool {
     /// address changes. It first waits for all work on the device.
     ///
     /// A split copies the handle's live pages, and needs room for them under the limit and on the device. Where there
-    /// is none, the handle is skipped, as is one with memory that is [exported](Self::export_ipc). Chunks cannot be split, so
-    /// over an upstream this only trims.
+    /// is none, the handle is skipped, as is one with memory that is [exported](Self::export_ipc) or
+    /// [marked as registered](Self::mark_registered). Chunks cannot be split, so over an upstream this only trims.
     ///
     /// An error leaves every block as it was, unless it is [`Error::Damaged`](crate::Error::Damaged).
     ///
@@ -224,6 +236,89 @@ impl Pool {
         stream: &Stream,
     ) -> Result<Relocated> {
         relocate::relocate(self.0.inner(), blocks.into_iter().collect(), budget, stream)
+    }
+
+    /// Moves all live memory to the host, and gives the device's back. No address changes, and work on the memory is still
+    /// right, only slower. It first waits for all work on the device, and trims.
+    ///
+    /// Frees and new allocations work as ever, and new blocks are on the device. Handles with memory that is
+    /// [exported](Self::export_ipc) or [registered](Self::mark_registered) stay. It is refused during an announced capture, and
+    /// for chunks.
+    ///
+    /// An error, such as too little host memory, leaves every block as it was, unless it is
+    /// [`Error::Damaged`](crate::Error::Damaged).
+    ///
+    /// # Safety
+    /// As for [`compact`](Self::compact), but blocks that are marked as registered may be so.
+    ///
+    /// ```
+    /// # use ebbpool::{Device, Pool, Stream};
+    /// # let device = Device::auto(0)?;
+    /// # let (pool, stream) = (Pool::new(&device)?, Stream::new(&device)?);
+    /// let weights = pool.allocate(8 << 20, &stream)?;
+    /// // SAFETY: nothing else uses the pool.
+    /// assert_eq!(unsafe { pool.suspend() }?.held_bytes, 0);
+    /// assert_eq!(unsafe { pool.resume() }?.held_bytes, 8 << 20);
+    /// # Ok::<(), ebbpool::Error>(())
+    /// ```
+    pub unsafe fn suspend(&self) -> Result<Suspended> {
+        // SAFETY: the caller's contract.
+        unsafe { self.suspend_with(&Selection::all()) }
+    }
+
+    /// As [`suspend`](Self::suspend), for `selection`. A page that it shares with other live memory stays.
+    ///
+    /// What it discards is zeros after its resume. Until then a read gives arbitrary bytes, and a write is lost. Neither
+    /// faults, or harms memory that was kept. The memory of graph pools is always kept.
+    ///
+    /// # Safety
+    /// As for `suspend`. Whatever owns a discarded block must be able to lose its contents.
+    pub unsafe fn suspend_with(&self, selection: &Selection) -> Result<Suspended> {
+        // SAFETY: the caller's contract.
+        unsafe { suspend::suspend(self.0.inner(), selection) }
+    }
+
+    /// Brings all that is suspended back to the device. If that has no room, it brings nothing, and fails with
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory): call it again later. It also brings as much of what is
+    /// [spilled](PoolBuilder::spill) as fits.
+    ///
+    /// # Safety
+    /// As for [`suspend`](Self::suspend).
+    pub unsafe fn resume(&self) -> Result<Resumed> {
+        // SAFETY: the caller's contract.
+        unsafe { self.resume_with(&Selection::all()) }
+    }
+
+    /// As [`resume`](Self::resume), for `selection`.
+    ///
+    /// # Safety
+    /// As for [`suspend`](Self::suspend).
+    pub unsafe fn resume_with(&self, selection: &Selection) -> Result<Resumed> {
+        // SAFETY: the caller's contract.
+        unsafe { suspend::resume(self.0.inner(), selection) }
+    }
+
+    /// Takes the host memory that a suspend of `selection` would need now, which is most of a first suspend's time. Other
+    /// threads may go on working meanwhile.
+    pub fn prepare_suspend(&self, selection: &Selection) -> Result<()> {
+        suspend::prepare(self.0.inner(), selection)
+    }
+
+    /// Tags the blocks that this thread allocates until the result is dropped, for a [`Selection`] to name. The innermost tag
+    /// counts. Meanwhile every thread's allocations take the slow path.
+    pub fn tag(&self, name: &str) -> Result<TagScope> {
+        TagScope::open(self.0.inner(), name)
+    }
+
+    /// Says that `size` bytes at `address` are registered with NCCL or for RDMA. Suspending and compacting then leave their
+    /// handles in place, until [`unmark_registered`](Self::unmark_registered). They must be on the device.
+    pub fn mark_registered(&self, address: u64, size: u64) -> Result<()> {
+        shared::mark_registered(self.0.lock()?.parts(), address, size)
+    }
+
+    /// Undoes one [`mark_registered`](Self::mark_registered) at `address`.
+    pub fn unmark_registered(&self, address: u64) -> Result<()> {
+        shared::unmark_registered(self.0.lock()?.parts(), address)
     }
 
     /// The most that it may hold, if it has a limit. An [inherited](Device::is_inherited) pool has none.
@@ -510,6 +605,17 @@ impl PoolBuilder {
     /// ```
     pub fn upstream(self, upstream: impl Resource + 'static) -> Self {
         Self(Settings { upstream: Some(Arc::new(upstream)), ..self.0 })
+    }
+
+    /// Lets a request that would fail have host pages for what the device lacks, up to this much in all. Kernels are many times
+    /// slower on those. They are released as soon as they are free. The default is none.
+    pub fn spill(self, size: impl Into<Size>) -> Self {
+        Self(Settings { spill: size.into(), ..self.0 })
+    }
+
+    /// Whether a [resume](Pool::resume) keeps the host memory, which makes the next suspend much faster. By default it does not.
+    pub fn keep_host_memory(self, keep_host_memory: bool) -> Self {
+        Self(Settings { keep_host_memory, ..self.0 })
     }
 
     /// Makes every chunk this long, unless there is no room for that.

@@ -10,6 +10,7 @@ use crate::base::{Error, Range, Result, range};
 use crate::central::{Batch, CentralFreeList, Demand, RangeFilter, RetiredAliases};
 use crate::driver::RawStream;
 use crate::policy::alias_plan::Run;
+use crate::policy::offload::Residence;
 use crate::policy::{CLIENT_ALIGN, Class, Config, Request, alias_plan};
 use crate::resource::Block;
 use crate::stream::{Fence, OwnerId};
@@ -134,6 +135,38 @@ impl<'a> Placer<'a> {
             let room = self.backing.room_for(need, ceiling, headroom)?;
             if self.add_pages(None, need, need, room)?.is_none() {
                 return Ok(None);
+            }
+        }
+    }
+
+    /// As `grow_and_remap`, with host pages for what the device lacks, if the pool may spill that much more. It takes the
+    /// headroom only if that is not enough.
+    pub fn spill(&mut self, filter: RangeFilter) -> Found {
+        let (Job { request: Request { class, align, .. }, config, demand, .. }, mut may_grow) = (self.job, true);
+        let mut headroom = config.headroom;
+        loop {
+            let need = match self.try_remap(filter)? {
+                Ok(block) => return Ok(Some(block)),
+                Err(shortfall) => shortfall.next_multiple_of(config.page),
+            };
+            let room = if may_grow { self.backing.room_for(config.page, config.hard_limit, headroom)? } else { 0 };
+            let on_device = need.min(config.whole_pages(room));
+            if need - on_device > config.spill.saturating_sub(self.backing.bytes_in(Residence::Spilled)) {
+                if std::mem::take(&mut headroom) == 0 {
+                    return Ok(None);
+                }
+            } else if on_device > 0 {
+                may_grow = self.add_pages(None, on_device, on_device, room)?.is_some();
+            } else {
+                let plan = GrowthPlan {
+                    class,
+                    len: need,
+                    min_len: need,
+                    align,
+                    at: None,
+                    handle_len: config.handle_len(class, demand),
+                };
+                self.free_list.add(Batch::of(None, class, self.backing.spill(plan)?));
             }
         }
     }

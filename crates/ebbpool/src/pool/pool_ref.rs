@@ -32,7 +32,10 @@ impl PoolRef {
         let driver = Arc::new(CountedDriver::new(device));
         let upstream = takes_chunks.then(|| Upstream::new(driver.clone(), settings.upstream)).transpose()?;
         enable_bias();
-        let backing = Backing::new(driver.clone(), upstream, config.hard_limit, settings.shareable, floor);
+        let mut backing = Backing::new(driver.clone(), upstream, config.hard_limit, settings.shareable, floor);
+        if let Some(vmm) = backing.vmm() {
+            vmm.keep_host_memory(settings.keep_host_memory);
+        }
         let open = Arc::new(CloseOnDrop(PoolInner::new(arenas.clone(), driver, config, backing)));
         let this = Self { arenas, open };
         let pool = this.inner();

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::state::{PoolInner, State, StateGuard};
-use super::{drain, inspect};
+use super::{drain, inspect, offloaded};
 use crate::backing::{Backing, Vmm};
 use crate::base::{Range, Result, range};
 use crate::central::{Batch, RangeFilter, transfer};
@@ -41,7 +41,7 @@ pub(super) fn trim(pool: &PoolInner, keep: u64, wait: Wait) -> Result<Trimmed> {
     }
     let mut goal =
         Goal { least: guard.parts().backing.excess_over(keep), most: u64::MAX, min: 0, class: None, released: 0 };
-    let outcome = release(&mut guard, &mut goal, wait);
+    let outcome = release(&mut guard, &mut goal, wait).and_then(|()| offloaded::trim(&mut guard, wait));
     if wait == Wait::Yes {
         guard.await_in_flight();
     }

@@ -175,6 +175,10 @@ impl Pass<'_> {
         for (index, mut spare) in self.moves {
             if copied {
                 std::mem::swap(self.blocks[index], &mut spare);
+                let label = streams.arenas().lock(spare.owner.slot()).heap().label(&spare);
+                label.inspect(|&label| {
+                    streams.arenas().lock(self.blocks[index].owner.slot()).heap().set_label(self.blocks[index], label)
+                });
                 moved = (moved.0 + 1, moved.1 + spare.size);
             }
             transfer::move_block(&mut streams.arenas().lock(spare.owner.slot()), &spare, &mut batch);

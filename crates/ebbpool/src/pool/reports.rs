@@ -9,7 +9,7 @@ pub struct Stats {
     /// The sizes asked for, of the blocks not yet freed.
     pub live_bytes: u64,
     /// The most that has been live. Exact on one stream. Streams share no counter, so on several it is an
-    /// upper bound: at least the true peak, and at most `peak_held_bytes`.
+    /// upper bound: at least the true peak, and at most what the pool has had pages for.
     pub peak_live_bytes: u64,
     /// The memory taken from the device, or from upstream.
     pub held_bytes: u64,
@@ -19,6 +19,16 @@ pub struct Stats {
     pub released_bytes: u64,
     /// What libraries on the pool have from other allocators. It counts against the limit, and is in no other figure here.
     pub external_bytes: u64,
+    /// The host memory that has the contents of what is [suspended](crate::Pool::suspend). It is not held.
+    pub suspended_bytes: u64,
+    /// The pages that a suspend has discarded, and that have no memory of their own until a resume.
+    pub discarded_bytes: u64,
+    /// The host memory that requests have, as the device had [none for them](crate::PoolBuilder::spill). It is not held.
+    pub spilled_bytes: u64,
+    /// The most that has been spilled.
+    pub peak_spilled_bytes: u64,
+    /// The host memory that is ready for the next suspend.
+    pub spare_host_bytes: u64,
     /// Whether the pool takes chunks from an upstream, and so has no pages to move. It chooses that by itself on a
     /// device without virtual memory management.
     pub chunked: bool,
@@ -100,6 +110,38 @@ pub struct Compacted {
     pub copied_bytes: u64,
     /// Free pages that are still held, as the rest of their handles could not be copied, or had no room to.
     pub skipped_bytes: u64,
+}
+
+/// What [`Pool::suspend`](crate::Pool::suspend) did, and what it had to leave.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Suspended {
+    /// The bytes of the pages that were copied to the host.
+    pub copied_bytes: u64,
+    /// The blocks that will come back as zeros.
+    pub discarded_bytes: u64,
+    /// What is still held on the device.
+    pub held_bytes: u64,
+    /// Live bytes that stay, as their handles are exported or [registered](crate::Pool::mark_registered).
+    pub shared_bytes: u64,
+    /// Live bytes that stay, as they share a page with what was not selected, or a handle that could not be split.
+    pub skipped_bytes: u64,
+    /// What libraries on the pool have from other allocators, such as PyTorch from NCCL's. It stays too.
+    pub external_bytes: u64,
+}
+
+/// What [`Pool::resume`](crate::Pool::resume) did.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resumed {
+    /// The bytes of the pages that came to the device.
+    pub restored_bytes: u64,
+    /// The discarded blocks that were filled with zeros.
+    pub zeroed_bytes: u64,
+    /// What is held now.
+    pub held_bytes: u64,
+    /// What is still spilled.
+    pub spilled_bytes: u64,
 }
 
 /// What one pass of [`Pool::relocate`](crate::Pool::relocate) did.

@@ -23,6 +23,8 @@ pub(super) struct Settings {
     pub legacy_ipc: bool,
     pub upstream: Option<Arc<dyn Resource>>,
     pub fixed_chunk: Option<u64>,
+    pub spill: Size,
+    pub keep_host_memory: bool,
 }
 
 pub(super) fn defaults(device: &Device) -> Settings {
@@ -39,6 +41,8 @@ pub(super) fn defaults(device: &Device) -> Settings {
         legacy_ipc: false,
         upstream: None,
         fixed_chunk: None,
+        spill: Size::Bytes(0),
+        keep_host_memory: false,
     }
 }
 
@@ -54,9 +58,22 @@ pub(super) fn resolve(settings: &Settings) -> Result<(Config, u64)> {
     let soft_limit = if release == Release::Immediate { 0 } else { soft_limit.unwrap_or(u64::MAX) };
     // A given upstream may have more memory than the device.
     let supply = if settings.upstream.is_some() { MAX_SIZE } else { device.capacity() };
-    let headroom = bytes(settings.headroom)?;
-    let config =
-        Config { page, supply, slack, release, soft_limit, headroom, pressure, fixed_chunk, ..Config::default() };
+    let (headroom, spill) = (bytes(settings.headroom)?, bytes(settings.spill)?);
+    if spill > 0 && (settings.upstream.is_some() || settings.legacy_ipc || !device.has_pages()) {
+        return Err(Error::InvalidArgument("only a pool of pages can spill, and this one would have chunks: leave out spill, or the upstream and legacy_ipc".into()));
+    }
+    let config = Config {
+        page,
+        supply,
+        slack,
+        release,
+        soft_limit,
+        headroom,
+        pressure,
+        fixed_chunk,
+        spill,
+        ..Config::default()
+    };
     // An initial size that equals the limit is meant to fit under it.
     let initial = initial.checked_next_multiple_of(page).unwrap_or(u64::MAX);
     Ok((config.with_limit(limit, 0), limit.map_or(initial, |limit| initial.min(config.whole_pages(limit)))))

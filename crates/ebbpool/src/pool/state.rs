@@ -3,7 +3,7 @@
 //! Locks are taken in this order: the device's announcements, the state, the table of raw streams, arenas, the event pool.
 //! Only the holder of the state lock may lock two arenas at once. No lock is held in foreign code, or while the host waits
 //! for the device: a wait that is queued behind a message could otherwise hold up the thread that must send it. Only a
-//! compaction waits with it held, for its own copies.
+//! compaction, a suspend and a resume wait with it held, for their own copies.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, PoisonError, Weak};
@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use super::accounts::Accounts;
 use super::decay::Decay;
+use super::tags::Tags;
 use crate::arena::{ArenaTable, StreamRegistry};
 use crate::backing::Backing;
-use crate::base::{Condvar, Mutex, MutexGuard, Result, Worker, locked, thread_number};
+use crate::base::{Condvar, Mutex, MutexGuard, Range, Result, Worker, locked, thread_number};
 use crate::central::{CentralFreeList, Demand, RetiredAliases};
 use crate::driver::{CountedDriver, Device};
 use crate::gc::{GcTrigger, Hooks};
@@ -35,6 +36,9 @@ pub(super) struct State {
     pub gc: GcTrigger,
     pub defrag: defrag::History,
     pub backing: Backing,
+    pub tags: Tags,
+    /// What the program says it has registered with NCCL, or for RDMA.
+    pub registered: Vec<Range>,
 }
 
 /// The growths and releases that are running with the lock let go.
@@ -57,6 +61,9 @@ pub(super) struct PoolInner {
     own_streams: [OnceLock<Stream>; 2],
     importer: Arc<Importer>,
     has_exported: AtomicBool,
+    has_spilled: AtomicBool,
+    /// Whether any thread has a tag open. A thread needs to see only its own change.
+    is_tagging: AtomicBool,
 }
 
 /// What the pool has a stream of its own for.
@@ -72,10 +79,24 @@ impl PoolInner {
         let events = EventPool::new(driver.clone());
         let (streams, graphs) = (StreamRegistry::new(arenas.clone(), events.clone()), GraphPools::new(events.clone()));
         let free_list = CentralFreeList::new(events);
-        let (retired, demand, accounts, decay, gc, defrag) = Default::default();
-        let state = State { config, streams, free_list, retired, demand, graphs, accounts, decay, gc, defrag, backing };
+        let (retired, demand, accounts, decay, gc, defrag, tags, registered) = Default::default();
+        let state = State {
+            config,
+            streams,
+            free_list,
+            retired,
+            demand,
+            graphs,
+            accounts,
+            decay,
+            gc,
+            defrag,
+            backing,
+            tags,
+            registered,
+        };
         let state = Mutex::new((state, InFlight::default()));
-        let (in_flight_ended, worker, hooks, own_streams, has_exported) = Default::default();
+        let (in_flight_ended, worker, hooks, own_streams, has_exported, has_spilled, is_tagging) = Default::default();
         let importer = Importer::new(driver.device());
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -88,6 +109,8 @@ impl PoolInner {
             own_streams,
             importer,
             has_exported,
+            has_spilled,
+            is_tagging,
         })
     }
 
@@ -125,6 +148,20 @@ impl PoolInner {
 
     pub fn importer(&self) -> &Arc<Importer> {
         &self.importer
+    }
+
+    #[inline(always)]
+    pub fn is_tagging(&self) -> bool {
+        self.is_tagging.load(Relaxed)
+    }
+
+    pub fn set_tagging(&self, is_tagging: bool) {
+        self.is_tagging.store(is_tagging, Relaxed);
+    }
+
+    /// It says so once.
+    pub fn is_first_spill(&self) -> bool {
+        !self.has_spilled.swap(true, Relaxed)
     }
 
     pub fn note_export(&self) {

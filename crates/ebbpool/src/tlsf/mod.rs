@@ -197,7 +197,7 @@ impl Tlsf {
     #[inline(never)]
     fn make_spares(&mut self) {
         let (old, more) = (self.nodes.len(), self.nodes.len() / 8 + 32);
-        assert!(old + more < 1 << 29, "a stream holds more than 2^29 ranges");
+        assert!(old + more < 1 << 28, "a stream holds more than 2^28 ranges");
         self.nodes.reserve_exact(more);
         self.nodes.resize(old + more, self.nodes[NONE as usize]);
         (old..old + more).rev().for_each(|id| self.recycle(id as NodeId));

@@ -30,8 +30,10 @@ mod repeats;
 mod scenarios;
 mod soft_limit;
 mod sources;
+mod spill;
 mod statistics;
 mod streams;
+mod suspend;
 mod threads;
 mod trim;
 

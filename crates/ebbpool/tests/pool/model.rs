@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use ebbpool::sim::{Outcome, Sim};
-use ebbpool::{Block, Error, OutOfMemory, Pool, Result, SpanState};
+use ebbpool::{Block, Error, OutOfMemory, Pool, Result, Selection, SpanState, TagScope};
 
 use crate::rig::faults::with_failure;
-use crate::rig::{AnyStream, Kind, Rig, compact, overlap, span};
+use crate::rig::{AnyStream, Kind, Rig, compact, overlap, resume, span, suspend};
 
 pub const STREAMS: usize = 4;
+pub const TAGS: [&str; 3] = ["a", "b", "c"];
 
 /// Sizes are in 65,536ths of the room, so that the same steps press on a pool of any size.
 const PARTS: u64 = 1 << 16;
@@ -25,6 +26,7 @@ pub struct Setup {
     /// How far above the initial size the soft limit is.
     pub soft_parts: Option<u64>,
     pub source: Source,
+    pub spill_parts: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -68,6 +70,16 @@ pub enum Step {
         wait: bool,
     },
     Compact,
+    /// Later blocks get this one of `TAGS`.
+    Tag(Option<usize>),
+    /// Each set of tags is a mask. With no `tags`, it is all memory.
+    Suspend {
+        tags: Option<u8>,
+        discard: u8,
+    },
+    Resume {
+        tags: Option<u8>,
+    },
     /// Hands over the blocks whose place in the list is a set bit of `which`.
     Relocate {
         stream: usize,
@@ -98,6 +110,10 @@ pub struct Coverage {
     pub split: u64,
     pub relocated: u64,
     pub released_unasked: u64,
+    pub suspended: u64,
+    pub zeroed: u64,
+    pub refused_resumes: u64,
+    pub spilled: u64,
 }
 
 struct Live {
@@ -107,6 +123,8 @@ struct Live {
     stream: usize,
     /// What it holds, unless nobody has used it.
     byte: Option<u8>,
+    tag: Option<usize>,
+    is_discarded: bool,
 }
 
 struct Model<'a> {
@@ -114,6 +132,8 @@ struct Model<'a> {
     sim: &'a Sim,
     room: u64,
     limit: Option<u64>,
+    spill: u64,
+    may_leave_the_device: bool,
     pool: Pool,
     upstream: Option<Pool>,
     streams: Vec<AnyStream>,
@@ -122,6 +142,7 @@ struct Model<'a> {
     peak_live: u64,
     failure: Option<(std::ops::Range<usize>, Outcome)>,
     coverage: &'a mut Coverage,
+    tag: Option<(usize, TagScope)>,
 }
 
 pub fn run(setup: &Setup, steps: &[Step], coverage: &mut Coverage) {
@@ -134,15 +155,19 @@ pub fn run(setup: &Setup, steps: &[Step], coverage: &mut Coverage) {
         let builder = soft_limit.into_iter().fold(builder, |builder, limit| builder.soft_limit(limit));
         let upstream = (setup.source == Source::Pool).then(|| rig.pool());
         let builder = upstream.iter().fold(builder, |builder, upstream| builder.upstream(upstream.clone()));
-        let builder = builder.legacy_ipc(setup.source == Source::Chunks);
+        let builder = builder.legacy_ipc(setup.source == Source::Chunks).spill(room / PARTS * setup.spill_parts);
         let pool = setup.slack.into_iter().fold(builder, |builder, slack| builder.slack(slack)).build().unwrap();
         let streams = setup.kinds.iter().map(|&kind| rig.stream_of(kind)).collect();
         let live = Vec::new();
+        TAGS.iter().for_each(|tag| drop(pool.tag(tag)));
         let mut model = Model {
             rig,
             sim,
             room,
             limit,
+            spill: room / PARTS * setup.spill_parts,
+            may_leave_the_device: setup.spill_parts > 0
+                || steps.iter().any(|step| matches!(step, Step::Suspend { .. })),
             pool,
             upstream,
             streams,
@@ -151,6 +176,7 @@ pub fn run(setup: &Setup, steps: &[Step], coverage: &mut Coverage) {
             peak_live: 0,
             failure: None,
             coverage,
+            tag: None,
         };
         for step in steps {
             model.step(step);
@@ -158,6 +184,14 @@ pub fn run(setup: &Setup, steps: &[Step], coverage: &mut Coverage) {
         }
         model.check_that_everything_coalesces();
     });
+}
+
+fn is_in(tag: Option<usize>, mask: u8) -> bool {
+    tag.is_some_and(|tag| mask >> tag & 1 == 1)
+}
+
+fn names(mask: u8) -> impl Iterator<Item = &'static str> {
+    (0..TAGS.len()).filter(move |&tag| is_in(Some(tag), mask)).map(|tag| TAGS[tag])
 }
 
 impl Model<'_> {
@@ -177,6 +211,9 @@ impl Model<'_> {
             Step::RunDevice => self.sim.run(),
             Step::Trim { keep_parts, wait } => self.trim(self.room / PARTS * keep_parts, wait),
             Step::Compact => self.compact(),
+            Step::Tag(tag) => self.tag = tag.map(|tag| (tag, self.pool.tag(TAGS[tag]).unwrap())),
+            Step::Suspend { tags, discard } => self.suspend(tags, discard),
+            Step::Resume { tags } => self.resume(tags),
             Step::Relocate { stream, which, budget_parts, to_the_end } => {
                 let budget = self.room / PARTS * budget_parts;
                 self.relocate(stream, which, budget);
@@ -193,6 +230,7 @@ impl Model<'_> {
             }
             Step::Fail { nth, more, outcome } => self.failure = Some((nth..nth + more + 1, outcome)),
         }
+        self.coverage.spilled += self.pool.stats().spilled_bytes;
         self.coverage.moves += u64::from(self.pool.stats().pages_moved > moved);
         self.coverage.aliases_unmapped += u64::from(self.sim.usage().mappings < mappings);
     }
@@ -241,6 +279,49 @@ impl Model<'_> {
         self.live.iter().for_each(|live| self.read_back(live));
     }
 
+    fn suspend(&mut self, tags: Option<u8>, discard: u8) {
+        let selection = tags.map_or(Selection::all(), |tags| Selection::tags(names(tags))).discard(names(discard));
+        let (result, failed) = self.failing(|model| suspend(&model.pool, &selection));
+        // As after a compaction.
+        self.pool.try_trim(u64::MAX).unwrap();
+        assert!(failed || result.as_ref().is_ok_and(|report| tags.is_some() || report.held_bytes == 0), "{result:?}");
+        if let Ok(report) = result {
+            self.coverage.suspended += report.copied_bytes;
+            for live in self.live.iter_mut().filter(|live| is_in(live.tag, discard)) {
+                (live.byte, live.is_discarded) = (None, true);
+            }
+        }
+        self.live.iter().for_each(|live| self.read_back(live));
+    }
+
+    fn resume(&mut self, tags: Option<u8>) {
+        let selection = tags.map_or(Selection::all(), |tags| Selection::tags(names(tags)));
+        let away = |pool: &Pool| pool.stats().suspended_bytes + pool.stats().discarded_bytes;
+        self.sim.run();
+        self.pool.trim(u64::MAX).unwrap();
+        let before = away(&self.pool);
+        let (result, failed) = self.failing(|model| resume(&model.pool, &selection));
+        self.pool.try_trim(u64::MAX).unwrap();
+        match result {
+            Ok(_) => {
+                assert!(tags.is_some() || away(&self.pool) == 0);
+                for live in
+                    self.live.iter_mut().filter(|live| live.is_discarded && is_in(live.tag, tags.unwrap_or(u8::MAX)))
+                {
+                    (live.byte, live.is_discarded) = (Some(0), false);
+                    self.coverage.zeroed += 1;
+                }
+            }
+            Err(_) if failed => {}
+            Err(Error::OutOfMemory(error)) => {
+                assert!(away(&self.pool) == before && error.held_bytes + error.requested_bytes > self.room, "{error}");
+                self.coverage.refused_resumes += 1;
+            }
+            Err(error) => panic!("{error}"),
+        }
+        self.live.iter().for_each(|live| self.read_back(live));
+    }
+
     /// Returns the bytes copied.
     fn relocate(&mut self, stream: usize, which: u64, budget: u64) -> u64 {
         let chosen = |index: usize| which >> (index % 64) & 1 == 1;
@@ -283,7 +364,8 @@ impl Model<'_> {
         assert_eq!((block.size(), block.address() % align.max(256)), (size, 0));
         assert!(self.live.iter().all(|other| !overlap(&span(&other.block), &span(&block))), "{block:?} overlaps");
         self.allocations += 1;
-        let live = Live { block, align, stream, byte: used.then_some((self.allocations % 199) as u8) };
+        let (byte, tag) = (used.then_some((self.allocations % 199) as u8), self.tag.as_ref().map(|tag| tag.0));
+        let live = Live { block, align, stream, byte, tag, is_discarded: false };
         self.write(&live);
         self.live.push(live);
         self.peak_live = self.peak_live.max(self.live_bytes());
@@ -346,7 +428,12 @@ impl Model<'_> {
         let stats = self.pool.stats();
         assert_eq!((stats.live_bytes, stats.held_bytes), (self.live_bytes(), self.taken_bytes()));
         assert_eq!((stats.allocations, stats.frees), (self.allocations, self.allocations - self.live.len() as u64));
-        assert!([self.peak_live, stats.peak_live_bytes, stats.peak_held_bytes, self.room].is_sorted(), "{stats:?}");
+        assert!(self.peak_live <= stats.peak_live_bytes && stats.peak_held_bytes <= self.room, "{stats:?}");
+        assert!(stats.peak_live_bytes <= stats.peak_held_bytes || self.may_leave_the_device, "{stats:?}");
+        assert!(
+            stats.spilled_bytes <= self.spill
+                && stats.suspended_bytes + stats.spilled_bytes <= self.sim.usage().host_bytes
+        );
         self.check_layout();
     }
 
@@ -371,6 +458,10 @@ impl Model<'_> {
         assert_eq!((error.requested_bytes, error.live_bytes), (size, self.live_bytes()));
         assert_eq!((error.held_bytes, error.limit_bytes), (self.taken_bytes(), self.limit));
         assert_eq!(error.device_free_bytes, Some(self.rig.device.memory().unwrap().free_bytes));
+        if self.may_leave_the_device {
+            let room = self.room - error.held_bytes + self.spill - self.pool.stats().spilled_bytes;
+            return assert!(size.next_multiple_of(self.rig.device.page_size()) > room, "there was room: {error}");
+        }
         let unmovable = error.live_bytes + error.pinned_bytes;
         assert!((self.pool.touched_bytes()..=error.held_bytes).contains(&unmovable), "{error}");
         assert!(unmovable + size > self.room, "there was room: {error}");
@@ -384,6 +475,10 @@ impl Model<'_> {
         assert_eq!(self.pool.touched_bytes(), 0);
         self.failure = None;
         // It fits only if every byte held so far is part of it.
+        if self.may_leave_the_device {
+            self.pool.trim(u64::MAX).unwrap();
+            assert_eq!(self.sim.usage().host_bytes, 0);
+        }
         self.allocate(0, self.room, 256, true);
         assert_eq!(self.live_bytes(), self.room);
         self.check();

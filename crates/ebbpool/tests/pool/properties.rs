@@ -9,7 +9,7 @@ use proptest::sample::select;
 use proptest::test_runner::{RngSeed, TestRunner};
 use proptest::{array, collection, option};
 
-use crate::model::{self, Amount, Coverage, STREAMS, Setup, Source, Step};
+use crate::model::{self, Amount, Coverage, STREAMS, Setup, Source, Step, TAGS};
 use crate::rig::Kind;
 use crate::{GIB, MIB};
 
@@ -24,6 +24,7 @@ fn setups(rooms: &'static [u64]) -> impl Strategy<Value = Setup> {
             kinds,
             soft_parts: None,
             source: Source::Pages,
+            spill_parts: 0,
         },
     )
 }
@@ -66,6 +67,16 @@ fn steps_that_give_back() -> impl Strategy<Value = Step> {
         3 => (0..STREAMS, which, 0..65_536u64, any::<bool>())
             .prop_map(|(stream, which, budget_parts, to_the_end)| Step::Relocate { stream, which, budget_parts, to_the_end }),
         3 => select(&[0.01, 0.6, 15.0]).prop_map(|seconds| Step::Advance { seconds }),
+    ]
+}
+
+fn steps_that_suspend() -> impl Strategy<Value = Step> {
+    let tags = || option::of(0..1u8 << TAGS.len());
+    prop_oneof![
+        40 => steps_that_give_back(),
+        4 => option::weighted(0.7, 0..TAGS.len()).prop_map(Step::Tag),
+        2 => (tags(), prop_oneof![Just(0), 0..1u8 << TAGS.len()]).prop_map(|(tags, discard)| Step::Suspend { tags, discard }),
+        3 => tags().prop_map(|tags| Step::Resume { tags }),
     ]
 }
 
@@ -147,5 +158,16 @@ fn a_pool_whose_driver_calls_fail_while_it_gives_back_agrees_with_the_model() {
     {
         let step = prop_oneof![4 => steps_that_give_back(), 1 => failures(30)];
         assert!(explore(cases, setups_that_give_back(rooms, source), step).failed_calls > 0);
+    }
+}
+
+#[test]
+fn a_pool_that_suspends_resumes_and_spills_agrees_with_the_model() {
+    for (cases, rooms) in [(60, &[16 * MIB, 64 * MIB]), (8, &[4 * GIB, 16 * GIB])] {
+        let setup = (setups_that_give_back(rooms, Source::Pages), select(&[0, 16_384, 65_536]));
+        let setup = setup.prop_map(|(setup, spill_parts)| Setup { spill_parts, ..setup });
+        let coverage = explore(cases, setup, prop_oneof![12 => steps_that_suspend(), 1 => failures(60)]);
+        let Coverage { suspended, zeroed, refused_resumes, spilled, failed_calls, .. } = coverage;
+        assert!(![suspended, zeroed, refused_resumes, spilled, failed_calls].contains(&0), "{coverage:?}");
     }
 }

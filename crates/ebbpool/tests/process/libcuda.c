@@ -6,6 +6,7 @@
 // The STANDIN_* variables say how it starts and shuts down. The standin_* functions do the rest.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -175,12 +176,13 @@ int cuMemAddressReserve(u64* at, u64 len, u64 align, u64 hint, u64 flags) {
   return 0;
 }
 int cuMemAddressFree(u64 at, u64 len) { IN_CONTEXT; --things; return munmap((void*)at, len); }
-// A handle is a file.
-int cuMemCreate(u64* handle, u64 len, void* properties, u64 flags) {
-  IN_CONTEXT;
+// A handle is a file. One on the host takes none of the device, and is told apart by being sealable.
+int cuMemCreate(u64* handle, u64 len, int* properties, u64 flags) {
+    IN_CONTEXT;
+    if (properties[2] != 1) return take(0), ftruncate(*handle = memfd_create("stand-in", MFD_ALLOW_SEALING), len);
   return take(len) ? OUT_OF_MEMORY : ftruncate(*handle = memfd_create("stand-in", 0), len);
 }
-int cuMemRelease(u64 handle) { IN_CONTEXT; give(lseek(handle, 0, SEEK_END)); return close(handle); }
+int cuMemRelease(u64 handle) { IN_CONTEXT; give(fcntl(handle, F_GET_SEALS) ? lseek(handle, 0, SEEK_END) : 0); return close(handle); }
 int cuMemExportToShareableHandle(int* file, u64 handle, int kind, u64 flags) {
   IN_CONTEXT;
   return (*file = dup(handle)) < 0 ? OPERATING_SYSTEM : 0;

@@ -1,5 +1,6 @@
 //! The driver calls that create and release handles. They touch no shared state, and so need no lock.
 
+use super::host_handles;
 use crate::base::{Range, Result};
 use crate::driver::{CountedDriver, Handle, Peer};
 
@@ -8,6 +9,7 @@ pub(crate) struct NewHandles {
     pub range: Range,
     pub handle_len: u64,
     pub shareable: bool,
+    pub on_host: bool,
     pub peers: Vec<Peer>,
     /// Those created so far, each with its address.
     pub created: Vec<(u64, Handle)>,
@@ -18,7 +20,12 @@ pub(crate) struct NewHandles {
 /// Stops at the first failure.
 pub(crate) fn create(driver: &CountedDriver, new: &mut NewHandles) -> Result<()> {
     for at in (new.range.at..new.range.end).step_by(new.handle_len as usize) {
-        let handle = driver.memory_call().create(new.handle_len.min(new.range.end - at), new.shareable)?;
+        let len = new.handle_len.min(new.range.end - at);
+        let handle = if new.on_host {
+            host_handles::create(driver, len)
+        } else {
+            driver.memory_call().create(len, new.shareable)
+        }?;
         // SAFETY: these addresses were vacant, and are set aside for this growth.
         let mapped = unsafe { driver.memory_call().map(at, &handle) };
         new.created.push((at, handle));

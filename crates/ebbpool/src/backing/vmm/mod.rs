@@ -6,18 +6,22 @@
 
 mod addresses;
 pub(super) mod handles;
+pub(crate) mod host_handles;
+pub(super) mod replace;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use addresses::Addresses;
 use handles::{DetachedHandle, NewHandles};
+use host_handles::HostHandles;
 
 use crate::base::{Error, Range, Result, range};
-use crate::driver::{Await, CountedDriver, ExportedHandle, Handle, Peer, RawStream, Work};
+use crate::driver::{Await, CountedDriver, ExportedHandle, Handle, Peer, RawStream};
 use crate::policy::Class;
+use crate::policy::offload::Residence;
 
 /// Parts of the address space that are kept apart: one for each size class, and one for aliases.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,6 +46,7 @@ pub(crate) struct AliasId(u64);
 
 struct Entry {
     handle: Handle,
+    residence: Residence,
     /// Its addresses in aliases.
     aliased_at: Vec<u64>,
 }
@@ -52,26 +57,14 @@ enum QueuedCall {
     Unmap(Range),
     /// Comes after the handle's unmappings.
     Release(Handle),
+    ReleaseOnHost(Handle),
     /// Unmaps addresses that a `Restore` will map again.
     Withdraw(Range),
     /// Maps at the first address the handle whose primary address is the second.
     Restore(u64, u64),
     Grant(Range),
-    /// Waits for the copies of a split, which are the only work on their stream.
+    /// Waits for the pool's own copies or fills, which are the only work on their stream.
     Synchronize(RawStream),
-}
-
-/// A stretch that a split keeps of the old handle, and the scratch range of the handle that replaces it.
-#[derive(Clone, Copy)]
-struct Part {
-    offset: u64,
-    scratch: Range,
-}
-
-impl Part {
-    fn from(self, base: u64) -> Range {
-        Range::new(base + self.offset, self.scratch.len())
-    }
 }
 
 pub(crate) struct Vmm {
@@ -85,7 +78,15 @@ pub(crate) struct Vmm {
     alias_mappings: BTreeMap<u64, (u64, AliasId)>,
     aliases_made: u64,
     queued: VecDeque<QueuedCall>,
+    /// The bytes of device memory.
     held: u64,
+    /// The bytes of the handles in service, by residence.
+    bytes: [u64; 4],
+    /// The primary addresses of those that are off the device.
+    offloaded: BTreeSet<u64>,
+    host: HostHandles,
+    /// Whether the host handles that a resume is done with become spare ones.
+    keeps_host_memory: bool,
 }
 
 impl Vmm {
@@ -93,11 +94,55 @@ impl Vmm {
     pub fn new(driver: Arc<CountedDriver>, most: u64, shareable: bool) -> Self {
         let zones = [most.min(SMALL_REGION), 2 * most, 2 * most].map(Addresses::new);
         let (peers, handles, alias_mappings, queued) = Default::default();
-        Self { driver, shareable, peers, zones, handles, alias_mappings, aliases_made: 0, queued, held: 0 }
+        let (aliases_made, held, bytes, offloaded, host, keeps_host_memory) = Default::default();
+        Self {
+            driver,
+            shareable,
+            peers,
+            zones,
+            handles,
+            alias_mappings,
+            aliases_made,
+            queued,
+            held,
+            bytes,
+            offloaded,
+            host,
+            keeps_host_memory,
+        }
+    }
+
+    pub fn keep_host_memory(&mut self, keep: bool) {
+        self.keeps_host_memory = keep;
     }
 
     pub fn held(&self) -> u64 {
         self.held
+    }
+
+    pub fn bytes_in(&self, residence: Residence) -> u64 {
+        self.bytes[residence as usize]
+    }
+
+    /// That of the handle whose primary address this is.
+    pub fn residence(&self, primary: u64) -> Residence {
+        self.handles[&primary].residence
+    }
+
+    /// The primary range of each handle that is off the device.
+    pub fn offloaded_handles(&self) -> impl Iterator<Item = Range> {
+        self.offloaded.iter().map(|at| Range::new(*at, self.handles[at].handle.len()))
+    }
+
+    /// Fails if any of `range`, which may be in an alias, is on host pages.
+    pub fn check_on_device(&self, range: Range) -> Result<()> {
+        let why = "this memory is suspended or spilled, and only device memory can be shared: resume the pool first";
+        let mut handles = self.primary_ranges(range).into_iter().flat_map(|part| self.handles_over(part));
+        if handles.any(|handle| self.offloaded.contains(&handle.at)) {
+            Err(Error::Unavailable(why.into()))
+        } else {
+            Ok(())
+        }
     }
 
     /// The primary ranges of the handles that overlap `range`, highest first.
@@ -131,6 +176,7 @@ impl Vmm {
     /// The addresses of the whole handles that `range` is in, unless they cannot be exported. It must not be empty.
     pub fn exportable_extent(&self, range: Range) -> Result<Range> {
         let extent = Range { at: self.mapping_at(range.at)?.0.at, end: self.mapping_at(range.end - 1)?.0.end };
+        self.check_on_device(range)?;
         let why = match self.shareable {
             true if self.driver.device().driver().can_export()? => return Ok(extent),
             true => "this device, or the system that it runs on, cannot export pages as file descriptors",
@@ -141,6 +187,7 @@ impl Vmm {
 
     /// The handle that is mapped at `address`, for another process.
     pub fn export(&self, address: u64) -> Result<ExportedHandle> {
+        self.check_on_device(Range::new(address, 1))?;
         self.driver.memory_call().export(self.mapping_at(address)?.1)
     }
 
@@ -162,19 +209,20 @@ impl Vmm {
     pub fn begin_growth(&mut self, range: Range, handle_len: u64) -> NewHandles {
         self.zone_of(range).occupy(range);
         let (shareable, peers) = (self.shareable, self.peers.clone());
-        NewHandles { range, handle_len, shareable, peers, created: Vec::new(), mapped: 0 }
+        NewHandles { range, handle_len, shareable, peers, on_host: false, created: Vec::new(), mapped: 0 }
     }
 
     /// Puts the handles in service if all were `made`, and else undoes the growth.
-    pub fn commit_growth(&mut self, NewHandles { range, created, mapped, .. }: NewHandles, made: bool) {
-        self.held += created.iter().map(|(_, handle)| handle.len()).sum::<u64>();
+    pub fn commit_growth(&mut self, NewHandles { range, on_host, created, mapped, .. }: NewHandles, made: bool) {
+        let residence = if on_host { Residence::Spilled } else { Residence::Device };
+        self.held += created.iter().filter(|_| !on_host).map(|(_, handle)| handle.len()).sum::<u64>();
         if made {
-            return created.into_iter().for_each(|(at, handle)| self.insert(at, handle));
+            return created.into_iter().for_each(|(at, handle)| self.insert(at, handle, residence));
         }
         let mapped: Vec<_> = created[..mapped].iter().map(|(at, handle)| Range::new(*at, handle.len())).collect();
         range::parts_outside(range, &mapped).for_each(|unused| self.vacate(unused));
         self.queued.extend(mapped.into_iter().map(QueuedCall::Unmap));
-        self.queued.extend(created.into_iter().map(|(_, handle)| QueuedCall::Release(handle)));
+        created.into_iter().for_each(|(_, handle)| self.dispose(handle, residence, false));
         let _ = self.retry_queued();
     }
 
@@ -194,7 +242,7 @@ impl Vmm {
         let primary = mappings.pop();
         self.queued.extend(mappings.into_iter().map(QueuedCall::Unmap));
         match primary {
-            Some(primary) => self.insert(primary.at, handle),
+            Some(primary) => self.insert(primary.at, handle, Residence::Device),
             None if released => self.held -= handle.len(),
             None => self.queued.push_back(QueuedCall::Release(handle)),
         }
@@ -242,79 +290,52 @@ impl Vmm {
         let _ = self.retry_queued();
     }
 
-    /// Gives each of `kept`, which are whole pages of the handle at `primary`, a handle of its own at the same addresses,
-    /// and releases the rest. Returns the aliases that showed the old one. After an error, that is as it was.
-    ///
-    /// The new handles are filled at scratch addresses first, so the bytes are whole in one place at every step.
-    ///
-    /// # Safety
-    /// No work may use the handle's memory meanwhile, and none may ever use the pages that are not kept. `stream` must
-    /// outlive this.
-    pub unsafe fn split(&mut self, primary: Range, kept: &[Range], stream: RawStream) -> Result<Vec<AliasId>> {
-        self.retry_queued()?;
-        let mut parts = Vec::new();
-        // SAFETY: the caller's contract.
-        let done =
-            unsafe { self.copy_out(primary, kept, stream, &mut parts).and_then(|()| self.swap(primary, &parts)) };
-        if let Err(error) = done {
-            parts.iter().for_each(|part| self.discard(part.scratch));
-            // Twice, as live memory may be unmapped.
-            let _ = self.retry_queued();
-            return self.repair().and(Err(error));
-        }
-        let (old, aliases) = self.remove(primary.at);
-        for base in aliases.iter().map(|&(at, _)| at).chain([primary.at]) {
-            self.vacate(Range::new(base, primary.len()));
-            parts.iter().for_each(|part| self.zone_of(part.from(base)).occupy(part.from(base)));
-        }
-        for part in parts {
-            let ((handle, _), new) = (self.remove(part.scratch.at), part.from(primary.at));
-            self.queued.push_back(QueuedCall::Unmap(part.scratch));
-            self.insert(new.at, handle);
-            aliases.iter().for_each(|&(at, id)| self.add_alias_mapping(part.from(at).at, new.at, id));
-        }
-        self.queued.push_back(QueuedCall::Release(old));
-        let _ = self.retry_queued();
-        Ok(aliases.into_iter().map(|(_, id)| id).collect())
-    }
-
-    unsafe fn copy_out(&mut self, old: Range, kept: &[Range], stream: RawStream, parts: &mut Vec<Part>) -> Result<()> {
-        for run in kept {
-            let scratch = self.add_handle(Zone::Aliases, run.len())?;
-            parts.push(Part { offset: run.at - old.at, scratch });
-        }
-        let copy = |part: &Part| Work::Copy { to: part.scratch.at, from: part.from(old.at) };
-        // SAFETY: both ranges are mapped, and no other work uses them.
-        (parts.iter().try_for_each(|part| unsafe { self.driver.memory_call().submit(copy(part), stream) }))
-            .and_then(|()| self.driver.fence_call().synchronize(Await::Stream(stream)))
-            .inspect_err(|_| self.queued.push_back(QueuedCall::Synchronize(stream)))
-    }
-
-    fn add_handle(&mut self, zone: Zone, len: u64) -> Result<Range> {
-        let range = self.find_room(zone, len, self.driver.device().page_size())?;
-        let mut new = self.begin_growth(range, len);
+    /// Adds host handles of at most `handle_len` bytes at the vacant `range`: all or none.
+    pub fn spill(&mut self, range: Range, handle_len: u64) -> Result<()> {
+        host_handles::check_room(&self.driver, range.len())?;
+        let mut new = NewHandles { on_host: true, ..self.begin_growth(range, handle_len) };
         let made = handles::create(&self.driver, &mut new);
         self.commit_growth(new, made.is_ok());
-        made.map(|()| range)
+        made
     }
 
-    /// Maps `parts` wherever the old handle is mapped, or else queues the operations that put it back.
-    unsafe fn swap(&mut self, primary: Range, parts: &[Part]) -> Result<()> {
-        let mut undo = Vec::new();
-        let swapped = self.handles[&primary.at].aliased_at.iter().chain([&primary.at]).try_for_each(|&base| {
-            let old = Range::new(base, primary.len());
-            // SAFETY: it is one of our mappings, and no work uses it.
-            unsafe { self.driver.memory_call().unmap(old) }?;
-            undo.extend([QueuedCall::Grant(old), QueuedCall::Restore(base, primary.at)]);
-            parts.iter().try_for_each(|part| {
-                let new = part.from(base);
-                // SAFETY: these addresses were unmapped just now.
-                unsafe { self.driver.memory_call().map(new.at, &self.handles[&part.scratch.at].handle) }?;
-                undo.push(QueuedCall::Withdraw(new));
-                self.grant(new)
-            })
-        });
-        swapped.inspect_err(|_| self.queued.extend(undo.into_iter().rev()))
+    /// Gives back host handles, and returns the aliases that showed them. No operation may be pending.
+    ///
+    /// # Safety
+    /// All work on their memory must be over, and there must be no more.
+    pub unsafe fn release_offloaded(&mut self, primaries: &[Range]) -> Vec<AliasId> {
+        let broken = primaries.iter().flat_map(|&primary| self.discard(primary)).collect();
+        self.release_unused_sinks();
+        let _ = self.retry_queued();
+        broken
+    }
+
+    /// Those of `lens` that have no spare host handle. Spare ones of other lengths make room for them.
+    pub fn missing_host_handles(&mut self, lens: impl Iterator<Item = u64>) -> Vec<u64> {
+        let (missing, useless) = self.host.missing(lens);
+        self.add_spares(useless, false);
+        missing
+    }
+
+    /// Keeps host handles for the next suspend if they are `wanted`, and else releases them.
+    pub fn add_spares(&mut self, handles: impl IntoIterator<Item = Handle>, wanted: bool) {
+        handles.into_iter().for_each(|handle| self.dispose(handle, Residence::Suspended, wanted));
+        let _ = self.retry_queued();
+    }
+
+    pub fn release_spares_unless_kept(&mut self) {
+        let spares = self.host.take_spares();
+        self.add_spares(spares, self.keeps_host_memory);
+    }
+
+    pub fn spare_host_bytes(&self) -> u64 {
+        self.host.spare_bytes()
+    }
+
+    /// Holds up every later release until the work on `stream` is over.
+    pub fn await_later(&mut self, stream: RawStream) {
+        self.queued.push_back(QueuedCall::Synchronize(stream));
+        let _ = self.retry_queued();
     }
 
     /// Works through the pending operations, and stops at the first that fails.
@@ -325,7 +346,9 @@ impl Vmm {
             let done = unsafe {
                 match &op {
                     QueuedCall::Unmap(range) | QueuedCall::Withdraw(range) => self.driver.memory_call().unmap(*range),
-                    QueuedCall::Release(handle) => self.driver.memory_call().release(handle),
+                    QueuedCall::Release(handle) | QueuedCall::ReleaseOnHost(handle) => {
+                        self.driver.memory_call().release(handle)
+                    }
                     QueuedCall::Restore(at, primary) => {
                         self.driver.memory_call().map(*at, &self.handles[primary].handle)
                     }
@@ -346,7 +369,7 @@ impl Vmm {
         Ok(())
     }
 
-    /// Tries again to map what a failed split left unmapped. Until then, nothing else may change.
+    /// Tries again to map what a failed replacement left unmapped. Until then, nothing else may change.
     pub fn repair(&mut self) -> Result<()> {
         match self.needs_repair().then(|| self.retry_queued()) {
             Some(failed) if self.needs_repair() => failed,
@@ -386,7 +409,9 @@ impl Vmm {
         if self.repair().or_else(|_| self.repair()).is_err() {
             return;
         }
-        self.handles_over(Range::ALL).collect::<Vec<_>>().into_iter().for_each(|primary| self.discard(primary));
+        self.handles_over(Range::ALL).collect::<Vec<_>>().into_iter().for_each(|primary| _ = self.discard(primary));
+        self.release_unused_sinks();
+        self.queued.extend(self.host.take_spares().map(QueuedCall::ReleaseOnHost));
         for _ in 0..2 {
             let _ = self.retry_queued();
             self.unreserve();
@@ -402,8 +427,39 @@ impl Vmm {
         2 * (self.handles.len() * size_of::<(u64, Entry)>() + self.alias_mappings.len() * size_of::<[u64; 4]>())
     }
 
-    fn insert(&mut self, at: u64, handle: Handle) {
-        self.handles.insert(at, Entry { handle, aliased_at: Vec::new() });
+    /// A handle that is mapped nowhere yet, and whether it was a spare one.
+    fn new_handle(&mut self, len: u64, residence: Residence) -> Result<(Handle, bool)> {
+        let created = match residence {
+            Residence::Device => self.driver.memory_call().create(len, self.shareable).inspect(|_| self.held += len),
+            Residence::Discarded => self.host.sink(&self.driver, len),
+            _ => match self.host.take_spare(len) {
+                Some(spare) => return Ok((spare, true)),
+                None => host_handles::create(&self.driver, len),
+            },
+        };
+        created.map(|handle| (handle, false))
+    }
+
+    /// Queues the release of a handle whose unmappings are queued, unless it is to be `spare`.
+    fn dispose(&mut self, handle: Handle, residence: Residence, spare: bool) {
+        match residence {
+            Residence::Device => self.queued.push_back(QueuedCall::Release(handle)),
+            Residence::Discarded => {}
+            _ if spare => self.host.add_spare(handle),
+            _ => self.queued.push_back(QueuedCall::ReleaseOnHost(handle)),
+        }
+    }
+
+    fn release_unused_sinks(&mut self) {
+        if self.bytes_in(Residence::Discarded) == 0 {
+            self.queued.extend(self.host.take_sinks().map(QueuedCall::ReleaseOnHost));
+        }
+    }
+
+    fn insert(&mut self, at: u64, handle: Handle, residence: Residence) {
+        self.bytes[residence as usize] += handle.len();
+        self.offloaded.extend((residence != Residence::Device).then_some(at));
+        self.handles.insert(at, Entry { handle, residence, aliased_at: Vec::new() });
     }
 
     fn add_alias_mapping(&mut self, at: u64, primary: u64, id: AliasId) {
@@ -413,14 +469,19 @@ impl Vmm {
 
     /// Forgets the handle at `at`, and returns it with its places in aliases. All stay mapped.
     fn remove(&mut self, at: u64) -> (Handle, Vec<(u64, AliasId)>) {
-        let Entry { handle, aliased_at } = self.handles.remove(&at).expect("a handle starts here");
+        let Entry { handle, residence, aliased_at } = self.handles.remove(&at).expect("a handle starts here");
+        self.bytes[residence as usize] -= handle.len();
+        self.offloaded.remove(&at);
         (handle, aliased_at.into_iter().filter_map(|at| Some((at, self.alias_mappings.remove(&at)?.1))).collect())
     }
 
-    /// Queues the operations that give back the handle at `primary`.
-    fn discard(&mut self, primary: Range) {
-        let DetachedHandle { handle, mappings, .. } = self.begin_release(primary, &mut Vec::new());
-        self.queued.extend(mappings.into_iter().map(QueuedCall::Unmap).chain([QueuedCall::Release(handle)]));
+    /// Queues the operations that give back the handle at `primary`, and returns the aliases that showed it.
+    fn discard(&mut self, primary: Range) -> Vec<AliasId> {
+        let (residence, mut broken) = (self.residence(primary.at), Vec::new());
+        let DetachedHandle { handle, mappings, .. } = self.begin_release(primary, &mut broken);
+        self.queued.extend(mappings.into_iter().map(QueuedCall::Unmap));
+        self.dispose(handle, residence, false);
+        broken
     }
 
     fn grant(&self, range: Range) -> Result<()> {
@@ -438,7 +499,7 @@ impl Vmm {
 
 fn damaged(cause: &Error) -> Error {
     Error::Damaged(format!(
-        "compacting unmapped some live memory, and the driver will not map it again: {cause}. Its bytes are kept. \
+        "the pool unmapped some live memory to move it, and the driver will not map it again: {cause}. Its bytes are kept. \
          Use none of the pool's memory until a trim succeeds, which maps it again"
     ))
 }

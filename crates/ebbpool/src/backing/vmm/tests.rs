@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::*;
 use crate::base::Error;
+use crate::policy::offload::Replacement;
 use crate::sim::{Call, Outcome, Sim, Usage};
 use crate::stream::Stream;
 
@@ -49,7 +50,13 @@ impl Rig {
     fn split(&mut self, primary: Range) -> Result<Vec<AliasId>> {
         let stream = Stream::new(&self.sim.device()).unwrap();
         // SAFETY: no work is queued.
-        unsafe { self.vmm.split(primary, &[Range::new(primary.at, PAGE)], stream.driver_stream()) }
+        unsafe {
+            replace::replace(
+                &mut self.vmm,
+                &[Replacement { old: primary, new: vec![(Range::new(primary.at, PAGE), Residence::Device)] }],
+                stream.driver_stream(),
+            )
+        }
     }
 
     /// Makes every call of each kind fail, after the given number of them.

@@ -34,6 +34,7 @@ pub(super) const ATTRIBUTE_VIRTUAL_MEMORY: c_int = 102;
 pub(super) const ATTRIBUTE_FILE_DESCRIPTORS: c_int = 103;
 pub(super) const ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY: c_int = 110;
 pub(super) const ATTRIBUTE_MEMORY_POOLS: c_int = 115;
+pub(super) const ATTRIBUTE_HOST_NUMA_ID: c_int = 134;
 pub(super) const POINTER_IS_MANAGED: c_int = 8;
 pub(super) const POOL_RELEASE_THRESHOLD: c_int = 4;
 pub(super) const POOL_RESERVED_NOW: c_int = 5;
@@ -78,6 +79,11 @@ impl Properties {
     pub fn on(device: c_int) -> Self {
         let location = Location::device(device);
         Self { kind: 1, handle_types: 0, location, windows_metadata: 0, compression: 0, rdma: 0, reserved: [0; 6] }
+    }
+
+    /// Host memory on the NUMA `node`, or with none wherever the system likes.
+    pub fn on_host(node: Option<c_int>) -> Self {
+        Self { location: node.map_or(Location { kind: 2, id: 0 }, |id| Location { kind: 3, id }), ..Self::on(0) }
     }
 
     /// The same, exportable as a file descriptor if `export`, and open to network cards if `rdma`.
@@ -257,9 +263,13 @@ impl Api {
 
     /// Whether `device` has the feature that `attribute` names.
     pub fn supports(&self, device: c_int, attribute: c_int) -> bool {
+        self.attribute(device, attribute).is_some_and(|value| value != 0)
+    }
+
+    pub fn attribute(&self, device: c_int, attribute: c_int) -> Option<c_int> {
         let mut value = 0;
         // SAFETY: the pointer is to a local.
-        unsafe { (self.cuDeviceGetAttribute)(&mut value, attribute, device) == SUCCESS && value != 0 }
+        unsafe { (self.cuDeviceGetAttribute)(&mut value, attribute, device) == SUCCESS }.then_some(value)
     }
 
     #[inline]

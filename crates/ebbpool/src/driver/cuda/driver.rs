@@ -75,6 +75,16 @@ impl Driver for Cuda {
         }
     }
 
+    /// On the GPU's own NUMA node, which is the fastest to copy to. Newer drivers can use any other once that is full.
+    fn create_on_host(&self, len: u64) -> Result<Handle> {
+        let (_relaxed, node) = (self.relax(), self.api.attribute(self.device, api::ATTRIBUTE_HOST_NUMA_ID));
+        let too_old =
+            || Error::Unavailable("the driver cannot map host pages: install one for CUDA 12.2 or later".into());
+        // A machine with no nodes says -1.
+        let near = self.create_with(len, &Properties::on_host(Some(node.ok_or_else(too_old)?.max(0))));
+        near.or_else(|error| self.create_with(len, &Properties::on_host(None)).map_err(|_| error))
+    }
+
     unsafe fn release(&self, handle: &Handle) -> Result<()> {
         let _relaxed = self.relax();
         // SAFETY: the caller's contract.

@@ -105,6 +105,10 @@ impl Driver for Host {
         Ok(Handle { id, len })
     }
 
+    fn create_on_host(&self, len: u64) -> Result<Handle> {
+        self.create(len, false)
+    }
+
     unsafe fn release(&self, handle: &Handle) -> Result<()> {
         if locked(&self.imports).remove(handle.id) {
             return Ok(());

@@ -96,6 +96,16 @@ impl Driver for SimDriver {
         if len > room { Err(full()) } else { Ok(machine.memory.create(len, shareable)) }
     }
 
+    fn create_on_host(&self, len: u64) -> Result<Handle> {
+        let mut machine = self.enter_paged(Call::Create)?;
+        machine.memory.whole_pages(len).map_err(|why| machine.refuse(why))?;
+        if len > machine.memory.host_room() { Err(full()) } else { Ok(machine.memory.create_on_host(len)) }
+    }
+
+    fn host_memory(&self) -> Option<u64> {
+        Some(locked(&self.machine).memory.host_room())
+    }
+
     unsafe fn release(&self, handle: &Handle) -> Result<()> {
         let mut machine = self.enter(Call::Release)?;
         machine.memory.release(handle).map_err(|why| machine.refuse(why))

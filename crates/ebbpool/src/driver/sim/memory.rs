@@ -11,6 +11,9 @@ use super::queues::{Clock, Point};
 use crate::base::{Range, RangeSet};
 use crate::driver::{Handle, Kind, Peer};
 
+/// The size of the simulated host.
+pub(crate) const HOST_MEMORY: u64 = 256 << 30;
+
 pub(crate) struct Mapping {
     physical: Range,
     granted: bool,
@@ -32,6 +35,8 @@ pub(crate) struct SimMemory {
     /// Bytes of the device. Managed memory can take this past its capacity.
     pub held: u64,
     pub held_on_host: u64,
+    pub host_capacity: u64,
+    host_handles: BTreeSet<u64>,
     next_physical: u64,
     pub contents: Contents,
 }
@@ -58,6 +63,8 @@ impl SimMemory {
             allocations: Allocations::new(),
             held: 0,
             held_on_host: 0,
+            host_capacity: HOST_MEMORY,
+            host_handles: BTreeSet::new(),
             next_physical: 0,
             contents: Contents::default(),
         }
@@ -97,10 +104,21 @@ impl SimMemory {
         Handle { id, len }
     }
 
+    pub fn create_on_host(&mut self, len: u64) -> Handle {
+        let handle = self.create(len, false);
+        self.host_handles.insert(handle.id);
+        (self.held, self.held_on_host) = (self.held - len, self.held_on_host + len);
+        handle
+    }
+
+    pub fn host_room(&self) -> u64 {
+        self.host_capacity.saturating_sub(self.held_on_host)
+    }
+
     pub fn release(&mut self, handle: &Handle) -> Result<(), Refusal> {
         require(self.handles.get(&handle.id) == Some(&0), "the handle is unknown or still mapped")?;
         self.handles.remove(&handle.id);
-        self.held -= handle.len;
+        *if self.host_handles.remove(&handle.id) { &mut self.held_on_host } else { &mut self.held } -= handle.len;
         self.shareable.remove(&handle.id);
         self.contents.forget(Range::new(handle.id, handle.len));
         Ok(())

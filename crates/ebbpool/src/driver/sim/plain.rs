@@ -6,18 +6,16 @@ use super::Call;
 use super::allocations::{Owner, rounded};
 use super::driver::{SimDriver, full};
 use super::machine::Machine;
+use super::memory::HOST_MEMORY;
 use crate::base::{Range, Result, locked};
 use crate::driver::{DriverPool, Kind, PlainAllocDriver, RawStream};
-
-/// The size of the simulated host.
-const HOST_MEMORY: u64 = 256 << 30;
 
 const NOT_SIMULATED: &str = "a driver's pool is used in a capture, which is not simulated";
 
 /// Makes a new allocation, if `owner`'s kind of memory has room for it.
 fn take(driver: &SimDriver, machine: &mut Machine, owner: Owner, len: u64) -> Option<u64> {
     let room = match owner {
-        Owner::Caller(Kind::Pinned | Kind::System) => HOST_MEMORY - machine.memory.held_on_host,
+        Owner::Caller(Kind::Pinned | Kind::System) => machine.memory.host_room(),
         Owner::Caller(Kind::Managed) => (driver.capacity + HOST_MEMORY).saturating_sub(machine.memory.held),
         Owner::Caller(Kind::Device) | Owner::Pool(_) => driver.capacity.saturating_sub(machine.memory.held),
     };

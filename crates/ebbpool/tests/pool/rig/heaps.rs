@@ -1,6 +1,6 @@
 //! Fragmented heaps, and the calls that tidy them.
 
-use ebbpool::{Compacted, Pool, Relocated, Resource, Result, Stream};
+use ebbpool::{Compacted, Pool, Relocated, Resource, Result, Resumed, Selection, Stream, Suspended};
 
 use super::{Dice, Filled, Rig};
 use crate::{KIB, MIB};
@@ -53,6 +53,16 @@ impl Rig {
 pub fn compact(pool: &Pool) -> Result<Compacted> {
     // SAFETY: no case queues work on another thread while it compacts, or exports a block.
     unsafe { pool.compact() }
+}
+
+pub fn suspend(pool: &Pool, selection: &Selection) -> Result<Suspended> {
+    // SAFETY: as for `compact`.
+    unsafe { pool.suspend_with(selection) }
+}
+
+pub fn resume(pool: &Pool, selection: &Selection) -> Result<Resumed> {
+    // SAFETY: as for `compact`.
+    unsafe { pool.resume_with(selection) }
 }
 
 pub fn relocate(pool: &Pool, blocks: &mut [Filled], budget: u64, stream: &Stream) -> Result<Relocated> {

@@ -23,7 +23,7 @@ use ebbpool_kernels::marks;
 
 use crate::GIB;
 use gpu::Gpu;
-pub use heaps::{compact, relocate};
+pub use heaps::{compact, relocate, resume, suspend};
 pub use kinds::{AnyStream, Kind};
 pub use line::{Line, Site};
 
