@@ -117,6 +117,16 @@ typedef struct {
   uint64_t chunked;
   // What clients have from other allocators. It counts against the limit, and is in no other field.
   uint64_t external_bytes;
+  // The host memory that has the contents of what is suspended. It is not held.
+  uint64_t suspended_bytes;
+  // The pages that a suspend has discarded, which have no memory until a resume.
+  uint64_t discarded_bytes;
+  // The host memory that requests have, as the device had none. It is not held.
+  uint64_t spilled_bytes;
+  // The most that has been spilled.
+  uint64_t peak_spilled_bytes;
+  // The host memory that is ready for the next suspend.
+  uint64_t spare_host_bytes;
 } ebbpool_stats;
 
 // What a trim did, and what it had to leave.
@@ -142,6 +152,37 @@ typedef struct {
   // Free pages that are still held, as the live ones beside them could not be copied.
   uint64_t skipped_bytes;
 } ebbpool_compacted;
+
+// What a suspend did, and what it had to leave.
+typedef struct {
+  // The bytes of the pages that were copied to the host.
+  uint64_t copied_bytes;
+  // The allocations that will come back as zeros.
+  uint64_t discarded_bytes;
+  // What is still held on the device.
+  uint64_t held_bytes;
+  // Live bytes that stay, as their physical memory is shared with another process, or registered.
+  uint64_t shared_bytes;
+  // Live bytes that stay, as they share a page with others, or had no room to be parted from them.
+  uint64_t skipped_bytes;
+  // What libraries have from other allocators, such as NCCL's. It stays too.
+  uint64_t external_bytes;
+} ebbpool_suspended;
+
+// What a resume did.
+typedef struct {
+  // The bytes of the pages that came to the device.
+  uint64_t restored_bytes;
+  // The discarded allocations that were filled with zeros.
+  uint64_t zeroed_bytes;
+  // What is held now.
+  uint64_t held_bytes;
+  // What is still spilled.
+  uint64_t spilled_bytes;
+} ebbpool_resumed;
+
+// Names a tag that is open.
+typedef uint64_t ebbpool_tag_scope;
 
 // A `cudaStream_t` or a `CUstream`. NULL is the legacy default stream, whatever the program was compiled with: for the
 // per-thread one, pass `cudaStreamPerThread`.
@@ -300,8 +341,8 @@ void ebbpool_last_out_of_memory(ebbpool_out_of_memory *out, size_t size);
 // Makes a pool, with one reference.
 //
 // `settings` is NULL, or strings such as "limit=4GiB" followed by NULL. The names are backend, device, limit,
-// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable, track, log and
-// history. One that is not given is read from its variable, such as EBBPOOL_LIMIT.
+// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable, spill,
+// keep_host_memory, track, log and history. One that is not given is read from its variable, such as EBBPOOL_LIMIT.
 ebbpool_status ebbpool_pool_create(const char *const *settings, ebbpool_pool **out);
 
 // Adds a reference.
@@ -345,6 +386,44 @@ ebbpool_status ebbpool_trim(const ebbpool_pool *pool, uint64_t keep, bool wait, 
 // copies any live memory: nothing may start to use the pool's memory until it returns, and none may be registered with
 // NCCL or for RDMA. Either way, work on an address from `ebbpool_buffer_use` must be queued before it begins.
 ebbpool_status ebbpool_compact(const ebbpool_pool *pool, bool force, ebbpool_compacted *out, size_t size);
+
+// Waits for the device, moves live memory to the host, and gives the device's back. No address changes, and work on the
+// memory is still right, only slower. Too little host memory is `EBBPOOL_OUT_OF_MEMORY`, and then nothing has moved.
+//
+// `tags` is NULL for all memory, or names followed by NULL. `discard` is NULL, or names further tags whose contents are
+// not kept: those are arbitrary until their resume, and zeros after it. `out` may be NULL.
+//
+// Nothing may start to use the pool's memory until it returns, though other threads' calls on buffers wait. Memory that is
+// registered with NCCL or for RDMA must have been given to `ebbpool_mark_registered`.
+ebbpool_status ebbpool_suspend(const ebbpool_pool *pool,
+                               const char *const *tags,
+                               const char *const *discard,
+                               ebbpool_suspended *out,
+                               size_t size);
+
+// Brings what is suspended of `tags` back to the device, under the rules of `ebbpool_suspend`. If that has no room, it
+// brings nothing, and gives `EBBPOOL_OUT_OF_MEMORY`. It also brings as much of their spilled memory as fits.
+ebbpool_status ebbpool_resume(const ebbpool_pool *pool, const char *const *tags, ebbpool_resumed *out, size_t size);
+
+// Takes the host memory that `ebbpool_suspend` would need now, which is most of its time. Other threads may go on working.
+ebbpool_status ebbpool_prepare_suspend(const ebbpool_pool *pool,
+                                       const char *const *tags,
+                                       const char *const *discard);
+
+// Tags all that this thread allocates from the pool until `ebbpool_tag_end`. The innermost tag counts.
+ebbpool_status ebbpool_tag_begin(const ebbpool_pool *pool, const char *name, ebbpool_tag_scope *out);
+
+// Ends a tag, on any thread. Its blocks keep it.
+ebbpool_status ebbpool_tag_end(const ebbpool_pool *pool, ebbpool_tag_scope scope);
+
+// Says that `size` bytes at `pointer` are registered with NCCL or for RDMA, so that suspending and compacting leave them
+// in place. They must be on the device.
+ebbpool_status ebbpool_mark_registered(const ebbpool_pool *pool,
+                                       const void *pointer,
+                                       size_t size);
+
+// Undoes one `ebbpool_mark_registered` at `pointer`.
+ebbpool_status ebbpool_unmark_registered(const ebbpool_pool *pool, const void *pointer);
 
 // Changes the most that the pool may hold. `EBBPOOL_NONE` removes the limit. If more is held, it trims what it can,
 // waiting as `ebbpool_trim` does, and does not grow until it is under the limit.

@@ -114,6 +114,12 @@ class pool {
   }
   ebbpool_compacted compact(bool force = false) const { return report<ebbpool_compacted>(ebbpool_compact, force); }
 
+  // As ebbpool_suspend and ebbpool_resume, whose lists of tags end with nullptr.
+  ebbpool_suspended suspend(const char* const* tags = nullptr, const char* const* discard = nullptr) const {
+    return report<ebbpool_suspended>(ebbpool_suspend, tags, discard);
+  }
+  ebbpool_resumed resume(const char* const* tags = nullptr) const { return report<ebbpool_resumed>(ebbpool_resume, tags); }
+
   // Registers `collector(ebbpool_collection)`, which any thread may call. What it throws is dropped. A copy of this
   // pool inside it keeps the pool alive until the hook is removed.
   template <class Collector>

@@ -77,6 +77,16 @@ impl Verdict {
     }
 
     pub(crate) fn sentences(&self) -> Vec<String> {
+        let spill = self.running.map(|pool| pool.stats).filter(|stats| stats.peak_spilled_bytes > 0).map(|stats| {
+            let (peak, now) = (Bytes(stats.peak_spilled_bytes), Bytes(stats.spilled_bytes));
+            format!(
+                "The pool has spilled up to {peak} to host memory, where kernels are slow, and has {now} there now."
+            )
+        });
+        self.figures().into_iter().chain(spill).collect()
+    }
+
+    fn figures(&self) -> Vec<String> {
         if let Some(pool) = self.running.filter(|_| self.is_still()) {
             let (live, held) = (Bytes(pool.stats.peak_live_bytes), Bytes(pool.stats.peak_held_bytes));
             let limit = pool.limit.map_or("no limit".into(), |limit| format!("a limit of {}", Bytes(limit)));

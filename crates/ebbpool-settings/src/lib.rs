@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bstr::ByteSlice;
 use ebbpool::{Device, Pool, PoolBuilder, Release, Size, source};
 
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 17] = [
     "backend",
     "device",
     "limit",
@@ -24,6 +24,8 @@ const NAMES: [&str; 15] = [
     "upstream",
     "legacy_ipc",
     "shareable",
+    "spill",
+    "keep_host_memory",
     "track",
     "log",
     "history",
@@ -200,6 +202,8 @@ impl Settings {
         builder = self.apply(builder, "pressure", percent, PoolBuilder::pressure)?;
         builder = self.apply(builder, "legacy_ipc", switch, PoolBuilder::legacy_ipc)?;
         builder = self.apply(builder, "shareable", switch, PoolBuilder::shareable)?;
+        builder = self.apply(builder, "spill", size, PoolBuilder::spill)?;
+        builder = self.apply(builder, "keep_host_memory", switch, PoolBuilder::keep_host_memory)?;
         let set_upstream = self.get("upstream", |text| choose(text, UPSTREAMS.map(|(name, _, set)| (name, set))))?;
         let builder = set_upstream.unwrap_or(UPSTREAMS[0].2)(builder, device);
         builder.and_then(PoolBuilder::build).map_err(|error| self.blame(error))

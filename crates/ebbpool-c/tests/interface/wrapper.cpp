@@ -27,6 +27,7 @@ TEST(the_wrapper_frees_each_thing_once_however_it_is_moved) {
   }
   INVALID(ebbpool_stream_release(pool.get(), handle), "not attached");
   CHECK(pool.trim().held_bytes == 0 && pool.compact().held_bytes == 0);
+  CHECK(pool.suspend().copied_bytes == 0 && pool.resume().restored_bytes == 0);
   CHECK(pool != ebbpool::pool::get_default());
   pool.set_default();
   CHECK(pool == ebbpool::pool::get_default() && pool.describe().limit_bytes == EBBPOOL_NONE);

@@ -13,6 +13,8 @@ mod default_pools;
 
 mod trim;
 
+mod suspend;
+
 mod controls;
 
 mod report;
@@ -61,6 +63,7 @@ pub use report::*;
 pub use sites::*;
 pub use status::*;
 pub use streams::*;
+pub use suspend::*;
 pub use trim::*;
 
 pub use crate::runtime::pool::ebbpool_pool;

@@ -15,8 +15,8 @@ use crate::runtime::status::ebbpool_status;
 /// Makes a pool, with one reference.
 ///
 /// `settings` is NULL, or strings such as "limit=4GiB" followed by NULL. The names are backend, device, limit,
-/// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable, track, log and
-/// history. One that is not given is read from its variable, such as EBBPOOL_LIMIT.
+/// soft_limit, slack, initial_size, headroom, release, pressure, upstream, legacy_ipc, shareable, spill,
+/// keep_host_memory, track, log and history. One that is not given is read from its variable, such as EBBPOOL_LIMIT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ebbpool_pool_create(
     settings: *const *const c_char,

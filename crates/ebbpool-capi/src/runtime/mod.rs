@@ -17,6 +17,7 @@ pub mod records;
 pub mod report;
 pub mod status;
 pub mod streams;
+pub mod tags;
 
 mod block_map;
 mod pointers;

@@ -15,6 +15,7 @@ use crate::runtime::pointers::PointerTable;
 use crate::runtime::records::{EBBPOOL_NONE, ebbpool_pool_info};
 use crate::runtime::status::{Failure, Result};
 use crate::runtime::streams::{StreamTable, ebbpool_stream};
+use crate::runtime::tags::TagTable;
 
 pub type Freed = std::result::Result<(), FreeError>;
 
@@ -29,6 +30,7 @@ pub struct ebbpool_pool {
     buffer_lock: RwLock<()>,
     hooks: HookTable,
     graphs: GraphTable,
+    tags: TagTable,
     clients: ClientTable,
     backing_is_chosen: bool,
     /// Its `limit_bytes` is the one that the pool was made with.
@@ -56,6 +58,7 @@ impl ebbpool_pool {
             buffer_lock: RwLock::default(),
             hooks: HookTable::default(),
             graphs: GraphTable::default(),
+            tags: TagTable::default(),
             clients: ClientTable::new(),
             backing_is_chosen: settings.names_backing(),
             info,
@@ -91,7 +94,11 @@ impl ebbpool_pool {
         &self.graphs
     }
 
-    /// Each use of a buffer holds it for reading, and a compaction for writing.
+    pub(crate) fn tags(&self) -> &TagTable {
+        &self.tags
+    }
+
+    /// Each use of a buffer holds it for reading, and a compaction, a suspend or a resume for writing.
     pub(crate) fn buffer_lock(&self) -> &RwLock<()> {
         &self.buffer_lock
     }

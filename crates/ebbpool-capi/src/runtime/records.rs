@@ -1,7 +1,7 @@
 //! The structures that calls fill in. They grow only at their ends, and each call is told the size of the caller's.
 
 use ebbpool::internal::ClientStats;
-use ebbpool::{Compacted, OutOfMemory, Stats, Trimmed};
+use ebbpool::{Compacted, OutOfMemory, Resumed, Stats, Suspended, Trimmed};
 
 /// In a field of bytes: there is none, or it is not known.
 pub const EBBPOOL_NONE: u64 = 0xFFFF_FFFF_FFFF_FFFF;
@@ -42,6 +42,16 @@ pub struct ebbpool_stats {
     pub chunked: u64,
     /// What clients have from other allocators. It counts against the limit, and is in no other field.
     pub external_bytes: u64,
+    /// The host memory that has the contents of what is suspended. It is not held.
+    pub suspended_bytes: u64,
+    /// The pages that a suspend has discarded, which have no memory until a resume.
+    pub discarded_bytes: u64,
+    /// The host memory that requests have, as the device had none. It is not held.
+    pub spilled_bytes: u64,
+    /// The most that has been spilled.
+    pub peak_spilled_bytes: u64,
+    /// The host memory that is ready for the next suspend.
+    pub spare_host_bytes: u64,
 }
 
 impl From<Stats> for ebbpool_stats {
@@ -63,6 +73,11 @@ impl From<Stats> for ebbpool_stats {
             early_collection_ns: stats.early_collection_time.as_nanos() as u64,
             chunked: stats.chunked.into(),
             external_bytes: stats.external_bytes,
+            suspended_bytes: stats.suspended_bytes,
+            discarded_bytes: stats.discarded_bytes,
+            spilled_bytes: stats.spilled_bytes,
+            peak_spilled_bytes: stats.peak_spilled_bytes,
+            spare_host_bytes: stats.spare_host_bytes,
         }
     }
 }
@@ -126,6 +141,54 @@ pub struct ebbpool_compacted {
 impl From<Compacted> for ebbpool_compacted {
     fn from(Compacted { released_bytes, held_bytes, copied_bytes, skipped_bytes, .. }: Compacted) -> Self {
         Self { released_bytes, held_bytes, copied_bytes, skipped_bytes }
+    }
+}
+
+/// What a suspend did, and what it had to leave.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct ebbpool_suspended {
+    /// The bytes of the pages that were copied to the host.
+    pub copied_bytes: u64,
+    /// The allocations that will come back as zeros.
+    pub discarded_bytes: u64,
+    /// What is still held on the device.
+    pub held_bytes: u64,
+    /// Live bytes that stay, as their physical memory is shared with another process, or registered.
+    pub shared_bytes: u64,
+    /// Live bytes that stay, as they share a page with others, or had no room to be parted from them.
+    pub skipped_bytes: u64,
+    /// What libraries have from other allocators, such as NCCL's. It stays too.
+    pub external_bytes: u64,
+}
+
+impl From<Suspended> for ebbpool_suspended {
+    fn from(report: Suspended) -> Self {
+        let Suspended {
+            copied_bytes, discarded_bytes, held_bytes, shared_bytes, skipped_bytes, external_bytes, ..
+        } = report;
+        Self { copied_bytes, discarded_bytes, held_bytes, shared_bytes, skipped_bytes, external_bytes }
+    }
+}
+
+/// What a resume did.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct ebbpool_resumed {
+    /// The bytes of the pages that came to the device.
+    pub restored_bytes: u64,
+    /// The discarded allocations that were filled with zeros.
+    pub zeroed_bytes: u64,
+    /// What is held now.
+    pub held_bytes: u64,
+    /// What is still spilled.
+    pub spilled_bytes: u64,
+}
+
+impl From<Resumed> for ebbpool_resumed {
+    fn from(report: Resumed) -> Self {
+        let Resumed { restored_bytes, zeroed_bytes, held_bytes, spilled_bytes, .. } = report;
+        Self { restored_bytes, zeroed_bytes, held_bytes, spilled_bytes }
     }
 }
 

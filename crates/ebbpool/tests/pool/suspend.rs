@@ -4,7 +4,7 @@ use ebbpool::sim::Call;
 use ebbpool::{Error, Pool, Release, Resource, Selection, Stream};
 
 use crate::rig::faults::{WAYS_TO_FAIL, for_each_call, with_failure};
-use crate::rig::{Filled, Kind, Rig, compact, out_of_memory, relocate, resume, suspend};
+use crate::rig::{Dice, Filled, Kind, Rig, compact, out_of_memory, relocate, resume, suspend};
 use crate::{GIB, KIB, MIB};
 
 cases!(on [sim, host, cuda]:
@@ -278,6 +278,31 @@ fn what_is_freed_meanwhile_goes_back_unasked() {
         rig.finish_work();
         rig.advance(60.0);
         assert_eq!((pool.stats().held_bytes, pool.stats().suspended_bytes), (0, GIB));
+    });
+}
+
+#[test]
+fn other_threads_may_allocate_and_free_during_the_calls() {
+    Rig::sim(|rig| {
+        let (pool, stream, other) = (rig.pool(), rig.stream(), rig.stream());
+        let kept = rig.sparse(&pool, 2, &stream);
+        drop(pool.tag("cache"));
+        std::thread::scope(|scope| {
+            let churn = scope.spawn(|| {
+                let (mut dice, mut live) = (Dice(1), Vec::new());
+                for _ in 0..3000 {
+                    let _scope = (dice.below(2) == 0).then(|| pool.tag("cache").unwrap());
+                    live.push(pool.allocate(dice.size(23), &other).unwrap());
+                    (live.len() > 8).then(|| pool.free(live.swap_remove(dice.below(8) as usize), &other).unwrap());
+                }
+            });
+            while !churn.is_finished() {
+                suspend(&pool, &all().discard(["cache"])).unwrap();
+                pool.check();
+                resume(&pool, &all()).unwrap();
+            }
+        });
+        assert!(pool.stats().discarded_bytes == 0 && rig.all_intact(&kept, &stream));
     });
 }
 
