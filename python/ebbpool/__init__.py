@@ -10,10 +10,14 @@ from ._default import (
     empty,
     from_dlpack,
     from_numpy,
+    prepare_suspend,
     report,
+    resume,
     scope,
     set_default_pool,
     stats,
+    suspend,
+    tag,
     trim,
     workspace,
     zeros,
@@ -26,7 +30,7 @@ from ._native import Array, Stream
 from ._page import Report
 from ._paths import include_dir, library_path
 from ._pool import Pool
-from ._reports import Compacted, Stats, Trimmed
+from ._reports import Compacted, Resumed, Stats, Suspended, Trimmed
 from ._scopes import Scope
 
 __all__ = [
@@ -37,9 +41,11 @@ __all__ = [
     "OutOfMemoryError",
     "Pool",
     "Report",
+    "Resumed",
     "Scope",
     "Stats",
     "Stream",
+    "Suspended",
     "Trimmed",
     "UseAfterFreeError",
     "cancel_pickle",
@@ -51,10 +57,14 @@ __all__ = [
     "include_dir",
     "install",
     "library_path",
+    "prepare_suspend",
     "report",
+    "resume",
     "scope",
     "set_default_pool",
     "stats",
+    "suspend",
+    "tag",
     "trim",
     "workspace",
     "zeros",

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from . import _native
 from ._native import Array
 from ._page import Report
-from ._pool import AnyPath, Pool, SupportsDLPack
-from ._reports import Compacted, Stats, Trimmed
+from ._pool import AnyPath, Pool, SupportsDLPack, Tags
+from ._reports import Compacted, Resumed, Stats, Suspended, Trimmed
 from ._scopes import Scope
 from ._streams import StreamLike
 
@@ -106,3 +107,23 @@ def trim(keep: int | str = 0, *, wait: bool = True) -> Trimmed:
 def compact(*, force: bool = False) -> Compacted:
     """`Pool.compact`, on the default pool."""
     return default_pool().compact(force=force)
+
+
+def suspend(tags: Tags | None = None, *, discard: Tags = ()) -> Suspended:
+    """`Pool.suspend`, on the default pool."""
+    return default_pool().suspend(tags, discard=discard)
+
+
+def resume(tags: Tags | None = None) -> Resumed:
+    """`Pool.resume`, on the default pool."""
+    return default_pool().resume(tags)
+
+
+def prepare_suspend(tags: Tags | None = None, *, discard: Tags = ()) -> None:
+    """`Pool.prepare_suspend`, on the default pool."""
+    default_pool().prepare_suspend(tags, discard=discard)
+
+
+def tag(name: str) -> AbstractContextManager[None]:
+    """`Pool.tag`, on the default pool."""
+    return default_pool().tag(name)

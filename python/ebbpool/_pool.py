@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
@@ -14,7 +15,7 @@ from ._errors import OutOfMemoryError
 from ._hooks import Hook
 from ._native import Array
 from ._page import Report
-from ._reports import Compacted, Stats, Trimmed
+from ._reports import Compacted, Resumed, Stats, Suspended, Trimmed
 from ._scopes import Scope
 from ._streams import StreamLike, value_of
 
@@ -23,12 +24,18 @@ if TYPE_CHECKING:
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
+Tags = str | Iterable[str]
+
 _DLPACK_CPU, _DLPACK_CUDA, _DLPACK_MANAGED = 1, 2, 13
 
 
 class SupportsDLPack(Protocol):
     def __dlpack__(self) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+def _names(tags: Tags | None) -> list[str] | None:
+    return None if tags is None else [tags] if isinstance(tags, str) else list(tags)
 
 
 class Pool(_native.Pool):
@@ -51,6 +58,8 @@ class Pool(_native.Pool):
         upstream: Where its memory comes from.
         legacy_ipc: Whether its memory must work with `cudaIpcGetMemHandle`.
         shareable: Whether its pages get the flags that pickling, NCCL and GPUDirect RDMA need.
+        spill: How much host memory requests may have, rather than fail. Kernels are slow on it.
+        keep_host_memory: Whether `resume` keeps the host memory, for a faster next `suspend`.
         track: Whether a dead array says where it was freed. That slows each free.
         log: A file for each allocation and free, which `ebbpool replay` reads. "{pid}" and
             "{device}" in its name are replaced.
@@ -81,6 +90,8 @@ class Pool(_native.Pool):
         upstream: Literal["pages", "cuda", "async", "managed", "pinned", "system"] | None = None,
         legacy_ipc: bool | None = None,
         shareable: bool | None = None,
+        spill: int | str | None = None,
+        keep_host_memory: bool | None = None,
         track: bool | None = None,
         log: AnyPath | None = None,
         history: bool | None = None,
@@ -98,6 +109,8 @@ class Pool(_native.Pool):
             "upstream": upstream,
             "legacy_ipc": legacy_ipc,
             "shareable": shareable,
+            "spill": spill,
+            "keep_host_memory": keep_host_memory,
             "track": track,
             "log": None if log is None else os.fsdecode(log),
             "history": history,
@@ -201,6 +214,56 @@ class Pool(_native.Pool):
         2097152
         """
         return Compacted(**dict(self._compact(force)))
+
+    def suspend(self, tags: Tags | None = None, *, discard: Tags = ()) -> Suspended:
+        """Waits for the device, moves live memory to the host, and gives the device's back.
+
+        That is all memory, whichever library has it, or what has one of `tags`. No address changes,
+        and the memory still works, only slower. What has a tag in `discard` is arbitrary until its
+        `resume`, and zeros after it. With too little host memory it raises `OutOfMemoryError`, and
+        nothing has moved.
+
+        No other thread may queue work on the pool's memory until it returns. Give what NCCL has
+        registered to `mark_registered` first.
+
+        >>> pool = ebbpool.Pool()
+        >>> a = pool.from_numpy([1, 2, 3])
+        >>> pool.suspend().held_bytes, a.to_numpy().tolist(), pool.resume().held_bytes
+        (0, [1, 2, 3], 2097152)
+        """
+        return Suspended(**dict(_native.suspend(self, _names(tags), _names(discard))))
+
+    def resume(self, tags: Tags | None = None) -> Resumed:
+        """Brings what is suspended back to the device, and as much spilled memory as fits.
+
+        With no room it brings nothing, and raises `OutOfMemoryError`: call it again later. The rule
+        for other threads is that of `suspend`.
+        """
+        return Resumed(**dict(_native.resume(self, _names(tags))))
+
+    def prepare_suspend(self, tags: Tags | None = None, *, discard: Tags = ()) -> None:
+        """Takes the host memory that `suspend` would need now. Other threads may go on working."""
+        _native.prepare_suspend(self, _names(tags), _names(discard))
+
+    @contextlib.contextmanager
+    def tag(self, name: str) -> Iterator[None]:
+        """Tags what this thread allocates inside the `with` block, through any library.
+
+        The innermost tag counts. PyTorch's backward pass has its own threads, and so no tag.
+        """
+        scope = _native.begin_tag(self, name)
+        try:
+            yield
+        finally:
+            _native.end_tag(self, scope)
+
+    def mark_registered(self, address: int, size: int) -> None:
+        """Says that NCCL or RDMA has registered this memory, so it is never suspended or copied."""
+        _native.mark_registered(self, address, size)
+
+    def unmark_registered(self, address: int) -> None:
+        """Undoes one `mark_registered`."""
+        _native.unmark_registered(self, address)
 
     def report(self, path: AnyPath | None = None) -> Report:
         """A page on where its memory went, which is written to `path` too if that is given.

@@ -21,6 +21,16 @@ class Stats:
     """All that has been given back, on request or not."""
     external_bytes: int = 0
     """What PyTorch has from other allocators. It counts against the limit, and is not held."""
+    suspended_bytes: int = 0
+    """The host memory that has the contents of what is suspended. It is not held."""
+    discarded_bytes: int = 0
+    """The pages that a suspend has discarded, which have no memory until a resume."""
+    spilled_bytes: int = 0
+    """The host memory that requests have, as the device had none. It is not held."""
+    peak_spilled_bytes: int = 0
+    """The most that has been spilled."""
+    spare_host_bytes: int = 0
+    """The host memory that is ready for the next suspend."""
     allocations: int
     """Allocations, other than empty ones."""
     frees: int
@@ -71,3 +81,39 @@ class Compacted:
     """The bytes of the pages that were copied."""
     skipped_bytes: int
     """Free pages that are still held, as the live ones beside them could not be copied."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suspended:
+    """What a suspend did, and what it had to leave."""
+
+    __module__ = "ebbpool"
+
+    copied_bytes: int
+    """The bytes of the pages that were copied to the host."""
+    discarded_bytes: int
+    """The allocations that will come back as zeros."""
+    held_bytes: int
+    """What is still held on the device."""
+    shared_bytes: int
+    """Live bytes that stay, as they are shared with another process, or registered."""
+    skipped_bytes: int
+    """Live bytes that stay, as they could not be parted from memory that was not named."""
+    external_bytes: int
+    """What libraries have from other allocators, such as NCCL's. It stays too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resumed:
+    """What a resume did."""
+
+    __module__ = "ebbpool"
+
+    restored_bytes: int
+    """The bytes of the pages that came to the device."""
+    zeroed_bytes: int
+    """The discarded allocations that were filled with zeros."""
+    held_bytes: int
+    """What is held now."""
+    spilled_bytes: int
+    """What is still spilled."""

@@ -118,11 +118,12 @@ def _print_stats() -> None:
 
 def _describe(pool: Pool) -> str:
     stats = pool.stats()
+    spilled = f", peak spilled {_mib(stats.peak_spilled_bytes)}" if stats.peak_spilled_bytes else ""
     return (
         f"{f'GPU {pool.device}' if pool.backend == 'cuda' else 'host'}: "
         f"peak live {_mib(stats.peak_live_bytes)}, peak held {_mib(stats.peak_held_bytes)}, "
         f"given back {_mib(stats.released_bytes)}, allocations {stats.allocations}, "
-        f"failed {stats.failed_allocations}, collections {stats.collections}"
+        f"failed {stats.failed_allocations}, collections {stats.collections}{spilled}"
     )
 
 

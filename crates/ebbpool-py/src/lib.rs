@@ -26,6 +26,7 @@ mod signals;
 mod sites;
 mod status;
 mod stream;
+mod suspend;
 mod termination;
 
 use std::ffi::{CStr, OsString};
@@ -74,6 +75,7 @@ mod _native {
         scope::Scope,
         sites::name_sites,
         stream::Stream,
+        suspend::{begin_tag, end_tag, mark_registered, prepare_suspend, resume, suspend, unmark_registered},
         termination::{before_termination, end_if_terminated},
         version,
     };

@@ -193,7 +193,9 @@ impl Pool {
             fields!(stats, live_bytes, peak_live_bytes, held_bytes, peak_held_bytes, released_bytes, external_bytes);
         let counts = fields!(stats, allocations, frees, failed_allocations, pages_moved, driver_calls);
         let collections = fields!(stats, collections, early_collections, collection_ns, early_collection_ns);
-        Ok([bytes, counts, collections].concat())
+        let on_host =
+            fields!(stats, suspended_bytes, discarded_bytes, spilled_bytes, peak_spilled_bytes, spare_host_bytes);
+        Ok([bytes, on_host, counts, collections].concat())
     }
 
     fn _trim(&self, py: Python<'_>, keep: u64, wait: bool) -> PyResult<Fields> {

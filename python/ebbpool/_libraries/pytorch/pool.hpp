@@ -95,7 +95,8 @@ class Pool {
     const ebbpool_client_stats own = own_stats();
     const auto left = [](uint64_t all, uint64_t used) { return all - std::min(all, used); };
     const uint64_t most = std::min(left(limit, now.external_bytes), now.held_bytes + device_free_bytes());
-    return std::min(left(most, now.live_bytes), left(own.limit_bytes, own.live_bytes));
+    const uint64_t on_device = left(now.live_bytes, now.suspended_bytes + now.discarded_bytes + now.spilled_bytes);
+    return std::min(left(most, on_device), left(own.limit_bytes, own.live_bytes));
   }
 
   double fraction() const { return fraction_; }
