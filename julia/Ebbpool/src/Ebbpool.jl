@@ -9,6 +9,7 @@ using Libdl: Libdl
 export PoolArray, unsafe_free!, @scoped
 public Pool, default_pool, set_default_pool!, limit_bytes, stats, trim!, compact!, Stream, synchronize
 public isalive, export_pointer, scope, keep, workspace, on_out_of_memory, remove_hook!
+public suspend!, resume!, prepare_suspend!, tag, mark_registered!, unmark_registered!
 public OutOfDeviceMemoryError, UseAfterFreeError, LibraryError
 
 include("library.jl")
@@ -18,6 +19,7 @@ include("hooks.jl")
 include("collector.jl")
 include("pools.jl")
 include("default_pools.jl")
+include("suspend.jl")
 include("streams.jl")
 include("arrays.jl")
 include("views.jl")

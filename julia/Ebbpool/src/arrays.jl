@@ -62,13 +62,15 @@ function PoolArray{T,N}(
     array = adopt_array(T, Dims{N}(dims), pool, stream, nothing) do out
         create()::Cint = @unchecked ebbpool_buffer_create(
             pool::Ptr{Cvoid}, bytes::Csize_t, argument(stream)::Ptr{Cvoid}, out::Ptr{UInt64})::Cint
-        status = create()
-        if status == OUT_OF_MEMORY && EXITING[]
-            # The pool has no hook any more, but other exit handlers may still allocate.
-            collect_garbage(COLLECT_FULL, C_NULL)
+        with_task_tag(pool) do
             status = create()
+            if status == OUT_OF_MEMORY && EXITING[]
+                # The pool has no hook any more, but other exit handlers may still allocate.
+                collect_garbage(COLLECT_FULL, C_NULL)
+                status = create()
+            end
+            check(status)
         end
-        check(status)
     end
     return add_to_scope(array)
 end

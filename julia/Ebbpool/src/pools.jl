@@ -3,7 +3,8 @@
 const INFO = (:on_gpu, :device, :tracking, :limit_bytes)
 const STATS = (:live_bytes, :peak_live_bytes, :held_bytes, :peak_held_bytes, :released_bytes, :allocations, :frees,
     :failed_allocations, :pages_moved, :driver_calls, :collections, :early_collections, :collection_ns,
-    :early_collection_ns, :chunked)
+    :early_collection_ns, :chunked, :external_bytes, :suspended_bytes, :discarded_bytes, :spilled_bytes, :peak_spilled_bytes,
+    :spare_host_bytes)
 const TRIMMED = (:released_bytes, :held_bytes, :pinned_bytes, :pending_bytes)
 const COMPACTED = (:released_bytes, :held_bytes, :copied_bytes, :skipped_bytes)
 

@@ -11,7 +11,7 @@ Threads.nthreads() >= 4 || error("these tests need 4 threads: start Julia with -
 include("support.jl")
 
 @testset "Ebbpool" verbose = true begin
-    @testset "$topic" for topic in ("package", "pools", "arrays", "freeing", "scopes", "collector", "process")
+    @testset "$topic" for topic in ("package", "pools", "arrays", "freeing", "scopes", "collector", "suspend", "process")
         include("$topic.jl")
     end
 end
