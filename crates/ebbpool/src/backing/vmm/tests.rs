@@ -24,7 +24,11 @@ impl Rig {
 
     /// The primary of a new handle.
     fn grow(&mut self, pages: u64) -> Range {
-        self.vmm.add_handle(Zone::Large, pages * PAGE).unwrap()
+        let range = self.vmm.find_room(Zone::Large, pages * PAGE, PAGE).unwrap();
+        let mut new = self.vmm.begin_growth(range, range.len());
+        handles::create(&self.vmm.driver, &mut new).unwrap();
+        self.vmm.commit_growth(new, true);
+        range
     }
 
     fn alias(&mut self, sources: &[Range]) -> (AliasId, Range) {
@@ -49,14 +53,9 @@ impl Rig {
     /// Keeps the first page of a handle.
     fn split(&mut self, primary: Range) -> Result<Vec<AliasId>> {
         let stream = Stream::new(&self.sim.device()).unwrap();
+        let new = vec![(Range::new(primary.at, PAGE), Residence::Device)];
         // SAFETY: no work is queued.
-        unsafe {
-            replace::replace(
-                &mut self.vmm,
-                &[Replacement { old: primary, new: vec![(Range::new(primary.at, PAGE), Residence::Device)] }],
-                stream.driver_stream(),
-            )
-        }
+        unsafe { replace::replace(&mut self.vmm, &[Replacement { old: primary, new }], stream.driver_stream()) }
     }
 
     /// Makes every call of each kind fail, after the given number of them.
