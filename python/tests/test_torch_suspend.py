@@ -59,7 +59,7 @@ def test_compiled_training_is_the_same_with_suspends_while_a_rival_takes_the_gpu
         report = ebbpool.suspend()
         assert report.held_bytes == 0
         assert report.copied_bytes > 128 * MIB
-        assert tell(64 * MIB if step == 19 else 8192 * MIB) > 0
+        assert tell(128 * MIB if step == 19 else 8192 * MIB) > 0
         if step == 19:
             with pytest.raises(ebbpool.OutOfMemoryError):
                 ebbpool.resume()
