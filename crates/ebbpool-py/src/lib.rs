@@ -27,6 +27,7 @@ mod signals;
 mod sites;
 mod status;
 mod stream;
+mod suspend;
 
 use pyo3::prelude::*;
 
@@ -58,6 +59,7 @@ mod _native {
         scope::Scope,
         sites::name_sites,
         stream::Stream,
+        suspend::{begin_tag, end_tag, mark_registered, prepare_suspend, resume, suspend, unmark_registered},
         version,
     };
 }

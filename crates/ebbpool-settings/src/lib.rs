@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bstr::ByteSlice;
 use ebbpool::{Device, Pool, PoolBuilder, Release, Size, source};
 
-const NAMES: [&str; 16] = [
+const NAMES: [&str; 18] = [
     "backend",
     "device",
     "limit",
@@ -25,6 +25,8 @@ const NAMES: [&str; 16] = [
     "legacy_ipc",
     "shareable",
     "control",
+    "spill",
+    "keep_host_memory",
     "track",
     "log",
     "history",
@@ -210,6 +212,8 @@ impl Settings {
         builder = self.apply(builder, "legacy_ipc", switch, PoolBuilder::legacy_ipc)?;
         builder = self.apply(builder, "shareable", switch, PoolBuilder::shareable)?;
         builder = self.apply(builder, "control", switch, PoolBuilder::control)?;
+        builder = self.apply(builder, "spill", size, PoolBuilder::spill)?;
+        builder = self.apply(builder, "keep_host_memory", switch, PoolBuilder::keep_host_memory)?;
         let set_upstream = self.get("upstream", |text| choose(text, UPSTREAMS.map(|(name, _, set)| (name, set))))?;
         let builder = set_upstream.unwrap_or(UPSTREAMS[0].2)(builder, device);
         builder.and_then(PoolBuilder::build).map_err(|error| self.blame(error))

@@ -7,7 +7,7 @@ using Ebbpool: LibraryError, OutOfDeviceMemoryError, Pool, Stream, UseAfterFreeE
 using Libdl: Libdl
 using Test
 
-const TOPICS = ["package", "pools", "arrays", "freeing", "scopes", "collector", "process"]
+const TOPICS = ["package", "pools", "arrays", "freeing", "scopes", "collector", "suspend", "process"]
 const ON_GPU = get(ENV, "EBBPOOL_TEST_GPU", "") == "required" || Pool().device !== nothing
 
 ENV["EBBPOOL_BACKEND"] = ON_GPU ? "cuda" : "host"

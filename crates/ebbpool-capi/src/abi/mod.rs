@@ -15,6 +15,8 @@ mod default_pools;
 
 mod trim;
 
+mod suspend;
+
 mod controls;
 
 mod report;
@@ -64,6 +66,7 @@ pub use run::*;
 pub use sites::*;
 pub use status::*;
 pub use streams::*;
+pub use suspend::*;
 pub use trim::*;
 
 pub use crate::runtime::pool::ebbpool_pool;

@@ -207,12 +207,17 @@ int cuMemAddressReserve(u64* at, u64 len, u64 align, u64 hint, u64 flags) {
   return 0;
 }
 int cuMemAddressFree(u64 at, u64 len) { ON_DEVICE; --things; return munmap((void*)at, len); }
-// A handle is a file.
-int cuMemCreate(u64* handle, u64 len, void* properties, u64 flags) {
+// A handle is a file. One on the host takes none of the device, and is told apart by having no seal.
+int cuMemCreate(u64* handle, u64 len, int* properties, u64 flags) {
   IN_CONTEXT;
+  if (properties[2] != 1) return take(0), ftruncate(*handle = memfd_create("stand-in", MFD_ALLOW_SEALING), len);
   return take(len) ? OUT_OF_MEMORY : ftruncate(*handle = memfd_create("stand-in", 0), len);
 }
-int cuMemRelease(u64 handle) { ON_DEVICE; give(lseek(handle, 0, SEEK_END)); return close(handle); }
+int cuMemRelease(u64 handle) {
+  ON_DEVICE;
+  give(fcntl(handle, F_GET_SEALS) ? lseek(handle, 0, SEEK_END) : 0);
+  return close(handle);
+}
 int cuMemExportToShareableHandle(int* file, u64 handle, int kind, u64 flags) {
   IN_CONTEXT;
   return (*file = dup(handle)) < 0 ? OPERATING_SYSTEM : 0;
