@@ -6,6 +6,7 @@
 #[doc(hidden)]
 mod args;
 mod bench;
+mod control;
 #[doc(hidden)]
 mod failure;
 mod host_memory;
@@ -22,6 +23,7 @@ mod run;
 mod settings;
 #[doc(hidden)]
 mod target;
+mod top;
 mod verify;
 
 /// What the `measure` example shares with the command. It is no part of the interface, and may change at any time.
@@ -68,6 +70,9 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>, package: Option<
         Command::Replay(args) => replay::run(args),
         Command::Report(args) => report::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Top(args) => top::run(args),
+        Command::Trim(args) => control::trim(args),
+        Command::Limit(args) => control::limit(args),
         Command::Run(args) => run::run(args, package, sigpipe),
         Command::Check(_) => Err(Failure::NeedsPython("check")),
     });

@@ -49,7 +49,10 @@ pub use driver::{Announcement, Backend, Device, Memory};
 pub use gc::{Collection, HookId};
 pub use ipc::{Import, IpcHandle, ipc_cancel, ipc_collect};
 pub use policy::Release;
-pub use pool::{Compacted, GraphPool, Layout, Pool, PoolBuilder, Relocated, Span, SpanState, Stats};
+pub use pool::{
+    Compacted, GraphPool, Layout, Pool, PoolBuilder, Relocated, Resumed, Selection, Span, SpanState, Stats, Suspended,
+    TagScope,
+};
 pub use resource::{After, Block, FreeError, Resource, Trimmed, Wait, adaptor, source};
 pub use size::Size;
 pub use stream::{Fencing, Stream};
@@ -62,6 +65,7 @@ pub mod internal {
     pub use crate::base::Bytes;
     pub use crate::base::ProcessLocal;
     pub use crate::driver::{capture_begins, capture_ended, watch_gpus};
+    pub use crate::ipc::control::{Action, Answer, PoolStatus, list_pools, send_to_process};
     pub use crate::pool::{Client, ClientRange, ClientStats, RangeState};
     pub use crate::resource::{LOG_HEADER, LogRow};
     pub use crate::stream::Reuse;

@@ -173,6 +173,19 @@ pub const MIN_RELEASE_BYTES: u64 = 64 * MIB;
 /// With less than this part of the device free, others may need it, and the window is this many times shorter.
 pub const LOW_MEMORY_DIVISOR: u64 = 20;
 pub const LOW_MEMORY_SPEEDUP: u32 = 4;
+/// A pool that has allocated nothing for this long is idle, and gives all its free memory to one that is about to fail.
+/// A training loop's pauses are mostly shorter, and the other pool may have to wait this long.
+pub const IDLE_TIME: Duration = Duration::from_millis(400);
+
+// Host pages
+
+/// Copies to or from the host go in batches of this much, about 5 ms each. One is swapped in while the next are copied.
+pub const COPY_BATCH_BYTES: u64 = 256 * MIB;
+/// The longest sink. Discarding takes a mapping for each, and all sinks together take under twice this of host memory.
+pub const SINK_BYTES: u64 = 32 * MIB;
+/// The host memory to leave free beside what is pinned: this much, and this part of that, for page tables and the program.
+pub const HOST_HEADROOM_BYTES: u64 = 64 * MIB;
+pub const HOST_HEADROOM_DIVISOR: u64 = 32;
 
 // Garbage collectors
 

@@ -18,6 +18,7 @@ pub mod report;
 pub mod run;
 pub mod status;
 pub mod streams;
+pub mod tags;
 
 mod block_map;
 mod pointers;

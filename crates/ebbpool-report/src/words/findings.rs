@@ -29,6 +29,15 @@ pub fn headline(verdict: &Verdict) -> String {
 }
 
 pub fn sentences(verdict: &Verdict) -> Vec<String> {
+    let stats = verdict.context.running.map(|pool| pool.stats);
+    let spill = stats.filter(|stats| stats.peak_spilled_bytes > 0).map(|stats| {
+        let (peak, now) = (Bytes(stats.peak_spilled_bytes), Bytes(stats.spilled_bytes));
+        format!("The pool has spilled up to {peak} to host memory, where kernels are slow, and has {now} there now.")
+    });
+    figures(verdict).into_iter().chain(spill).collect()
+}
+
+fn figures(verdict: &Verdict) -> Vec<String> {
     if let Some(pool) = verdict.context.running.filter(|_| verdict.is_still()) {
         let (live, held) = (Bytes(pool.stats.peak_live_bytes), Bytes(pool.stats.peak_held_bytes));
         let limit = pool.limit.map_or("no limit".into(), |limit| format!("a limit of {}", Bytes(limit)));

@@ -9,6 +9,10 @@ use crate::sim_replay::MOST_BYTES;
 use crate::verdict::Verdict;
 
 pub fn warnings(verdict: &Verdict) -> Vec<String> {
+    // A running pool does not hold the live blocks that it has spilled or suspended.
+    if verdict.context.running.is_some() {
+        return Vec::new();
+    }
     let peak = Bytes(verdict.peak_live_bytes);
     let in_file = verdict.context.contradictions.iter().map(|contradiction| match *contradiction {
         Contradiction::PeakLive { stated_bytes } => format!(

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use super::release::Goal;
 use super::state::{PoolInner, State, StateGuard};
-use super::{drain, release};
+use super::{drain, offloaded, release};
 use crate::base::{Result, Task, Worker, range};
 use crate::central::transfer;
 use crate::policy::Release;
+use crate::policy::decay::Allowance;
 use crate::resource::Wait;
 use crate::tuning::{FRAGMENT_BYTES, LOW_MEMORY_DIVISOR};
 
@@ -18,24 +19,33 @@ impl Task for PoolInner {
         let mut guard = self.lock();
         if guard.parts().decay.try_begin_tick(now) {
             // There is nobody to tell of a failure, and the next tick tries again.
-            let _ = tick(&mut guard, now);
+            let _ = tick(&mut guard, now, false);
         }
-        let (pending, State { decay, backing, .. }) =
-            (release::enforce_soft_limit(&mut guard, FRAGMENT_BYTES), guard.parts());
-        decay.sleep(now, pending, backing.held() > backing.floor())
+        let (pending, holds_more) = release_at_once(&mut guard);
+        guard.parts().decay.sleep(now, pending, holds_more)
     }
 }
 
 /// Follows a slow allocation or free: keeps to the soft limit, and wakes the task if it has something new to do.
 pub(super) fn after_change(guard: &mut StateGuard<'_>) {
-    let (pending, State { decay, backing, .. }) = (release::enforce_soft_limit(guard, FRAGMENT_BYTES), guard.parts());
-    if decay.should_wake(pending, backing.held() > backing.floor()) {
+    let (pending, holds_more) = release_at_once(guard);
+    if guard.parts().decay.should_wake(pending, holds_more) {
         guard.pool().worker().get().map(Worker::wake);
     }
 }
 
-fn tick(guard: &mut StateGuard<'_>, now: Duration) -> Result<()> {
+/// Releases what is not kept once it is free: host pages, and memory above the soft limit. Says whether more of that waits
+/// for a fence, and whether the pool has anything that the task might release.
+fn release_at_once(guard: &mut StateGuard<'_>) -> (bool, bool) {
+    let pending = offloaded::release_free(guard.parts()) | release::enforce_soft_limit(guard, FRAGMENT_BYTES);
+    let backing = &guard.parts().backing;
+    (pending, backing.held() > backing.floor() || backing.offloaded() > 0)
+}
+
+/// If another pool has `asked` for memory, the device counts as short, and an idle pool keeps nothing for its next peak.
+pub(super) fn tick(guard: &mut StateGuard<'_>, now: Duration, asked: bool) -> Result<()> {
     let State { backing, graphs, streams, free_list, decay, demand, gc, .. } = guard.parts();
+    let now = decay.begin_sample(now);
     // What the driver refused to take back is in no free range, so nothing below would find it.
     let _ = backing.retry_queued();
     // Until it is taken back, the memory of a graph that is gone counts as live.
@@ -53,11 +63,14 @@ fn tick(guard: &mut StateGuard<'_>, now: Duration) -> Result<()> {
         release::enforce_soft_limit(guard, min);
     }
     let (unused, state) = (sample.held - sample.live, guard.parts());
-    if state.config.release == Release::Auto && unused > 0 {
+    if asked {
+        sample.short = true;
+    } else if state.config.release == Release::Auto && unused > 0 {
         let memory = state.backing.device_memory()?;
         sample.short = memory.free_bytes < state.config.headroom.max(memory.total_bytes / LOW_MEMORY_DIVISOR);
     }
     let allowance = state.decay.policy().observe(now, sample);
+    let allowance = if asked && state.decay.has_been_idle() { Allowance::ALL } else { allowance };
     if state.decay.releasable().unwrap_or(unused) <= allowance.spare() {
         return Ok(());
     }

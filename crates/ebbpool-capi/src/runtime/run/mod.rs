@@ -177,8 +177,10 @@ fn write_page(pages: &Pages, pool: &ebbpool_pool, names_device: bool) {
 
 fn describe(pool: &ebbpool_pool) -> String {
     let (stats, mib) = (pool.core().stats(), |bytes: u64| bytes as f64 / f64::from(1 << 20));
+    let spilled =
+        (stats.peak_spilled_bytes > 0).then(|| format!(", peak spilled {:.1} MiB", mib(stats.peak_spilled_bytes)));
     format!(
-        "{}: peak live {:.1} MiB, peak held {:.1} MiB, given back {:.1} MiB, allocations {}, failed {}, collections {}",
+        "{}: peak live {:.1} MiB, peak held {:.1} MiB, given back {:.1} MiB, allocations {}, failed {}, collections {}{}",
         pool.gpu().map_or("host".into(), |gpu| format!("GPU {gpu}")),
         mib(stats.peak_live_bytes),
         mib(stats.peak_held_bytes),
@@ -186,5 +188,6 @@ fn describe(pool: &ebbpool_pool) -> String {
         stats.allocations,
         stats.failed_allocations,
         stats.collections,
+        spilled.unwrap_or_default(),
     )
 }
