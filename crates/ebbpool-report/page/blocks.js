@@ -31,13 +31,14 @@ class LargestBlocks {
         moment.addEventListener("change", () => this.show());
     }
 
-    /** Shows `chosen`, a block of a map, with its stack open, even if it is not among the largest. @param {Block} [chosen] */
+    /** @param {Block} [chosen] One of a map, which is shown open even if it is not among the largest. */
     show(chosen) {
         const { has_all } = report.blocks;
         const at = has_all ? this.moment.at : report.listed[nearest(report.listed, this.moment.at)];
         const live = blocksAt(at);
         const blocks = live.slice(0, LARGEST_ROWS);
-        const isLike = (/** @type {Block} */ block) => ["size", "site", "stream"].every((key) => block[key] === chosen[key]);
+        /** @param {Block} block */
+        const isLike = (block) => ["size", "site", "stream"].every((key) => block[key] === chosen[key]);
         // A map does not tell alike blocks apart, so a row stands for the chosen one only if no other could.
         const alike = chosen ? live.filter(isLike) : [];
         const known = alike.length === 1 ? alike[0] : chosen;
@@ -73,7 +74,7 @@ function showSplits(splits) {
     replaceKeepingFocus(
         byId("splits"),
         element("h3", {}, swatch("failure", "down"), "Blocks that split free memory"),
-        element("p", { className: "lead" }, "They are marked in the map. Each kept the free memory beside it from other use."),
+        element("p", { className: "lead" }, "Each is marked in the map, and kept the free memory beside it in pieces."),
         new Table(["Block", "Size", "Free beside it", "Stream"], rows).element,
     );
     byId("splits").hidden = !splits.length;

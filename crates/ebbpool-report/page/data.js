@@ -52,8 +52,8 @@
  * @typedef {{name: string, own: number[], frames: number[], reason: ?string}} Site Frames are innermost first. One with
  *     none has the reason.
  * @typedef {{stream: number, peak_bytes: number, peak_at: number, share_bytes: number, live: number[]}} StreamLine
- * @typedef {{has_all: boolean} & Record<"born" | "life" | "size" | "site" | "stream", number[]>} Blocks Columns, in the
- *     order of allocation. `born` counts from the block before, and `life` is 0 for one that is never freed.
+ * @typedef {{has_all: boolean} & Record<"born" | "life" | "size" | "site" | "stream", number[]>} Blocks Columns,
+ *     in the order of allocation. `born` counts from the block before, and `life` is 0 for one that is never freed.
  *
  * @typedef {object} AddressMap
  * @property {string} name

@@ -16,7 +16,12 @@ class MapView {
     /** The range under the pointer, or the one that the keys have reached. @type {Stretch | undefined} */
     hovered;
 
-    /** @param {AddressMap} map @param {number} rowBytes @param {Moment} moment @param {(block: Block) => void} choose */
+    /**
+     * @param {AddressMap} map
+     * @param {number} rowBytes
+     * @param {Moment} moment
+     * @param {(block: Block) => void} choose Gets a block that is clicked.
+     */
     constructor(map, rowBytes, moment, choose) {
         this.map = map;
         this.rowBytes = rowBytes;
@@ -229,7 +234,7 @@ class MapView {
 /** @type {(map: AddressMap, moment: Moment) => Split[]} */
 const splitsOf = (map, moment) => map.splits.filter(({ at }) => at === moment.at);
 
-/** `choose` gets a block that is clicked. @type {(maps: AddressMap[], moment: Moment, choose: (block: Block) => void) => void} */
+/** @type {(maps: AddressMap[], moment: Moment, choose: (block: Block) => void) => void} */
 function showMaps(maps, moment, choose) {
     const least = Math.max(...maps.map(({ length }) => length), MOST_ROWS) / MOST_ROWS;
     const power = 2 ** Math.floor(Math.log2(least));

@@ -141,7 +141,10 @@ function drawLinesAbove(pen, plot, ceiling) {
     }
 }
 
-/** @type {(pen: CanvasRenderingContext2D, plot: Plot, floor: number, ceiling: number, y: (bytes: number) => number) => void} */
+/**
+ * @type {(pen: CanvasRenderingContext2D, plot: Plot, floor: number, ceiling: number, y: (bytes: number) => number)
+ *     => void}
+ */
 function drawAxes(pen, plot, floor, ceiling, y) {
     const [rule, muted] = [colourOf("rule"), colourOf("muted")];
     const byteStep = 2 ** Math.ceil(Math.log2(Math.max(1, (ceiling - floor) / 6)));

@@ -26,6 +26,7 @@ function stacksOf({ stacks, paths, bytes }) {
         stackOf(path.site),
     ]);
     const alike = paths.length < stacks ? " Those with the same lines of your own are shown as one." : "";
-    const sums = stacks > 1 && element("p", { className: "reason" }, `This row sums ${counted(stacks, "stack")}.${alike}`);
+    const sentence = `This row sums ${counted(stacks, "stack")}.${alike}`;
+    const sums = stacks > 1 && element("p", { className: "reason" }, sentence);
     return element("div", {}, sums, ...parts, rest > 0 && element("h4", {}, `${formatBytes(rest)} from other stacks`));
 }

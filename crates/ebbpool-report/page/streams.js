@@ -37,11 +37,12 @@ function showStreams(moment, timeline) {
               ]
             : [formatBytes(line.share_bytes), formatShare(line.share_bytes, report.figures.peak_live_bytes)],
     }));
-    const headings = timeline ? ["Stream", "Own peak", "Reached at", "At the peak of all"] : ["Stream", "Live", "Share"];
+    const headings = ["Stream", ...(timeline ? ["Own peak", "Reached at", "At the peak of all"] : ["Live", "Share"])];
+    const all = report.streams.length;
     const lead = [
         "A block counts for the stream that allocated it.",
         timeline ? "The lines share one scale, and zoom with the timeline." : "",
-        lines.length < report.streams.length ? `These are the ${lines.length} fullest of ${formatCount(report.streams.length)}.` : "",
+        lines.length < all ? `These are the ${lines.length} fullest of ${formatCount(all)}.` : "",
     ];
     byId("streams").append(element("p", { className: "lead" }, lead.join(" ")), new Table(headings, rows).element);
     byId("streams").hidden = false;

@@ -132,9 +132,10 @@ class Timeline extends EventTarget {
             const [first, last] = [plot.position(Math.min(x, pressed)), plot.position(Math.max(x, pressed))];
             this.show(first, last - first);
         } else {
-            // A failure's flag, above the plot, is wider than its operation. Below, a pixel may hold several operations.
+            // A failure's flag, above the plot, is wider than its operation. Below, a pixel may hold several.
             const flagged = y < plot.top ? nearby(plot, x, report.failures) : [];
-            const inPixel = [{ at: report.peak_at }, ...report.failures].filter(({ at }) => Math.abs(plot.x(at) - x) <= 0.5);
+            const notable = [{ at: report.peak_at }, ...report.failures];
+            const inPixel = notable.filter(({ at }) => Math.abs(plot.x(at) - x) <= 0.5);
             this.moment.choose((flagged.at(-1) ?? inPixel.at(-1))?.at ?? plot.position(x));
         }
     }

@@ -17,8 +17,8 @@ use crate::splits::Split;
 const RESOLUTION: u64 = 1024;
 const LONG_RESOLUTION: u64 = 256;
 const LONG_OPS: usize = 1_000_000;
-const RUNS_A_PICTURE: usize = 2500;
-const RUNS: usize = 32_000;
+const RUNS_A_PICTURE: usize = 2200;
+const RUNS: usize = 27_000;
 const REGIONS: usize = 1024;
 
 /// With `RUNS_A_PICTURE`, these fit in `RUNS`.

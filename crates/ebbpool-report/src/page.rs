@@ -31,8 +31,8 @@ const SCRIPT: &str = concat!(
 pub fn render(verdict: &Verdict, survey: &Survey) -> String {
     // With no `<` in it, no string can end its element or open a comment.
     let data = serde_json::to_string(survey).expect("every key is a name").replace('<', "\\u003c");
-    // Tables go beside the sentences. Both read with no script.
-    let (tables, sentences): (Vec<_>, _) = words::parts(verdict).into_iter().partition(|part| part.rows[0].len() > 1);
+    // The sums go beside the rest. Both read with no script.
+    let (tables, sentences): (Vec<_>, _) = words::parts(verdict).into_iter().partition(|part| part.name == "sums");
     let [tables, sentences] = [tables, sentences].map(|parts| parts.iter().map(markup).collect::<String>());
     let (title, headline) = (escape(&verdict.input.name), escape(&words::headline(verdict)));
     let texts = [("title", &*title), ("headline", &headline), ("sentences", &sentences), ("tables", &tables)];

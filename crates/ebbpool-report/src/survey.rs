@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::breakdown::Breakdown;
 use crate::census::{Origin, peak_at};
-use crate::diagnosis::{Cause, judged};
+use crate::diagnosis::{Cause, Diagnosis, judged};
 use crate::lifetimes::{Collector, Lifetimes, MOST_MOMENTS};
 use crate::map::{KEY_MOMENTS, Map, Mapper};
 use crate::names::printable;
@@ -39,7 +39,8 @@ pub struct Survey<'a> {
     recorder: &'static str,
     /// The smallest limit, as the verdict prints it.
     shown_limit: Option<u64>,
-    figures: &'a Verdict,
+    /// With only its last failure.
+    figures: Verdict,
     timeline: Timeline,
     marks: Vec<Mark>,
     failures: Vec<Failure>,
@@ -153,7 +154,8 @@ impl<'a> Survey<'a> {
             size: failure.size,
             live_bytes: diagnosis.live_bytes,
             cause: diagnosis.cause,
-            sentence: words::explain(verdict, diagnosis),
+            // The page names the site above it.
+            sentence: words::explain(verdict, &Diagnosis { site: None, ..diagnosis.clone() }),
             site: sites.number(Origin::of(details, failure.site, false)),
             stream: failure.stream,
         }));
@@ -174,7 +176,7 @@ impl<'a> Survey<'a> {
             peak_at,
             recorder: verdict.recorder(),
             shown_limit: verdict.smallest_limit_bytes.map(|limit| words::limit(limit).0),
-            figures: verdict,
+            figures: Verdict { failures: verdict.failures.last().into_iter().cloned().collect(), ..verdict.clone() },
             timeline,
             marks: marks.finish(),
             failures,

@@ -178,7 +178,7 @@ fn text_from_a_log_stays_text() {
 #[test]
 fn a_page_stays_under_ten_megabytes_whatever_the_log_holds() {
     let (mut log, mut live, mut dice) = (Log::default(), Vec::new(), 1u64);
-    for turn in 0..60_000 {
+    for turn in 0..100_000 {
         dice = dice.wrapping_mul(6364136223846793005).wrapping_add(1);
         log.label = format!("{turn}{}", "<".repeat(250));
         live.push(log.allocate(1 + (dice >> 33) % (64 * MIB)));
