@@ -68,8 +68,8 @@
  * @property {?Pinning} pinning
  *
  * @typedef {Record<"from" | "to" | "offset" | "bytes" | "state" | "live" | "blocks" | "size" | "site" | "stream",
- *     number[]>} Runs Columns. A run exists at the moments whose index is at least `from` and below `to`. The last three
- *     are of its largest block, whose `size` is 0 if it equals `live`.
+ *     number[]>} Runs Columns. A run exists at the moments whose index is at least `from` and below `to`. The last
+ *     three are of its largest block, whose `size` is 0 if it equals `live`.
  * @typedef {{at: number, offset: number, size: number, free_bytes: number, site: number, stream: number}} Split
  * @typedef {{size: number, pinned_bytes: number, born: number, site: number, stream: number}} Pin
  * @typedef {{at: number, unit: string, total_bytes: number, rows: Pin[]}} Pinning

@@ -58,8 +58,8 @@ function totalsOf(ranges) {
 }
 
 /**
- * The range to describe at `offset`. A live one that is shorter than `reach` is drawn wider than it is, and comes first if
- * it is that near.
+ * The range to describe at `offset`. A live one that is shorter than `reach` is drawn wider than it is, and comes
+ * first if it is that near.
  * @type {(ranges: Stretch[], offset: number, reach: number) => Stretch | undefined}
  */
 function rangeUnder(ranges, offset, reach) {
