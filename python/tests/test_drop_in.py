@@ -33,6 +33,7 @@ LIKE_THE_DRIVER = [
     "frees_may_come_after_the_drivers_end",
 ]
 ON_THE_POOL = [
+    "a_trim_that_queued_work_hinders_is_made_good_by_the_next",
     "a_stream_outlives_its_destruction_while_a_buffer_needs_it",
     "blocks_stay_aligned_beside_other_callers_and_follow_the_default_pool",
 ]
@@ -143,8 +144,17 @@ def test_every_driver_call_fails_in_turn(run, programs):
 
 
 @only_on_the_standin
-def test_access_to_a_memory_pool_covers_ours(run, programs):
-    run(*RUN, programs, "access_to_a_memory_pool_covers_ours", STANDIN_DEVICES="3")
+@pytest.mark.parametrize(
+    "case",
+    [
+        "access_to_a_memory_pool_covers_ours",
+        "the_pool_records_nothing_on_a_busy_legacy_stream",
+        "a_free_works_in_a_capture_on_a_full_device",
+        "a_capture_ends_with_its_context",
+    ],
+)
+def test_a_program_that_needs_the_standin(run, programs, case):
+    run(*RUN, "--cuda-malloc", programs, case, STANDIN_DEVICES="3")
 
 
 @only_on_the_standin

@@ -1,6 +1,6 @@
 //! The figures and settings of each of the driver's memory pools, and of `cuMemAlloc`, though one pool serves them all.
 
-use ebbpool_capi::ebbpool_stats;
+use ebbpool_capi::{ebbpool_stats, ebbpool_trimmed};
 use rustc_hash::FxHashMap;
 
 use crate::driver::{Opaque, Ordinal};
@@ -111,14 +111,17 @@ impl Account {
 
     /// The free memory that the driver would have released by the next synchronization.
     pub fn over_threshold(&mut self, pool: &ebbpool_stats) -> u64 {
-        self.reserved(pool).saturating_sub(self.threshold.unwrap_or(0).max(self.used))
+        self.excess_over(self.threshold.unwrap_or(0), pool)
     }
 
-    /// Returns how much the pool should release, for at most `keep` bytes to stay reserved.
-    pub fn trim_to(&mut self, keep: u64, pool: &ebbpool_stats) -> u64 {
-        let (reserved, keep) = (self.reserved(pool), keep.max(self.used));
-        self.needed = self.needed.min(keep);
-        reserved.saturating_sub(keep)
+    /// How much the pool should release, for at most `keep` bytes to stay reserved.
+    pub fn excess_over(&mut self, keep: u64, pool: &ebbpool_stats) -> u64 {
+        self.reserved(pool).saturating_sub(keep.max(self.used))
+    }
+
+    /// What queued work has kept the trim from releasing stays reserved, so that a later one tries again.
+    pub fn note_trim(&mut self, keep: u64, trimmed: &ebbpool_trimmed) {
+        self.needed = self.needed.min(keep.max(self.used + trimmed.pending_bytes));
     }
 }
 

@@ -30,12 +30,17 @@ impl Blocks {
     #[inline(always)]
     pub fn insert(&mut self, address: u64, block: Block) {
         self.by_address.insert(address, block);
-        self.in_order.as_mut().map(|all| all.insert(address));
+        if let Some(all) = &mut self.in_order {
+            all.insert(address);
+        }
     }
 
     #[inline(always)]
     pub fn remove(&mut self, address: u64) -> Option<Block> {
-        self.by_address.remove(&address).inspect(|_| _ = self.in_order.as_mut().map(|all| all.remove(&address)))
+        if let Some(all) = &mut self.in_order {
+            all.remove(&address);
+        }
+        self.by_address.remove(&address)
     }
 
     /// The block that has the byte at `address`, and its addresses.

@@ -98,6 +98,7 @@ wrappers! {
     cuIpcCloseMemHandle(address: u64) => ipc::close[address];
 
     cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2(device: Ordinal) => reset::reset[device];
+    cuCtxDestroy | cuCtxDestroy_v2(context: Opaque) => captures::destroy_context[context];
 
     // The other calls that take device memory. A launch may load its kernel, and make room for its stack.
     cuMemCreate(out: Pointer, size: u64, properties: Pointer, flags: u64) => retry[];
@@ -110,6 +111,12 @@ wrappers! {
     cuModuleLoadDataEx(out: Pointer, image: Pointer, count: c_uint, options: Pointer, values: Pointer) => retry[];
     cuModuleGetFunction(out: Pointer, module: Opaque, name: Pointer) => retry[];
     cuCtxCreate_v2(out: Pointer, flags: c_uint, device: Ordinal) => retry[];
+    cuLibraryLoadData | cuLibraryLoadFromFile(
+        out: Pointer, from: Pointer, jit: Pointer, jit_values: Pointer, jit_count: c_uint, options: Pointer, values: Pointer,
+        count: c_uint
+    ) => retry[];
+    cuFuncLoad(kernel: Opaque) => retry[];
+    cuCtxCreate_v3(out: Pointer, affinities: Pointer, count: c_int, flags: c_uint, device: Ordinal) => retry[];
     cuCtxCreate_v4(out: Pointer, parameters: Pointer, flags: c_uint, device: Ordinal) => retry[];
     cuCtxSetLimit(limit: c_int, value: usize) => retry[];
     cuGraphInstantiateWithFlags(out: Pointer, graph: Opaque, flags: u64) => retry[];
@@ -119,6 +126,10 @@ wrappers! {
     cuLaunchKernel | cuLaunchKernel_ptsz(
         kernel: Opaque, x: c_uint, y: c_uint, z: c_uint, block_x: c_uint, block_y: c_uint, block_z: c_uint, shared: c_uint,
         stream: Opaque, parameters: Pointer, extra: Pointer
+    ) => retry[];
+    cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(
+        kernel: Opaque, x: c_uint, y: c_uint, z: c_uint, block_x: c_uint, block_y: c_uint, block_z: c_uint, shared: c_uint,
+        stream: Opaque, parameters: Pointer
     ) => retry[];
     cuLaunchKernelEx | cuLaunchKernelEx_ptsz(shape: Pointer, kernel: Opaque, parameters: Pointer, extra: Pointer) => retry[];
 }

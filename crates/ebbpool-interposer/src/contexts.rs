@@ -57,6 +57,20 @@ pub unsafe fn id_of(context: Opaque) -> Result<Id, Status> {
     unsafe { fetch!(cuCtxGetId(context => Opaque; _) -> Id) }
 }
 
+/// Whether `context` is no longer the one that had this `id`.
+///
+/// # Safety
+/// `context` is alive, or primary.
+pub unsafe fn was_reset(context: Opaque, id: Id) -> bool {
+    const INVALID_CONTEXT: Status = 201;
+    const CONTEXT_IS_DESTROYED: Status = 709;
+    // SAFETY: the caller's contract.
+    match unsafe { id_of(context) } {
+        Ok(now) => now != id,
+        Err(status) => matches!(status, INVALID_CONTEXT | CONTEXT_IS_DESTROYED),
+    }
+}
+
 /// # Safety
 /// `context` is alive, or primary.
 pub unsafe fn device_of(context: Opaque) -> Result<Ordinal, Status> {

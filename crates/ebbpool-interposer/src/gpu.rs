@@ -1,6 +1,7 @@
 //! A primary context, and the pool that serves it.
 
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
 
 use ebbpool_capi::*;
 
@@ -16,6 +17,7 @@ pub struct Gpu {
     has_pages: bool,
     idle: OnceLock<Opaque>,
     relay: OnceLock<Opaque>,
+    spare_byte: AtomicU64,
 }
 
 impl Gpu {
@@ -23,11 +25,11 @@ impl Gpu {
     pub fn open(device: Ordinal) -> Option<Self> {
         let explain = |_: &_| pool::explain(&format!("the driver serves the allocations on GPU {device} itself"));
         let pool = Pool::open(device).inspect_err(explain).ok().filter(|pool| pool.info().on_gpu == 1)?;
-        let (context, has_pages, (idle, relay)) =
+        let (context, has_pages, (idle, relay, spare_byte)) =
             (contexts::primary(device)?, pool.stats().chunked == 0, Default::default());
         // SAFETY: it is primary.
         let context_id = unsafe { contexts::id_of(context) }.ok()?;
-        Some(Self { device, context, context_id, pool, has_pages, idle, relay })
+        Some(Self { device, context, context_id, pool, has_pages, idle, relay, spare_byte })
     }
 
     #[inline(always)]
@@ -55,13 +57,13 @@ impl Gpu {
     }
 
     pub fn was_reset(&self) -> bool {
-        const INVALID_CONTEXT: Status = 201;
-        const CONTEXT_IS_DESTROYED: Status = 709;
         // SAFETY: it is primary.
-        match unsafe { contexts::id_of(self.context) } {
-            Ok(id) => id != self.context_id,
-            Err(status) => matches!(status, INVALID_CONTEXT | CONTEXT_IS_DESTROYED),
-        }
+        unsafe { contexts::was_reset(self.context, self.context_id) }
+    }
+
+    /// A byte from the driver's `cuMemAlloc`, or 0.
+    pub fn spare_byte(&self) -> &AtomicU64 {
+        &self.spare_byte
     }
 
     /// A stream of ours with no work, for memory that is used on any stream.

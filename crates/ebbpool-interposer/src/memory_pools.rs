@@ -95,7 +95,9 @@ pub unsafe fn resolve(pool: Option<Opaque>, device: Ordinal) -> Option<Opaque> {
         state::lock().accounts.get_or_open(source).serve_on(device, None);
         share(source).then_some(())?;
     }
-    known.is_none().then(|| state::lock().routes.set_current_pool(device, handle));
+    if known.is_none() {
+        state::lock().routes.set_current_pool(device, handle);
+    }
     Some(handle)
 }
 
@@ -182,11 +184,13 @@ fn apply_thresholds() {
 
 /// As the driver does, it leaves what queued work may still use.
 fn release(source: Source, keep: u64) {
-    let outcome =
-        with_account(source, |account, stats| (account.device(), account.trim_to(keep, stats), stats.held_bytes));
-    if let Some((Some(device), excess @ 1.., held)) = outcome {
-        let gpu = state::lock().routes.of_device(device).cloned();
-        gpu.map(|gpu| gpu.pool().trim(held.saturating_sub(excess), false));
+    let found =
+        with_account(source, |account, stats| (account.device(), account.excess_over(keep, stats), stats.held_bytes));
+    let Some((Some(device), excess, held)) = found else { return };
+    let gpu = state::lock().routes.of_device(device).filter(|_| excess > 0).cloned();
+    let trimmed = gpu.map(|gpu| gpu.pool().trim(held.saturating_sub(excess), false)).unwrap_or_default();
+    if let Some(account) = state::lock().accounts.get(source) {
+        account.note_trim(keep, &trimmed);
     }
 }
 

@@ -32,6 +32,7 @@ fn timed(call: impl FnOnce() -> Status) -> Status {
 
 /// Beside a capture, the driver knows whether the call is allowed.
 pub unsafe fn allocate(out: *mut u64, size: u64, call: impl Fn() -> Status) -> Status {
+    captures::notice_resets();
     let is_ours = mode::serves_plain() && size > 0 && !out.is_null() && !captures::any_is_open();
     match is_ours.then(|| allocate_idle(size)).flatten() {
         // SAFETY: the pointer is the caller's.
@@ -48,18 +49,19 @@ fn allocate_idle(size: u64) -> Option<Result<u64, Status>> {
     let stream = gpu.has_pages().then(|| gpu.idle_stream().ok())??;
     if state::lock().accounts.get_or_open(source).device().is_none() {
         // SAFETY: it takes nothing.
-        (unsafe { ebbpool_expect_peer_copies() } == EBBPOOL_OK).then_some(())?;
+        pool::outcome(unsafe { ebbpool_expect_peer_copies() }).ok()?;
         state::lock().accounts.get_or_open(source).serve_on(device, None);
     }
+    keep_spare_byte(&gpu);
     // SAFETY: the stream is ours, and nobody has seen the block.
     unsafe {
         let outcome = served::allocate(gpu, source, size, stream)?;
         // The stream may have been made to wait for the memory's last user.
         if let Ok(address) = outcome
-            && captures::outside(|| real!(cuStreamSynchronize(stream => Opaque))) != Some(SUCCESS)
+            && real!(cuStreamSynchronize(stream => Opaque)) != SUCCESS
         {
-            let taken = Taken::from(&mut state::lock(), address);
-            taken.map(|taken| taken.free(|_| Ok(stream), |gpu, stream| gpu.pool().free_on(address, stream)));
+            let taken = Taken::from(&mut state::lock(), address)?;
+            let _ = taken.free(|_| Ok(stream), |gpu, stream| gpu.pool().free_on(address, stream));
             return None;
         }
         Some(outcome)
@@ -83,19 +85,38 @@ pub unsafe fn free(address: u64, call: impl Fn() -> Status) -> Status {
 /// Waits for every GPU that can reach the memory of `gpu`, and gives its idle stream.
 fn wait_for_users(gpu: &Arc<Gpu>) -> Result<Opaque, Status> {
     let peers = state::lock().accounts.get_or_open(Source::Plain(gpu.device())).peers().to_vec();
-    for context in peers.into_iter().filter_map(contexts::primary).chain([gpu.context()]) {
-        // SAFETY: the context is primary, and the byte is ours. Its free waits too, and ends a capture only where the
-        // program's own would have.
-        unsafe {
-            contexts::inside(context, || match captures::outside(|| real!(cuCtxSynchronize())) {
-                Some(status) => check(status),
-                None => {
-                    fetch!(cuMemAlloc_v2(_, 1 => u64) -> u64).and_then(|byte| check(real!(cuMemFree_v2(byte => u64))))
-                }
-            })
-        }?;
+    for device in peers.into_iter().chain([gpu.device()]) {
+        let own = (device == gpu.device()).then_some(&**gpu);
+        if let Some(context) = own.map(Gpu::context).or_else(|| contexts::primary(device)) {
+            // SAFETY: it takes nothing.
+            let synchronize = || captures::outside(device, || check(unsafe { real!(cuCtxSynchronize()) }));
+            // SAFETY: the context is primary.
+            unsafe { contexts::inside(context, || synchronize().unwrap_or_else(|| free_a_byte(own))) }?;
+        }
     }
     gpu.idle_stream()
+}
+
+/// That waits for the current context too, and ends a capture only where the program's own free would have.
+fn free_a_byte(gpu: Option<&Gpu>) -> Result<(), Status> {
+    let spare = gpu.map(|gpu| gpu.spare_byte().swap(0, Relaxed)).filter(|&byte| byte != 0);
+    // SAFETY: the byte is ours.
+    let freed = spare.map_or_else(new_byte, Ok).and_then(|byte| check(unsafe { real!(cuMemFree_v2(byte => u64)) }));
+    gpu.into_iter().for_each(keep_spare_byte);
+    freed
+}
+
+/// A free must work on a full device too. The context of `gpu` is current.
+fn keep_spare_byte(gpu: &Gpu) {
+    if gpu.spare_byte().load(Relaxed) == 0 {
+        // If two threads do this at once, a byte is lost.
+        gpu.spare_byte().store(new_byte().unwrap_or(0), Relaxed);
+    }
+}
+
+fn new_byte() -> Result<u64, Status> {
+    // SAFETY: it takes only a size and its result.
+    unsafe { fetch!(cuMemAlloc_v2(_, 1 => u64) -> u64) }
 }
 
 /// The driver's own call opens only what its `cuMemAlloc` gave.

@@ -1,10 +1,10 @@
 //! Questions about an address. The driver would answer for a whole handle or reservation, and programs mean the block.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::hash::BuildHasher;
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
-use rustc_hash::FxBuildHasher;
+use rustc_hash::FxHasher;
 
 use crate::accounts::Source;
 use crate::blocks::Block;
@@ -55,8 +55,10 @@ pub unsafe fn address_range(start: *mut u64, size: *mut u64, address: u64, call:
     let status = call();
     if let Some(range) = (status == SUCCESS).then(|| range_at(address)).flatten() {
         for (out, value) in [(start, range.start), (size, range.end - range.start)] {
-            // SAFETY: the driver has written it.
-            (!out.is_null()).then(|| unsafe { out.write(value) });
+            if !out.is_null() {
+                // SAFETY: the driver has written it.
+                unsafe { out.write(value) };
+            }
         }
     }
     status
@@ -90,12 +92,10 @@ unsafe fn correct(data: *mut c_void, attribute: c_int, address: u64) {
     unsafe {
         let value = match attribute {
             CONTEXT => served_plain(address).map(|block| block.gpu.context() as u64),
-            // A hook's blocks have no serial numbers. The id of the handle changes when other memory is mapped there.
-            BUFFER_ID => (served(address).map(|(_, block)| block.serial))
-                .or_else(|| {
-                    range_at(address).map(|range| FxBuildHasher.hash_one((range, data.cast::<u64>().read_unaligned())))
-                })
-                .map(|id| id | OUR_ID),
+            BUFFER_ID => {
+                let serial = served(address).map(|(_, block)| block.serial);
+                serial.or_else(|| range_at(address).map(id_of_pages)).map(|id| id | OUR_ID)
+            }
             RANGE_START => range_at(address).map(|range| range.start),
             RANGE_SIZE => range_at(address).map(|range| range.end - range.start),
             MEMORY_POOL => served(address).and_then(|(_, block)| match block.source {
@@ -110,6 +110,22 @@ unsafe fn correct(data: *mut c_void, attribute: c_int, address: u64) {
         };
         value.into_iter().for_each(|value| data.cast::<u64>().write_unaligned(value));
     }
+}
+
+/// For a hook's block, which has no serial number. It changes when other memory is mapped under any part of it.
+fn id_of_pages(block: Range<u64>) -> u64 {
+    let (mut hasher, mut at) = (FxHasher::default(), block.start);
+    block.hash(&mut hasher);
+    while at < block.end {
+        let mut size = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe {
+            fetch!(cuPointerGetAttribute(_, BUFFER_ID => c_int, at => u64) -> u64).hash(&mut hasher);
+            let start = fetch!(cuMemGetAddressRange_v2(_, &mut size => *mut u64, at => u64) -> u64);
+            at = start.map_or(block.end, |start| start + size);
+        }
+    }
+    hasher.finish()
 }
 
 /// RDMA libraries ask for synchronous copies of a block. For pages, only the whole context can have that.

@@ -68,12 +68,11 @@ impl Pool {
         stats
     }
 
-    /// Returns how much it released.
-    pub fn trim(&self, keep: u64, wait: bool) -> u64 {
+    pub fn trim(&self, keep: u64, wait: bool) -> ebbpool_trimmed {
         let mut trimmed = ebbpool_trimmed::default();
         // SAFETY: the size is the structure's.
         let _ = unsafe { ebbpool_trim(self.get(), keep, wait, &raw mut trimmed, size_of_val(&trimmed)) };
-        trimmed.released_bytes
+        trimmed
     }
 
     /// Rounding each size keeps blocks aligned on the fast path, unless other callers share the stream.

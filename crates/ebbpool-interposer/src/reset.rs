@@ -11,7 +11,9 @@ pub fn reset(device: Ordinal, call: impl Fn() -> Status) -> Status {
     let addresses = state::lock().blocks.addresses_from(Source::Plain(device));
     // SAFETY: the reset would free them.
     addresses.into_iter().for_each(|address| _ = unsafe { plain::free(address, || SUCCESS) });
-    Pool::find(device).map(|pool| pool.trim(0, true));
+    if let Some(pool) = Pool::find(device) {
+        pool.trim(0, true);
+    }
     let status = call();
     // Asking makes the C library forget the pool.
     drop(Pool::find(device));

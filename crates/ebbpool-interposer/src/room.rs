@@ -19,7 +19,8 @@ pub fn retry(call: impl Fn() -> Status) -> Status {
 fn retry_after_trims(call: &dyn Fn() -> Status) -> Status {
     serving::notice_resets();
     let pools: Vec<_> = contexts::devices().filter_map(Pool::find).collect();
-    let works_after_trim = |wait| pools.iter().map(|pool| pool.trim(0, wait)).sum::<u64>() > 0 && call() == SUCCESS;
+    let works_after_trim =
+        |wait| pools.iter().map(|pool| pool.trim(0, wait).released_bytes).sum::<u64>() > 0 && call() == SUCCESS;
     if [false, true].into_iter().any(works_after_trim) { SUCCESS } else { OUT_OF_MEMORY }
 }
 

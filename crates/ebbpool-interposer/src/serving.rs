@@ -8,7 +8,7 @@ use crate::accounts::Source;
 use crate::driver::{Opaque, Ordinal, PER_THREAD_STREAM};
 use crate::gpu::Gpu;
 use crate::pool::Pool;
-use crate::{contexts, state};
+use crate::{captures, contexts, state};
 
 /// It starts the device's primary context.
 pub fn of_device(device: Ordinal) -> Option<Arc<Gpu>> {
@@ -35,7 +35,9 @@ pub unsafe fn of_context(context: Opaque) -> Option<Arc<Gpu>> {
         // SAFETY: the caller's contract.
         let device = unsafe { contexts::device_of(context) }.ok()?;
         let gpu = (contexts::primary(device) == Some(context)).then(|| of_device(device)).flatten();
-        gpu.is_none().then(|| state::lock().routes.leave_to_driver(id));
+        if gpu.is_none() {
+            state::lock().routes.leave_to_driver(id);
+        }
         gpu
     })
 }
@@ -60,6 +62,7 @@ pub unsafe fn of_stream(stream: Opaque) -> Option<Arc<Gpu>> {
 
 /// Lets go of each pool whose context has been reset. That may have happened by a way that we do not see.
 pub fn notice_resets() {
+    captures::notice_resets();
     let known = state::lock().routes.gpus().to_vec();
     known.into_iter().for_each(|gpu| drop(still_serving(gpu)));
 }

@@ -361,7 +361,7 @@ CASE(the_program_goes_on_after_a_reset) {
   }
   OK(cuMemFreeAsync(survivor, nullptr));
   OK(cuCtxSynchronize());
-  CHECK(free_bytes() > 8 * share - (FOUND(standin_stall) ? 1 : 64) * MIB);
+  CHECK(free_bytes() > 8 * share - (FOUND(standin_stall) ? 2 : 64) * MIB);
 }
 
 CASE(threads_free_each_others_blocks) {
@@ -439,11 +439,64 @@ CASE(blocks_stay_aligned_beside_other_callers_and_follow_the_default_pool) {
   CHECK(!FOUND(ebbpool_default_pool)(0, &pool) && !FOUND(ebbpool_allocate)(pool, 256, stream, &theirs));
   CHECK(allocate(512, stream) % 512 == 0);
   CHECK(attribute_of(CUdeviceptr(theirs) + 255, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR) == CUdeviceptr(theirs));
+  CHECK(!FOUND(ebbpool_allocate)(pool, 70 * MIB, stream, &theirs));
+  const auto id_at = [&](size_t offset) { return attribute_of(CUdeviceptr(theirs) + offset, CU_POINTER_ATTRIBUTE_BUFFER_ID); };
+  CHECK(id_at(0) == id_at(69 * MIB));
   CHECK(!FOUND(ebbpool_pool_create)(nullptr, &next) && !FOUND(ebbpool_set_default_pool)(next));
   allocate(MIB, stream);
   OK(cuMemFreeAsync(first, stream));
   CHECK(pool_has(MIB));
   OK(cuStreamDestroy(stream));
+}
+
+CASE(a_trim_that_queued_work_hinders_is_made_good_by_the_next) {
+  start();
+  const CUstream stream = new_stream();
+  const CUmemoryPool pool = default_pool();
+  allocate_plain(MIB);
+  const CUdeviceptr block = allocate(512 * MIB, stream);
+  delay(stream);
+  OK(cuMemFreeAsync(block, stream));
+  OK(cuMemPoolTrimTo(pool, 0));
+  CHECK(reserved(pool) >= 480 * MIB);
+  OK(cuStreamSynchronize(stream));
+  OK(cuMemPoolTrimTo(pool, 0));
+  CHECK(reserved(pool) == 0 && pool_stats().held_bytes <= 32 * MIB);
+}
+
+// It would make the blocking streams wait for each other.
+CASE(the_pool_records_nothing_on_a_busy_legacy_stream) {
+  start();
+  const CUstream stream = new_stream();
+  OK(cuMemFreeAsync(allocate(600 * MIB, nullptr), nullptr));
+  delay(stream);
+  allocate(600 * MIB, stream);
+  CHECK(FOUND(standin_legacy_records)() == 0);
+}
+
+CASE(a_free_works_in_a_capture_on_a_full_device) {
+  start();
+  const CUstream stream = new_stream();
+  const CUdeviceptr blocks[] = {allocate_plain(MIB), allocate_plain(MIB)};
+  OK(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+  CUdeviceptr filler;
+  for (size_t size = 1024 * MIB; size; size /= 2) cuMemAlloc(&filler, size);
+  for (const CUdeviceptr block : blocks) OK(cuMemFree(block));
+  CHECK(pool_has(0));
+}
+
+CASE(a_capture_ends_with_its_context) {
+  start();
+  OK(cuStreamBeginCapture(new_stream(), CU_STREAM_CAPTURE_MODE_RELAXED));
+  OK(cuDevicePrimaryCtxReset(0));
+  start();
+  allocate_plain(MIB);
+  CUcontext other;
+  OK(cuCtxCreate_v2(&other, 0, 0));
+  OK(cuStreamBeginCapture(new_stream(), CU_STREAM_CAPTURE_MODE_RELAXED));
+  OK(cuCtxDestroy(other));
+  allocate_plain(MIB);
+  CHECK(pool_has(2 * MIB));
 }
 
 CASE(access_to_a_memory_pool_covers_ours) {

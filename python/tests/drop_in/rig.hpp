@@ -31,6 +31,7 @@ extern "C" {
 void standin_stall();
 int standin_refuse(int64_t calls);
 int standin_granted_devices();
+int standin_legacy_records();
 }
 
 [[noreturn]] inline void fail(int line, const char* what, int status) {

@@ -1,10 +1,9 @@
 // What the programs under `ebbpool run` need of the stand-in driver, beyond what the pool does.
 #include <stdint.h>
-#include <string.h>
 
 typedef uint64_t u64;
 
-enum { INVALID_VALUE = 1, PAGE = 2 << 20, PER_THREAD = 2 };
+enum { INVALID_VALUE = 1, BUFFER_ID = 7, PAGE = 2 << 20, PER_THREAD = 2 };
 
 int standin_enter(const char* call, u64 stream);
 int cuMemAllocFromPoolAsync(u64* at, u64 len, void* pool, u64 stream);
@@ -28,6 +27,6 @@ int cuMemFreeAsync_ptsz(u64 at, u64 stream) { return cuMemFreeAsync(at, stream ?
 
 // As the real one does for mapped memory, it knows nothing of blocks.
 int cuMemGetAddressRange_v2(u64* start, u64* len, u64 at) { ON(0); *start = at / PAGE * PAGE, *len = PAGE; return 0; }
-int cuPointerGetAttribute(void* value, int attribute, u64 at) { ON(0); memset(value, 0, sizeof(int)); return 0; }
+int cuPointerGetAttribute(int* value, int attribute, u64 at) { ON(0); *value = attribute == BUFFER_ID ? at / PAGE : 0; return 0; }
 int cuPointerGetAttributes(unsigned count, int* attributes, void** values, u64 at) { ON(0); return 0; }
 int cuIpcGetMemHandle(void* handle, u64 at) { return INVALID_VALUE; }

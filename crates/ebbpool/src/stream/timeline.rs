@@ -63,9 +63,19 @@ impl Timeline {
         match (self.source, self.open.take()) {
             (FenceSource::Marks, Some(event)) => Some(self.close(event)),
             (FenceSource::Marks, None) => self.last.clone(),
-            (FenceSource::Stream(stream), _) => (!self.events.is_idle(stream)).then(|| self.fence_now(stream)),
+            (FenceSource::Stream(stream), _) => (!self.events.is_idle(stream)).then(|| self.fence_late(stream)),
             (FenceSource::AllStreams, _) => Some(Fence::global(self.owner, &self.events)),
             (FenceSource::Idle, _) => None,
+        }
+    }
+
+    /// An event on the legacy stream would make the blocking streams wait for each other, at a moment that the program has not
+    /// chosen. One on the whole device delays none, but needs every capture to be announced.
+    fn fence_late(&mut self, stream: RawStream) -> Fence {
+        let spares_others = stream.is_legacy() && self.events.driver().device().captures().are_watched();
+        match spares_others.then(|| PooledEvent::on_device(&self.events)).flatten() {
+            Some(event) => self.close(event),
+            None => self.fence_now(stream),
         }
     }
 

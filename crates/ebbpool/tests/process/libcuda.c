@@ -38,7 +38,7 @@ static _Atomic int objects[OBJECTS], next_object = FIRST_OBJECT;
 static _Atomic int context_of[OBJECTS];
 // The one stream that is capturing, whether its capture has been ended under it, and how many have been begun.
 static _Atomic u64 capturing, captures;
-static _Atomic int capture_failed;
+static _Atomic int capture_failed, legacy_records;
 // By bit, the devices that have been granted any mapping, and those that have enabled a peer.
 static _Atomic int granted, enabled;
 static _Thread_local u64 contexts[16];
@@ -113,6 +113,7 @@ int standin_refuse(int64_t calls) { return atomic_exchange(&calls_until_refusal,
 int standin_enter(const char* call, u64 stream) { return begin_in_context(call, stream, 0); }
 // The handles, reservations, allocations, streams and events that it has not had back.
 int64_t standin_things(void) { return things; }
+int standin_legacy_records(void) { return legacy_records; }
 int standin_granted_devices(void) { return granted; }
 
 // Where the last caller who asked for `cuMemAllocAsync` keeps it.
@@ -143,7 +144,7 @@ int cuDeviceCanAccessPeer(int* can, int device, int peer) { ANYWHERE; *can = set
 int cuThreadExchangeStreamCaptureMode(int* mode) { ANYWHERE; return 0; }
 
 int cuDevicePrimaryCtxRetain(u64* context, int device) { ANYWHERE; *context = PRIMARY + device, active = 1; return 0; }
-int cuDevicePrimaryCtxReset_v2(int device) { ANYWHERE; active = 0; failure = 0; ++generation; return 0; }
+int cuDevicePrimaryCtxReset_v2(int device) { ANYWHERE; active = failure = capturing = 0; ++generation; return 0; }
 int cuDevicePrimaryCtxRelease_v2(int device) { ANYWHERE; return 0; }
 int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) { ANYWHERE; *is_active = active; return 0; }
 int cuCtxGetId(u64 context, u64* id) {
@@ -312,6 +313,6 @@ int cuStreamWaitEvent(u64 stream, u64 event, unsigned flags) { ON(stream, event)
 int cuStreamSynchronize(u64 stream) { ON(stream, 0); stalled = 0; return 0; }
 int cuEventCreate(u64* event, unsigned flags) { IN_CONTEXT; return create(event); }
 int cuEventDestroy_v2(u64 event) { ON(event, 0); return destroy(event); }
-int cuEventRecord(u64 event, u64 stream) { ON(event, stream); return 0; }
+int cuEventRecord(u64 event, u64 stream) { ON(event, stream); legacy_records += stream < 2; return 0; }
 int cuEventQuery(u64 event) { ON(event, 0); return stalled ? NOT_READY : 0; }
 int cuEventSynchronize(u64 event) { ON(event, 0); stalled = 0; return 0; }
