@@ -297,7 +297,8 @@ impl Pool {
     /// As for [`suspend`](Self::suspend).
     pub unsafe fn resume_with(&self, selection: &Selection) -> Result<Resumed> {
         // SAFETY: the caller's contract.
-        unsafe { suspend::resume(self.0.inner(), selection) }
+        let resume = || unsafe { suspend::resume(self.0.inner(), selection) };
+        control::ask_others(self.0.inner(), resume(), resume)
     }
 
     /// Takes the host memory that a suspend of `selection` would need now, which is most of a first suspend's time. Other

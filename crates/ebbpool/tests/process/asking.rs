@@ -12,6 +12,7 @@ cases!(on [standin]:
     an_idle_pool_gives_its_free_memory_at_the_first_try_whatever_number_it_has_for_the_gpu,
     a_pool_keeps_what_it_is_set_to_keep_and_what_is_on_another_gpu,
     a_busy_pool_keeps_what_it_has_just_needed,
+    a_suspended_pool_gives_its_free_memory_and_asks_for_room_to_resume,
     memory_that_queued_work_may_use_stays_until_that_is_over,
     nobody_is_asked_where_that_cannot_help_or_control_is_off,
     two_pools_that_ask_each_other_both_get_an_answer,
@@ -59,6 +60,14 @@ fn a_busy_pool_keeps_what_it_has_just_needed() {
     let (mut busy, mut second) = (start("open, repeat 700"), start("open"));
     (0..5).for_each(|_| assert_lacks_memory(second.ask("use 700")));
     assert_eq!([busy.ask("held"), busy.ask("failures")], ["700", "0"]);
+}
+
+fn a_suspended_pool_gives_its_free_memory_and_asks_for_room_to_resume() {
+    let mut second = start("open");
+    let mut sleeper = start("open, keep 100, suspend, use 80");
+    carry_out(&mut second, "use 1000");
+    carry_out(&mut sleeper, "resume, intact");
+    assert_eq!(second.ask("held"), "0");
 }
 
 fn memory_that_queued_work_may_use_stays_until_that_is_over() {

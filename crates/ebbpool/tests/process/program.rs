@@ -32,6 +32,10 @@ pub fn become_one_if_started_so() {
                 use_once(&pool, size, &stream)?;
                 thread::spawn(move || while use_once(&pool, size, &stream).is_ok() {});
             }
+            // SAFETY: no other thread uses the pool.
+            ("suspend", Some(pool)) => _ = unsafe { pool.suspend() }?,
+            // SAFETY: as above.
+            ("resume", Some(pool)) => _ = unsafe { pool.resume() }?,
             ("held", Some(pool)) => return Ok((pool.stats().held_bytes / MIB).to_string()),
             ("failures", Some(pool)) => return Ok(pool.stats().failed_allocations.to_string()),
             ("intact", Some(pool)) => {
