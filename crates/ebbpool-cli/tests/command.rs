@@ -435,7 +435,7 @@ fn a_running_replay_is_listed_limited_and_trimmed_and_is_gone_once_it_is_killed(
         Killed(in_group("replay --workload random:1000:1 --passes 1000000").stderr(Stdio::null()).spawn().unwrap());
     let pid = replay.0.id();
     let pools = || run("top --json").json(0)["pools"].take();
-    let pool = (0..10_000).map(|_| pools()[0].take()).find(|pool| pool["held_bytes"].as_u64() > Some(0)).unwrap();
+    let pool = (0..10_000).map(|_| pools()[0].clone()).find(|pool| pool["held_bytes"].as_u64() > Some(0)).unwrap();
     let described = ["pid", "device", "backend", "limit_bytes"].map(|key| pool[key].clone());
     assert_eq!(described, [json!(pid), json!(0), json!("host"), Value::Null]);
 
