@@ -53,7 +53,7 @@ class Segment:
 
     def __init__(self, size: int) -> None:
         self.size, self.backup = size, 0
-        self.address = fetch("cuMemAddressReserve", size, 0, 0, 0)
+        self.address = fetch("cuMemAddressReserve", size, 2 * MIB, 0, 0)
         self.wake()
 
     def sleep(self) -> None:

@@ -118,3 +118,13 @@ def test_a_second_process_gets_an_idle_ones_free_memory_at_its_first_try(program
     seconds = second(f"use({size})")
     print(f"\nthe second process got {size / 2**30:.1f} GiB in {seconds:.3f} s")
     assert first("pool.stats().held_bytes") == 0
+
+
+@pytest.mark.usefixtures("device")
+def test_a_resume_gets_the_free_memory_of_an_idle_process(program):
+    (_, sleeper), (_, other) = program(), program()
+    sleeper(f"(kept := pool.empty({128 * MIB}, 'uint8')).nbytes")
+    assert sleeper("pool.suspend().held_bytes") == 0
+    other(f"use(device_free() - {96 * MIB})")
+    assert sleeper("device_free()") < 128 * MIB
+    assert sleeper("pool.resume().held_bytes") == 128 * MIB

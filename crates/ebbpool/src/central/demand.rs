@@ -39,6 +39,11 @@ impl Demand {
         sum.live as u64
     }
 
+    /// As `census`, less all that is on host pages.
+    pub fn census_on_device(&mut self, streams: &mut StreamRegistry, backing: &Backing) -> u64 {
+        self.census(streams, backing).saturating_sub(backing.offloaded())
+    }
+
     pub fn bytes(&self) -> u64 {
         self.bytes
     }

@@ -42,7 +42,7 @@ impl Controlled for PoolInner {
         background::tick(&mut guard, self.device().clock().now(), true)?;
         let State { decay, backing, demand, streams, free_list, config, .. } = guard.parts();
         let may_have_more = *decay.releasable() != Some(0)
-            && backing.held() >= demand.census(streams, backing).max(backing.floor()) + config.page;
+            && backing.held() >= demand.census_on_device(streams, backing).max(backing.floor()) + config.page;
         let is_busy = since.is_some_and(|since| decay.was_active_after(since));
         Ok(may_have_more && !is_busy && (!decay.has_been_idle() || free_list.pending_batches() > 0))
     }
@@ -66,7 +66,9 @@ pub(super) fn ask_others<T>(pool: &PoolInner, mut outcome: Result<T>, retry: imp
 /// Whether the request could fit on an empty device of `total` bytes, where the pool could hold more than it can now.
 fn others_are_in_the_way(lack: &OutOfMemory, total: u64) -> bool {
     let most = lack.limit_bytes.unwrap_or(u64::MAX).min(total);
-    lack.requested_bytes.saturating_add(lack.live_bytes) <= most
+    // What is live beyond what is held is on the host.
+    lack.requested_bytes.saturating_add(lack.live_bytes.min(lack.held_bytes)) <= most
+        && lack.host_free_bytes.is_none()
         && lack.device_free_bytes.is_some_and(|free| free + lack.held_bytes < most)
 }
 

@@ -52,7 +52,7 @@ fn collect_if_due(guard: &mut StateGuard<'_>, size: u64) -> u64 {
     let pool = guard.pool();
     let is_due = |state: &mut State| state.gc.is_due(pool.device().clock().now());
     let measure = |State { demand, streams, backing, config, .. }: &mut State| {
-        let live = demand.census(streams, backing).saturating_sub(backing.offloaded()) + size;
+        let live = demand.census_on_device(streams, backing) + size;
         let capacity = backing.capacity(config.limit);
         (live, ((capacity as f64 * config.pressure) as u64).saturating_sub(live), capacity)
     };

@@ -54,7 +54,7 @@ pub(super) fn has_room_for_external(state: &mut State, client: ClientId, bytes: 
     let State { config, accounts, demand, streams, backing, .. } = state;
     let fits =
         |live: u64, limit: Option<u64>| live.saturating_add(bytes) <= limit.unwrap_or(u64::MAX).min(MOST_EXTERNAL);
-    fits(demand.census(streams, backing).saturating_sub(backing.offloaded()) + accounts.external(), config.limit)
+    fits(demand.census_on_device(streams, backing) + accounts.external(), config.limit)
         && fits(streams.counters_of(client).live as u64, accounts.limit(client))
 }
 

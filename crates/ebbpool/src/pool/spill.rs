@@ -23,6 +23,9 @@ pub(super) fn after_failure(pool: &PoolInner, error: Error, request: Request, on
     }
     let found = spill(&mut guard, request, on);
     background::after_change(&mut guard);
+    // The attempt may have changed the figures.
+    let client = on.stream.caller().client;
+    let found = found.and_then(|block| block.ok_or_else(|| quota::out_of_memory(guard.parts(), client, request.size)));
     let State { backing, config, .. } = guard.parts();
     let (most, has_spilled) = (config.spill, backing.bytes_in(Residence::Spilled) > 0);
     drop(guard);
@@ -31,7 +34,7 @@ pub(super) fn after_failure(pool: &PoolInner, error: Error, request: Request, on
         let what = "is full, so the pool spills to host memory, where kernels are much slower";
         let _ = writeln!(io::stderr(), "ebbpool: {} {what}. It may spill {}", pool.device().name(), Bytes(most));
     }
-    found?.ok_or(error)
+    found
 }
 
 fn could_fit(State { config, demand, streams, backing, .. }: &mut State, request: Request) -> bool {

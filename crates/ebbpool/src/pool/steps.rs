@@ -103,7 +103,7 @@ impl<'a> Steps<'a> {
 
     fn update_demand(&mut self) -> Found {
         let State { demand, streams, backing, config, .. } = self.state;
-        let wanted = demand.census(streams, backing).saturating_sub(backing.offloaded()) + self.job.request.size;
+        let wanted = demand.census_on_device(streams, backing) + self.job.request.size;
         self.job.demand = demand.bytes().max(wanted);
         self.grows_freely = backing.held() == 0 || backing.held() > backing.floor();
         // The pool has one budget of short blocks. An arena gets what the others have left, and never nothing.

@@ -4,7 +4,7 @@ use super::replace::replace;
 use super::reports::{Resumed, Suspended};
 use super::selection::{Selected, Selection};
 use super::state::{OwnStream, PoolInner, State, StateGuard};
-use super::{background, drain, inspect, offloaded, quota, release, shared};
+use super::{background, control, drain, inspect, offloaded, quota, release, shared};
 use crate::arena::{Contents, Label};
 use crate::backing::host_handles;
 use crate::base::{Error, Range, Result, range};
@@ -30,6 +30,12 @@ pub(super) unsafe fn suspend(pool: &PoolInner, selection: &Selection) -> Result<
 /// # Safety
 /// As for [`Pool::resume_with`](crate::Pool::resume_with).
 pub(super) unsafe fn resume(pool: &PoolInner, selection: &Selection) -> Result<Resumed> {
+    // SAFETY: the caller's contract.
+    let attempt = || unsafe { try_resume(pool, selection) };
+    control::ask_others(pool, attempt(), attempt)
+}
+
+unsafe fn try_resume(pool: &PoolInner, selection: &Selection) -> Result<Resumed> {
     let (mut guard, selected) = begin(pool, selection)?;
     let state = guard.parts();
     let mut report = Ok(Resumed::default());
