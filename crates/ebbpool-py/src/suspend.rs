@@ -44,10 +44,8 @@ pub fn resume(py: Python<'_>, pool: &Pool, tags: Names) -> PyResult<Fields> {
 #[pyfunction]
 pub fn prepare_suspend(py: Python<'_>, pool: &Pool, tags: Names, discard: Names) -> PyResult<()> {
     // SAFETY: as in `suspend`.
-    run(py, || {
-        with_lists(&tags, &discard, |tags, discard| unsafe {
-            ebbpool_prepare_suspend(pool.handle.get(), tags, discard)
-        })
+    run(py, || unsafe {
+        with_lists(&tags, &discard, |tags, discard| ebbpool_prepare_suspend(pool.handle.get(), tags, discard))
     })
 }
 
