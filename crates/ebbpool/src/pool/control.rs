@@ -41,8 +41,8 @@ impl Controlled for PoolInner {
         }
         background::tick(&mut guard, self.device().clock().now(), true)?;
         let State { decay, backing, demand, streams, free_list, config, .. } = guard.parts();
-        let needed = demand.census(streams, backing).saturating_sub(backing.offloaded()).max(backing.floor());
-        let may_have_more = *decay.releasable() != Some(0) && backing.held() >= needed + config.page;
+        let may_have_more = *decay.releasable() != Some(0)
+            && backing.held() >= demand.census_on_device(streams, backing).max(backing.floor()) + config.page;
         let is_busy = since.is_some_and(|since| decay.was_active_after(since));
         Ok(may_have_more && !is_busy && (!decay.has_been_idle() || free_list.pending_batches() > 0))
     }
