@@ -77,7 +77,10 @@ pub(super) fn follow(events: &[Memory], operators: Option<Operators>) -> Result<
             }
             Verb::Free => match live.get_mut(&key).and_then(Vec::pop) {
                 Some(block) => trace.free(block, 0),
-                None => trace.figures().unmatched_frees += 1,
+                None => {
+                    trace.figures().unmatched_frees += 1;
+                    continue;
+                }
             },
             Verb::Fail => {
                 trace.figures().recorded_failures += 1;

@@ -56,6 +56,14 @@ fn a_total_that_the_events_do_not_reach_is_a_contradiction() {
 }
 
 #[test]
+fn a_second_free_is_skipped_with_its_totals() {
+    let events = [(1, 30, 64), (2, -30, 32), (3, -30, 16)]
+        .map(|(time, bytes, held)| memory(time, 512, bytes, &totals(30, held)));
+    let trace = read(profile(events)).unwrap();
+    assert_eq!((trace.figures().unmatched_frees, &trace.details().held_totals), (1, &vec![(1, 64), (2, 32)]));
+}
+
+#[test]
 fn with_no_addresses_a_free_is_of_a_block_of_its_size() {
     let events = [5, 7, 5, -5, -9, -5, -7].into_iter().zip(1..).map(|(bytes, time)| memory(time, 0, bytes, ""));
     let trace = read(profile(events).replace(r#""Addr": 0, "#, "")).unwrap();
