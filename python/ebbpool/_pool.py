@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from . import _native
 from ._errors import OutOfMemoryError
+from ._frames import block_can_yield
 from ._hooks import Hook
 from ._native import Array
 from ._page import Report
@@ -253,8 +255,14 @@ class Pool(_native.Pool):
     def tag(self, name: str) -> Iterator[None]:
         """Tags what this thread allocates inside the `with` block, through any library.
 
-        The innermost tag counts. PyTorch's backward pass has its own threads, and so no tag.
+        The innermost tag counts. PyTorch's backward pass has its own threads, and so no tag. A
+        block with an `await` or a `yield` is refused, as other code would get the tag meanwhile.
         """
+        if block_can_yield(sys._getframe()):
+            raise ValueError(
+                f"the tag {name!r} would also cover what other code allocates while this block "
+                "awaits or yields: put it around the allocations alone"
+            )
         scope = _native.begin_tag(self, name)
         try:
             yield

@@ -21,6 +21,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
 from . import _native
+from ._frames import SUSPENDABLE
 from ._native import Array
 from ._reachable import arrays_in
 
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-
-_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 # In the order of entry. An empty one belongs to no context, and is never filled again.
 open_scopes: ContextVar[list[_Entry] | None] = ContextVar("ebbpool.scopes", default=None)
@@ -81,7 +80,7 @@ def _suspendable_frames(frame: FrameType | None) -> list[FrameType]:
     frames = []
     while frame:
         caller = frame.f_back
-        if frame.f_code.co_flags & _SUSPENDABLE:
+        if frame.f_code.co_flags & SUSPENDABLE:
             if _is_coroutine(frame):
                 frames.append(frame)
             elif not caller or caller.f_globals is not vars(contextlib):

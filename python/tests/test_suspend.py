@@ -1,5 +1,7 @@
 """Suspending, resuming and spilling, on a GPU too if there is one."""
 
+import asyncio
+import contextlib
 import os
 import pickle
 import subprocess
@@ -127,3 +129,42 @@ def test_the_cuda_backend_asks_the_driver_for_host_pages(tmp_path):
     variables = {"EBBPOOL_BACKEND": "cuda", "LD_LIBRARY_PATH": str(standin_driver.build(tmp_path))}
     output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | variables)
     assert output.split() == [b"0", b"6", b"2", b"6"]
+
+
+def test_a_tag_is_refused_where_other_code_would_get_it(pool):
+    @contextlib.contextmanager
+    def cache():
+        with pool.tag("cache"):
+            yield
+
+    async def awaits(tag, inside):
+        with tag():
+            array = pool.zeros(4, "uint8")
+            with contextlib.suppress(KeyError):
+                pass
+        await asyncio.sleep(0)
+        if inside:
+            with tag(), contextlib.suppress(KeyError):
+                await asyncio.sleep(0)
+        return array
+
+    def yields():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(pool.tag("cache"))
+            yield
+
+    for tag in (cache, lambda: pool.tag("cache"), lambda: ebbpool.tag("cache")):
+        assert asyncio.run(awaits(tag, inside=False)).alive
+        with pytest.raises(ValueError, match="awaits or yields"):
+            asyncio.run(awaits(tag, inside=True))
+    with pytest.raises(ValueError, match="awaits or yields"):
+        next(yields())
+
+
+def test_a_resume_collects_before_it_fails(pool, no_gc):
+    kept = pool.empty(40 * MIB, "uint8")
+    pool.suspend()
+    cycle = [pool.empty(40 * MIB, "uint8")]
+    cycle.append(cycle)
+    del cycle
+    assert pool.resume().held_bytes == 40 * MIB and kept.alive

@@ -58,9 +58,9 @@ pub unsafe extern "C" fn ebbpool_resume(
 ) -> ebbpool_status {
     entry!(ebbpool_resume(pool, tags, out, size) {
         let pool = usable(pool)?;
-        let _exclusive = pool.buffer_lock().write().unwrap_or_else(PoisonError::into_inner);
+        let exclude = || pool.buffer_lock().write().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the caller's contract.
-        unsafe { write_versioned(out, size, pool.core().resume_with(&selection(tags, std::ptr::null()))?.into()) };
+        unsafe { write_versioned(out, size, pool.core().resume_excluding(&selection(tags, std::ptr::null()), exclude)?.into()) };
         Ok(())
     })
 }

@@ -59,7 +59,7 @@ fn find_or_collect(pool: &PoolInner, request: Request, on: Running<'_>) -> Resul
     for _ in 0..ROUNDS {
         let Some(before) = oom(&outcome).and_then(|_| allocations_if_collectable(pool, request)) else { break };
         let collections = [Collection::Quick, Collection::Full];
-        for &collection in &collections[..if spares_full_collection(pool, on.stream) { 1 } else { 2 }] {
+        for &collection in &collections[..if spares_full_collection(pool, request, on.stream) { 1 } else { 2 }] {
             let Some(collecting) = oom(&outcome).and_then(|_| pool.hooks().begin(collection)) else { break };
             if collecting.waited() {
                 outcome = find();
@@ -89,12 +89,14 @@ fn allocations_if_collectable(pool: &PoolInner, request: Request) -> Option<u64>
     could_help.then(|| inspect::stats(guard.parts()).allocations.wrapping_sub(pool.hooks().own_allocations()))
 }
 
-/// A search for the largest batch that fits would otherwise pay for one at each failure.
-fn spares_full_collection(pool: &PoolInner, stream: &Stream) -> bool {
+/// A search for the largest batch that fits would otherwise pay for one at each failure, and so would each request that
+/// spills.
+fn spares_full_collection(pool: &PoolInner, request: Request, stream: &Stream) -> bool {
     let mut guard = pool.lock();
+    let can_spill = spill::could_fit(guard.parts(), request);
     let State { accounts, gc, .. } = guard.parts();
     let can_do_without = accounts.find(stream.caller().client).is_some_and(|account| !account.needs_collections);
-    can_do_without && gc.is_full_collection_futile(pool.device().clock().now())
+    (can_do_without || can_spill) && gc.is_full_collection_futile(pool.device().clock().now())
 }
 
 fn oom(outcome: &Result<Block>) -> Option<&OutOfMemory> {

@@ -297,8 +297,18 @@ impl Pool {
     /// As for [`suspend`](Self::suspend).
     pub unsafe fn resume_with(&self, selection: &Selection) -> Result<Resumed> {
         // SAFETY: the caller's contract.
-        let resume = || unsafe { suspend::resume(self.0.inner(), selection) };
-        control::ask_others(self.0.inner(), resume(), resume)
+        unsafe { self.resume_excluding(selection, || ()) }
+    }
+
+    /// As `resume_with`. It holds what `exclude` gives whenever pages may move, and never while a collector runs. For the C
+    /// interface, and not part of this crate's.
+    ///
+    /// # Safety
+    /// As for [`suspend`](Self::suspend).
+    #[doc(hidden)]
+    pub unsafe fn resume_excluding<T>(&self, selection: &Selection, exclude: impl Fn() -> T) -> Result<Resumed> {
+        // SAFETY: the caller's contract.
+        unsafe { suspend::resume(self.0.inner(), selection, exclude) }
     }
 
     /// Takes the host memory that a suspend of `selection` would need now, which is most of a first suspend's time. Other

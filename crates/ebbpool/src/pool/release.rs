@@ -49,6 +49,9 @@ pub(super) fn trim(pool: &PoolInner, keep: u64, wait: Wait) -> Result<Trimmed> {
     backing.lower_floor(backing.held());
     // Reserved addresses keep their page tables, which take device memory.
     (backing.held() == 0).then(|| backing.vmm().map(Vmm::unreserve));
+    if wait == Wait::Yes && backing.held() + backing.offloaded() == 0 {
+        backing.vmm().into_iter().for_each(|vmm| vmm.release_spares(true));
+    }
     follow_soft_limit(guard.parts());
     outcome?;
     let own = inspect::trimmed(guard.parts(), goal.released);

@@ -54,23 +54,23 @@ impl Pass<'_> {
         let State { streams, backing, demand, config, .. } = self.guard.parts();
         let ranges = |block: &Block| streams.arenas().lock(block.owner.slot()).heap().primary_ranges(block);
         let items: Vec<_> = self.blocks.iter().map(|block| Item::new(ranges(block), block.align())).collect();
-        // Each class's spill is rounded up to a page.
+        // Each class's fresh memory is rounded up to a page.
         let all_room = config.whole_pages(backing.room_for(1, config.hard_limit, 0)?).saturating_sub(config.page);
         let task = [demand.census(streams, backing), items.iter().map(Item::len).sum(), budget];
         let (mut room, now) = (all_room, Round { held: backing.held(), task });
         loop {
-            let Plan { placed, spilled, mut skipped, promoted, holes } =
+            let Plan { placed, unplaced, mut skipped, promoted, holes } =
                 defrag::plan(&self.layout()?, &items, budget, room, self.guard.parts().defrag.may_promote(now));
             self.claim(&placed)?;
             for class in Class::ALL {
-                let group = spilled.iter().copied().filter(|&index| class_of(self.blocks[index]) == class);
-                skipped += self.spill(class, group.map(|index| (index, &items[index])).collect(), &holes)?;
+                let group = unplaced.iter().copied().filter(|&index| class_of(self.blocks[index]) == class);
+                skipped += self.move_to_fresh(class, group.map(|index| (index, &items[index])).collect(), &holes)?;
             }
             if !self.moves.is_empty() {
                 self.guard.parts().defrag.promote(promoted, now);
                 return Ok(skipped);
-            } else if !spilled.is_empty() {
-                room = spilled.iter().map(|&index| items[index].padded()).sum::<u64>() / 2;
+            } else if !unplaced.is_empty() {
+                room = unplaced.iter().map(|&index| items[index].padded()).sum::<u64>() / 2;
             } else if self.guard.parts().defrag.end_round() {
                 room = all_room;
             } else {
@@ -98,7 +98,7 @@ impl Pass<'_> {
     }
 
     /// Puts `group` side by side in new memory, or else returns its bytes.
-    fn spill(&mut self, class: Class, group: Vec<(usize, &Item)>, holes: &RangeSet) -> Result<u64> {
+    fn move_to_fresh(&mut self, class: Class, group: Vec<(usize, &Item)>, holes: &RangeSet) -> Result<u64> {
         let need = group.iter().map(|(_, item)| item.padded()).sum();
         let new = if need > 0 { self.grow(class, need, holes)? } else { None };
         let Some(new) = new else { return Ok(group.iter().map(|(_, item)| item.len()).sum()) };

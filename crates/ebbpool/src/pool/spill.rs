@@ -37,7 +37,7 @@ pub(super) fn after_failure(pool: &PoolInner, error: Error, request: Request, on
     found
 }
 
-fn could_fit(State { config, demand, streams, backing, .. }: &mut State, request: Request) -> bool {
+pub(super) fn could_fit(State { config, demand, streams, backing, .. }: &mut State, request: Request) -> bool {
     let elsewhere = backing.offloaded() - backing.bytes_in(Residence::Spilled);
     let most = config.hard_limit.max(backing.held()).saturating_add(config.spill).saturating_add(elsewhere);
     config.spill > 0 && demand.census(streams, backing) + request.size <= most

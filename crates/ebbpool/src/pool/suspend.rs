@@ -4,11 +4,12 @@ use super::replace::replace;
 use super::reports::{Resumed, Suspended};
 use super::selection::{Selected, Selection};
 use super::state::{OwnStream, PoolInner, State, StateGuard};
-use super::{background, control, drain, inspect, offloaded, quota, release, shared};
+use super::{background, control, drain, inspect, offloaded, pressure, quota, release, shared};
 use crate::arena::{Contents, Label};
 use crate::backing::host_handles;
 use crate::base::{Error, Range, Result, range};
 use crate::driver::{Await, RawStream, Work};
+use crate::gc::Collection;
 use crate::policy::offload::{Piece, Replacement, Residence, lens_in, pieces_over, replacement};
 use crate::resource::Wait;
 use crate::stream::ClientId;
@@ -27,19 +28,31 @@ pub(super) unsafe fn suspend(pool: &PoolInner, selection: &Selection) -> Result<
     end(&mut guard, report)
 }
 
+/// With no room, it collects and then asks the other pools, as a request does. Each attempt holds what `exclude` gives.
+///
 /// # Safety
 /// As for [`Pool::resume_with`](crate::Pool::resume_with).
-pub(super) unsafe fn resume(pool: &PoolInner, selection: &Selection) -> Result<Resumed> {
-    // SAFETY: the caller's contract.
-    let attempt = || unsafe { try_resume(pool, selection) };
-    control::ask_others(pool, attempt(), attempt)
+pub(super) unsafe fn resume<T>(pool: &PoolInner, selection: &Selection, exclude: impl Fn() -> T) -> Result<Resumed> {
+    let attempt = || {
+        let _exclusion = exclude();
+        // SAFETY: the caller's contract.
+        unsafe { try_resume(pool, selection) }
+    };
+    let mut outcome = attempt();
+    if matches!(outcome, Err(Error::OutOfMemory(_))) && pool.hooks().has_collector() {
+        pool.hooks()
+            .begin(Collection::Full)
+            .inspect(|collecting| pressure::collect(pool, collecting, Collection::Full));
+        outcome = attempt();
+    }
+    control::ask_others(pool, outcome, attempt)
 }
 
 unsafe fn try_resume(pool: &PoolInner, selection: &Selection) -> Result<Resumed> {
     let (mut guard, selected) = begin(pool, selection)?;
     let state = guard.parts();
-    let mut report = Ok(Resumed::default());
-    if state.backing.offloaded() > 0 || !discarded_ranges(state, &selected).is_empty() {
+    let (mut report, was_offloaded) = (Ok(Resumed::default()), state.backing.offloaded() > 0);
+    if was_offloaded || !discarded_ranges(state, &selected).is_empty() {
         let need = lens_in(Residence::Device, &plan_in(state, &selected, |_| true)).sum();
         let is_short = room(state, need, state.config.headroom)? < need;
         let stream = quiesce(&mut guard, is_short)?;
@@ -47,8 +60,8 @@ unsafe fn try_resume(pool: &PoolInner, selection: &Selection) -> Result<Resumed>
         report = unsafe { move_in(guard.parts(), &selected, stream) };
     }
     let backing = &mut guard.parts().backing;
-    if report.is_ok() && selected.is_everything() {
-        backing.pages().release_spares_unless_kept();
+    if report.is_ok() && was_offloaded && selected.is_everything() {
+        backing.pages().release_spares(false);
     }
     let (held_bytes, spilled_bytes) = (backing.held(), backing.bytes_in(Residence::Spilled));
     end(&mut guard, report.map(|report| Resumed { held_bytes, spilled_bytes, ..report }))
@@ -59,7 +72,7 @@ pub(super) fn prepare(pool: &PoolInner, selection: &Selection) -> Result<()> {
     let (mut guard, selected) = begin(pool, selection)?;
     let state = guard.parts();
     drain::process(state);
-    let (shared, pieces) = (shared::ranges(state), live_pieces(state, |label| selected.destination(label)));
+    let (shared, pieces) = outgoing(state, &selected);
     let plan = plan_out(state, &pieces, &shared);
     let lens = state.backing.pages().missing_host_handles(lens_in(Residence::Suspended, &plan));
     let (lens, mut made) = (lens, Vec::new());
@@ -114,7 +127,7 @@ fn end<T>(guard: &mut StateGuard<'_>, outcome: Result<T>) -> Result<T> {
 }
 
 unsafe fn move_out(state: &mut State, selected: &Selected, stream: RawStream) -> Result<Suspended> {
-    let (shared, pieces) = (shared::ranges(state), live_pieces(state, |label| selected.destination(label)));
+    let (shared, pieces) = outgoing(state, selected);
     let plan = plan_out(state, &pieces, &shared);
     let missing = state.backing.pages().missing_host_handles(lens_in(Residence::Suspended, &plan));
     host_handles::check_room(state.streams.events().driver(), missing.iter().sum())?;
@@ -133,10 +146,8 @@ unsafe fn move_out(state: &mut State, selected: &Selected, stream: RawStream) ->
     };
     let mut discarded_bytes = 0;
     for_each_label(state, |ranges, label| {
-        let is_shared = ranges.iter().any(|&range| range::parts_in(range, &shared).next().is_some());
         if label.contents != Contents::Discarded
-            && !is_shared
-            && selected.destination(Some(*label)) == Residence::Discarded
+            && destination(selected, &shared, ranges, Some(*label)) == Residence::Discarded
         {
             label.contents = Contents::Discarded;
             discarded_bytes += range::total(ranges);
@@ -189,6 +200,22 @@ unsafe fn move_in(state: &mut State, selected: &Selected, stream: RawStream) -> 
     Ok(Resumed { restored_bytes, zeroed_bytes: range::total(&zeros), ..Resumed::default() })
 }
 
+/// The ranges that must stay in place, and where each live piece is to go.
+fn outgoing(state: &mut State, selected: &Selected) -> (Vec<Range>, Vec<Piece>) {
+    let shared = shared::ranges(state);
+    let pieces = live_pieces(state, |block, label| destination(selected, &shared, block, label));
+    (shared, pieces)
+}
+
+/// A block is discarded whole or not at all, so one that is partly `shared` is kept.
+fn destination(selected: &Selected, shared: &[Range], block: &[Range], label: Option<Label>) -> Residence {
+    let is_shared = || block.iter().any(|&range| range::parts_in(range, shared).next().is_some());
+    match selected.destination(label) {
+        Residence::Discarded if is_shared() => Residence::Suspended,
+        wanted => wanted,
+    }
+}
+
 /// What takes the place of each handle that has something to suspend. One that is on the host changes only to go whole.
 fn plan_out(State { backing, config, .. }: &State, pieces: &[Piece], shared: &[Range]) -> Vec<Replacement> {
     let movable = backing.segments_over(Range::ALL).filter(|&handle| range::parts_in(handle, shared).next().is_none());
@@ -203,7 +230,7 @@ fn plan_out(State { backing, config, .. }: &State, pieces: &[Piece], shared: &[R
 
 /// The same for each handle off the device that has something `selected`, and is in a place that `from` accepts.
 fn plan_in(state: &mut State, selected: &Selected, from: impl Fn(Residence) -> bool) -> Vec<Replacement> {
-    let (shared, pieces) = (shared::ranges(state), live_pieces(state, |_| Residence::Device));
+    let (shared, pieces) = (shared::ranges(state), live_pieces(state, |_, _| Residence::Device));
     let State { backing, config, .. } = state;
     let comes_back = |&handle: &Range| {
         let residence = backing.residence(handle);
@@ -219,21 +246,24 @@ fn plan_in(state: &mut State, selected: &Selected, from: impl Fn(Residence) -> b
 }
 
 /// All that is live, by address.
-fn live_pieces(state: &mut State, destination: impl Fn(Option<Label>) -> Residence) -> Vec<Piece> {
+fn live_pieces(state: &mut State, destination: impl Fn(&[Range], Option<Label>) -> Residence) -> Vec<Piece> {
     let State { streams, free_list, backing, .. } = state;
     let (mut known, mut pieces) =
         (Vec::from_iter(free_list.all_ranges(0).chain(free_list.all_offloaded())), Vec::new());
-    let piece =
-        |range, label: Option<Label>| Piece { range, tag: label.map(|label| label.tag), wanted: destination(label) };
+    let piece = |range, block: &[Range], label: Option<Label>| Piece {
+        range,
+        tag: label.map(|label| label.tag),
+        wanted: destination(block, label),
+    };
     for mut arena in streams.arenas().each() {
         known.extend(arena.heap().free_ranges(0));
-        arena
-            .heap()
-            .for_each_label(|ranges, label| pieces.extend(ranges.iter().map(|&range| piece(range, Some(*label)))));
+        arena.heap().for_each_label(|ranges, label| {
+            pieces.extend(ranges.iter().map(|&range| piece(range, ranges, Some(*label))))
+        });
     }
     let known = range::merged(known.into_iter().chain(pieces.iter().map(|piece| piece.range)));
     let untagged = backing.segments_over(Range::ALL).flat_map(|handle| range::parts_outside(handle, &known));
-    pieces.extend(untagged.map(|range| piece(range, None)));
+    pieces.extend(untagged.map(|range| piece(range, &[], None)));
     pieces.sort_unstable_by_key(|piece| piece.range);
     pieces
 }

@@ -14,6 +14,7 @@ cases!(on [sim, host, cuda]:
     tags_go_and_come_apart_and_discarded_memory_is_zeros,
     a_resume_with_no_room_brings_nothing_and_can_be_retried,
     registered_memory_stays,
+    a_block_that_is_partly_registered_is_not_discarded,
     prepared_and_kept_host_memory_serves_the_next_suspend,
 );
 
@@ -152,6 +153,16 @@ fn registered_memory_stays(rig: &Rig) {
     assert!(rig.all_intact(&kept, &stream));
 }
 
+fn a_block_that_is_partly_registered_is_not_discarded(rig: &Rig) {
+    let (pool, stream) = (rig.quiet_pool(), rig.stream());
+    let cache = tagged(rig, &pool, "cache", 96 * MIB, &stream);
+    pool.mark_registered(cache.block.address(), MIB).unwrap();
+    let report = suspend(&pool, &all().discard(["cache"])).unwrap();
+    assert!(report.discarded_bytes == 0 && report.copied_bytes + report.held_bytes == 96 * MIB, "{report:?}");
+    resume(&pool, &all()).unwrap();
+    assert!(rig.is_intact(&cache, &stream));
+}
+
 fn prepared_and_kept_host_memory_serves_the_next_suspend(rig: &Rig) {
     for keeps in [false, true] {
         let pool = rig.builder().keep_host_memory(keeps).release(Release::Never).build().unwrap();
@@ -159,6 +170,7 @@ fn prepared_and_kept_host_memory_serves_the_next_suspend(rig: &Rig) {
         let mut kept = rig.sparse(&pool, 3, &stream);
         pool.prepare_suspend(&all()).unwrap();
         pool.prepare_suspend(&all()).unwrap();
+        resume(&pool, &all()).unwrap();
         assert_eq!(spare(), 12);
         rig.simulator().inspect(|sim| sim.set_host_memory(12 * MIB));
         assert_eq!((suspend(&pool, &all()).unwrap().held_bytes, spare()), (0, 0));
@@ -168,10 +180,16 @@ fn prepared_and_kept_host_memory_serves_the_next_suspend(rig: &Rig) {
         // Spare handles of the wrong length make way.
         rig.simulator().inspect(|sim| sim.set_host_memory(GIB));
         rig.free_all(&pool, kept.drain(..), &stream);
-        pool.trim(0).unwrap();
+        stream.synchronize().unwrap();
+        pool.try_trim(0).unwrap();
         let large = rig.filled(&pool, 32 * MIB, &stream);
         assert_eq!((suspend(&pool, &all()).unwrap().copied_bytes, spare()), (32 * MIB, 0));
         assert!(rig.is_intact(&large, &stream));
+
+        resume(&pool, &all()).unwrap();
+        rig.free_all(&pool, [large], &stream);
+        pool.trim(0).unwrap();
+        assert_eq!(spare(), 0);
     }
 }
 

@@ -327,9 +327,10 @@ impl Vmm {
         let _ = self.retry_queued();
     }
 
-    pub fn release_spares_unless_kept(&mut self) {
+    /// It leaves them if the pool is set to keep them, unless `even_if_kept`.
+    pub fn release_spares(&mut self, even_if_kept: bool) {
         let spares = self.host.take_spares();
-        self.add_spares(spares, self.keeps_host_memory);
+        self.add_spares(spares, self.keeps_host_memory && !even_if_kept);
     }
 
     pub fn spare_host_bytes(&self) -> u64 {

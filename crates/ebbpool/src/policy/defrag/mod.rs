@@ -2,7 +2,7 @@
 //!
 //! A segment is *anchored* if it has live bytes that cannot move. The others, joined by the blocks that span them, form
 //! *clusters*, and a cluster is worth emptying if it is longer than its blocks. The sparsest go first. Their blocks fill
-//! the holes in anchored segments, and the rest spill into fresh memory, side by side.
+//! the holes in anchored segments, and the rest go to fresh memory, side by side.
 
 mod history;
 #[cfg(test)]
@@ -48,10 +48,10 @@ pub(crate) struct Layout {
 #[derive(Debug, Default)]
 pub(crate) struct Plan {
     pub placed: Vec<(usize, Range)>,
-    pub spilled: Vec<usize>,
+    pub unplaced: Vec<usize>,
     /// The bytes that are worth moving, but past the budget or the room.
     pub skipped: u64,
-    /// Segments that could have been emptied, but take in others' blocks as there is no room to spill.
+    /// Segments that could have been emptied, but take in others' blocks as there is no room for fresh memory.
     pub promoted: Vec<Range>,
     /// What is left of the holes.
     pub holes: RangeSet,
@@ -65,14 +65,14 @@ struct Cluster {
     cost: u64,
 }
 
-/// Plans to copy at most `budget` bytes, of which at most `room` spill. With nowhere to go, it promotes the
+/// Plans to copy at most `budget` bytes, of which at most `room` go to fresh memory. With nowhere to go, it promotes the
 /// densest clusters if it `may_promote`.
 pub(crate) fn plan(layout: &Layout, items: &[Item], budget: u64, room: u64, may_promote: bool) -> Plan {
     let (anchored, mut sparse) = classify(layout, items);
     let (mut promoted, mut count) = (Vec::new(), 1);
     loop {
         let mut plan = place(holes(layout, &[&anchored[..], &promoted].concat()), &sparse, items, budget, room);
-        let stuck = plan.placed.is_empty() && plan.spilled.is_empty();
+        let stuck = plan.placed.is_empty() && plan.unplaced.is_empty();
         let affordable = |cluster: &Cluster| cluster.items.iter().any(|&item| items[item].len() <= budget);
         if !stuck || !may_promote || sparse.len() < 2 || !sparse.iter().any(affordable) {
             plan.promoted = promoted;
@@ -152,7 +152,7 @@ fn place(holes: RangeSet, clusters: &[Cluster], items: &[Item], mut budget: u64,
             }
             None if len <= budget && item.padded() <= room => {
                 room -= item.padded();
-                plan.spilled.push(index);
+                plan.unplaced.push(index);
             }
             _ => {
                 plan.skipped += len;
