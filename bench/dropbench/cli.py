@@ -67,7 +67,9 @@ JAX = {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async", "XLA_PYTHON_CLIENT_PREALLOCA
 JAX["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_graph_min_graph_size=1"
 TORCH = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
 ROWS = {
-    "async": Row("`cudaMallocAsync` and its free, with no release threshold", _cuda("async")),
+    "async": Row(
+        "`cudaMallocAsync` and its free, at the highest release threshold", _cuda("async")
+    ),
     "default-stream": Row("the same on the legacy default stream", _cuda("default-stream")),
     "per-thread": Row("the same on the per-thread default stream", _cuda("per-thread")),
     "async-sync": Row("64 MiB and a synchronize, at the default threshold", _cuda("async-sync")),
