@@ -86,7 +86,13 @@ def test_top_refreshes_on_a_terminal_and_shows_a_command_line_as_text(program):
     _, ask = program("\x1b[31mred\nline")
     ask("use(1)")
     ours, theirs = pty.openpty()
-    top = subprocess.Popen([*COMMAND, "top"], stdout=theirs, env={**os.environ, "TERM": "xterm"})
+    top = subprocess.Popen(
+        [*COMMAND, "top"],
+        stdout=theirs,
+        env={**os.environ, "TERM": "xterm"},
+        # A test run in the background has inherited an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     os.close(theirs)
     with top, os.fdopen(ours, errors="replace") as screen:
         lines = [screen.readline() for _ in range(4)]
