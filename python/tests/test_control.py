@@ -12,6 +12,7 @@ import pytest
 
 import ebbpool
 import standin_driver
+from needs import missing
 
 MIB = 1 << 20
 COMMAND = [sys.executable, "-m", "ebbpool"]
@@ -108,8 +109,7 @@ def device(request, monkeypatch, tmp_path, program):
         monkeypatch.setenv("LD_LIBRARY_PATH", str(standin_driver.build(tmp_path)))
         monkeypatch.setenv("STANDIN_GPU", str(tmp_path / "gpu"))
     elif ebbpool.Pool(backend="auto").backend != "cuda":
-        required = os.environ.get("EBBPOOL_TEST_GPU") == "required"
-        (pytest.fail if required else pytest.skip)("there is no GPU")
+        missing("there is no GPU")
     monkeypatch.setenv("EBBPOOL_BACKEND", "cuda")
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import ebbpool
 import standin_driver
+from needs import missing
 
 HERE = Path(__file__).parent
 SOURCES = HERE / "drop_in"
@@ -37,10 +38,6 @@ ON_THE_POOL = [
     "a_stream_outlives_its_destruction_while_a_buffer_needs_it",
     "blocks_stay_aligned_beside_other_callers_and_follow_the_default_pool",
 ]
-
-
-def missing(reason):
-    (pytest.fail if os.environ.get("EBBPOOL_TEST_GPU") == "required" else pytest.skip)(reason)
 
 
 @functools.cache

@@ -2,13 +2,13 @@
 
 import gc
 import importlib
-import os
 import threading
 
 import numpy as np
 import pytest
 
 import ebbpool
+from needs import missing
 
 # Two arrays of this many words do not fit the pool, so the second must reuse the first's memory.
 WORDS = 12 << 20
@@ -19,10 +19,6 @@ extern "C" __global__ void slow_copy(int* to, const int* from, long long cycles)
     for (int i = threadIdx.x; i < (12 << 20); i += blockDim.x) to[i] = ((volatile int*)from)[i];
 }
 """
-
-
-def missing(reason):
-    (pytest.fail if os.environ.get("EBBPOOL_TEST_GPU") == "required" else pytest.skip)(reason)
 
 
 def library(name):

@@ -9,12 +9,9 @@ from pathlib import Path
 import pytest
 
 import ebbpool
+from needs import missing
 
 PROGRAMS = Path(__file__).with_name("gpu_programs")
-
-
-def missing(reason):
-    (pytest.fail if os.environ.get("EBBPOOL_TEST_GPU") == "required" else pytest.skip)(reason)
 
 
 def run(program, name, needs, limit="256MiB", **variables):

@@ -2,7 +2,6 @@
 
 import copy
 import multiprocessing
-import os
 import pickle
 import time
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import pytest
 
 import ebbpool
 import standin_driver
+from needs import missing
 
 MIB = 1 << 20
 
@@ -19,8 +19,7 @@ MIB = 1 << 20
 @pytest.fixture(params=["host", "cuda"])
 def pool(request):
     if request.param == "cuda" and ebbpool.Pool(backend="auto").backend != "cuda":
-        required = os.environ.get("EBBPOOL_TEST_GPU") == "required"
-        (pytest.fail if required else pytest.skip)("there is no GPU")
+        missing("there is no GPU")
     return ebbpool.Pool("64MiB", backend=request.param)
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import ebbpool
 import standin_driver
+from needs import missing
 
 MIB = 1 << 20
 
@@ -20,8 +21,7 @@ MIB = 1 << 20
 @pytest.fixture(params=["host", "cuda"])
 def backend(request):
     if request.param == "cuda" and ebbpool.Pool(backend="auto").backend != "cuda":
-        required = os.environ.get("EBBPOOL_TEST_GPU") == "required"
-        (pytest.fail if required else pytest.skip)("there is no GPU")
+        missing("there is no GPU")
     return request.param
 
 

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import ebbpool
+from needs import missing
 
 MIB = 1 << 20
 _INSIDE = "EBBPOOL_TEST_INSIDE"
@@ -25,7 +26,7 @@ def _lack():
 
 def need_gpu():
     if reason := _lack():
-        (pytest.fail if os.environ.get("EBBPOOL_TEST_GPU") == "required" else pytest.skip)(reason)
+        missing(reason)
 
 
 def on_ebbpool(late=False, **variables):

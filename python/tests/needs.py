@@ -1,0 +1,9 @@
+"""Skips a test that the machine cannot run, or fails it under EBBPOOL_TEST_GPU=required."""
+
+import os
+
+import pytest
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("EBBPOOL_TEST_GPU") == "required" else pytest.skip)(reason)
