@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
+use ebbpool_run::variables::{CUDA_MALLOC, DRIVER, STATS};
+
 const STARTED: u8 = 1;
 const SERVES: u8 = 2;
 const SERVES_PLAIN: u8 = 4;
@@ -37,8 +39,7 @@ fn mode() -> u8 {
 
 #[cold]
 fn read() -> u8 {
-    let variables =
-        [("EBBPOOL_RUN_DRIVER", SERVES), ("EBBPOOL_CUDA_MALLOC", SERVES_PLAIN), ("EBBPOOL_RUN_STATS", TIMES_PLAIN)];
+    let variables = [(DRIVER, SERVES), (CUDA_MALLOC, SERVES_PLAIN), (STATS, TIMES_PLAIN)];
     let is_on = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty() && value != "0");
     let mode = variables.iter().filter(|(name, _)| is_on(name)).fold(STARTED, |mode, (_, bit)| mode | bit);
     if MODE.swap(mode, Relaxed) == 0 {
