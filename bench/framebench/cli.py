@@ -47,7 +47,7 @@ def write_docs(saved: Saved) -> None:
     drawn = {name: tables.draw(name, rows) for name in ("time", "peak", "batch")}
     page = {"device": devices, **drawn}
     try:
-        regions.write("frameworks", page, {"programs": tables.summary(rows, devices)})
+        regions.write("frameworks", page, tables.summary(rows, devices))
     except (SetupError, OSError) as error:
         raise SystemExit(f"error: {error}") from None
 

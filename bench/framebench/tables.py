@@ -1,4 +1,4 @@
-"""Saved rows as Markdown: the tables, and the README's sentence that sums them up."""
+"""Saved rows as Markdown: the tables, and the README's sentences that sum them up."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -90,12 +90,15 @@ def render(rows: Mapping[str, Row]) -> str:
     return "\n\n".join(filter(None, (draw(name, rows) for name in _TABLES)))
 
 
-def summary(rows: Mapping[str, Row], devices: str) -> str:
-    """The README's sentences: time and memory against each peer, and the largest batch."""
+def summary(rows: Mapping[str, Row], devices: str) -> dict[str, str]:
+    """The README's sentences, by region: time and memory against each peer, and the batch."""
     timed = [row for name, row in rows.items() if name.startswith("time/")]
+    pytorch = [row for row in timed if EXPANDABLE in row]
+    cupy = [row for row in timed if EXPANDABLE not in row]
+    headline = _against(pytorch, DEFAULT, "PyTorch's own allocator", f"programs on an {devices}")
     sentences = [
-        _against(timed, DEFAULT, "their default allocators", f"whole programs on an {devices}"),
-        _against(timed, EXPANDABLE, "`expandable_segments:True`", "PyTorch programs"),
+        _against(pytorch, EXPANDABLE, "`expandable_segments:True`", "PyTorch programs"),
+        _against(cupy, DEFAULT, "CuPy's own pool", "programs"),
     ]
     for row in (row for name, row in rows.items() if name.startswith("batch/")):
         ours, default, expandable = _batch(row)
@@ -103,7 +106,7 @@ def summary(rows: Mapping[str, Row], devices: str) -> str:
             f"The largest batch of GPT-2 that trains on the whole GPU is {ours}, against "
             f"{default} by default and {expandable} with expandable segments."
         )
-    return " ".join(filter(None, sentences))
+    return {"pytorch": headline, "programs": " ".join(filter(None, sentences))}
 
 
 def _against(timed: list[Row], peer: str, peers_name: str, programs: str) -> str:
@@ -123,6 +126,8 @@ def _against(timed: list[Row], peer: str, peers_name: str, programs: str) -> str
 
 def _range(ratios: list[float]) -> str:
     low, high = (round(100 * (pick(ratios) - 1)) for pick in (min, max))
+    if low == high:
+        return f"{abs(low)}% {'more' if low > 0 else 'less'}"
     if high <= 0:
         return f"{-high}% to {-low}% less"
     if low >= 0:

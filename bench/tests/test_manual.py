@@ -46,9 +46,9 @@ def measured() -> Results:
     return {name: Section("Toy GPU, driver 1; a CPU", 0.5, rows) for name, rows in sections.items()}
 
 
-def program(ours: Outcome) -> dict[str, object]:
+def program(ours: Outcome, **others: Outcome) -> dict[str, object]:
     default = {"seconds": [1.0], "peak_bytes": 100 << 20}
-    return {"device": "Other GPU", "outcomes": {"ebbpool": ours, "default": default}}
+    return {"device": "Other GPU", "outcomes": {"ebbpool": ours, "default": default, **others}}
 
 
 def regions_of(path: Path, command: str) -> dict[str, str]:
@@ -109,15 +109,21 @@ class WriteDocsTest(unittest.TestCase):
 
     def test_frameworks_writes_the_readme_with_its_tables(self) -> None:
         others = [regions_of(path, "peers") for path in (regions.README, regions.PERFORMANCE)]
+        peer = {"seconds": [1.0], "peak_bytes": 80 << 20}
         rows = {
-            "time/a": program({"seconds": [0.9], "peak_bytes": 80 << 20}),
+            "time/a": program({"seconds": [0.9], "peak_bytes": 80 << 20}, expandable=peer),
             "time/b": program({"seconds": [1.05], "peak_bytes": 30 << 20}),
-            "time/c": program(failure("error", "")),
+            "time/c": program(failure("error", ""), expandable=peer),
+            "time/d": program({"seconds": [1.02], "peak_bytes": 40 << 20}, expandable=peer),
         }
         self.assertEqual(self.write_frameworks(rows), 0)
+        written = regions_of(regions.README, "frameworks")
         self.assertRegex(
-            regions_of(regions.README, "frameworks")["programs"],
-            r"2 whole .* Other GPU use 20% to 70% less .* from 10% less to 5% more .* 1 more fail",
+            written["pytorch"],
+            r"2 programs .* Other GPU use 20% to 60% less .* 10% less to 2% more .* 1 more fail",
+        )
+        self.assertRegex(
+            written["programs"], r"use 0% to 50% less .* CuPy.* use 70% less .* 5% more"
         )
         page = regions_of(regions.PERFORMANCE, "frameworks")
         self.assertEqual(page["device"], "Other GPU")
