@@ -186,3 +186,20 @@ def test_the_c_library_does_not_stand_in_for_the_driver():
 def test_the_program_still_chooses_its_own_compiler_runtime(run):
     loaded = run("cat", "/proc/self/maps").stdout
     assert "ebbpool-preload" in loaded and "libgcc_s" not in loaded
+
+
+@pytest.mark.parametrize(
+    "linked", [[], ["-Wl,--no-as-needed", "./loader.so"], ["-DLINKED", "./loader.so"]]
+)
+@pytest.mark.parametrize("relro", ["-Wl,-z,relro,-z,now", "-Wl,-z,norelro"])
+def test_a_library_may_keep_the_drivers_functions_in_variables_of_their_names(run, linked, relro):
+    def build(target, *flags):
+        source = SOURCE.with_name("loader.c")
+        subprocess.run(["cc", relro, source, *flags, "-ldl", "-o", target], check=True)
+
+    build("loader.so", "-shared", "-fPIC")
+    build("user.so", "-shared", "-fPIC", "-DUSER", "./loader.so")
+    build("program", "-DPROGRAM", *linked)
+    done = run("./program", "./user.so", "./loader.so")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("used\n") and "/ebbpool-preload-" in done.stdout

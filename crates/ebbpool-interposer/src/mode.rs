@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-use ebbpool_run::variables::{CUDA_MALLOC, DRIVER, STATS};
+use ebbpool_run::variables::{CUDA_MALLOC, DRIVER, STATS, is_on};
 
 const STARTED: u8 = 1;
 const SERVES: u8 = 2;
@@ -40,7 +40,6 @@ fn mode() -> u8 {
 #[cold]
 fn read() -> u8 {
     let variables = [(DRIVER, SERVES), (CUDA_MALLOC, SERVES_PLAIN), (STATS, TIMES_PLAIN)];
-    let is_on = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty() && value != "0");
     let mode = variables.iter().filter(|(name, _)| is_on(name)).fold(STARTED, |mode, (_, bit)| mode | bit);
     if MODE.swap(mode, Relaxed) == 0 {
         // SAFETY: no capture is open, as each begins with a call that comes here first.

@@ -2,6 +2,9 @@
 //!
 //! Every process of the program loads it, shells included. So its start is cheap, and touches neither CUDA nor threads.
 
+mod objects;
+mod rebind;
+
 use ebbpool_capi::{PlainCalls, ebbpool_run_start};
 use ebbpool_run::variables;
 
@@ -16,7 +19,7 @@ static CONSTRUCTOR: extern "C" fn() = start;
 extern "C" fn start() {
     let _ = std::panic::catch_unwind(|| {
         ebbpool_interposer::start();
-        let serves_them = variables::get(variables::CUDA_MALLOC).is_some_and(|value| value != "0");
+        let serves_them = variables::is_on(variables::CUDA_MALLOC);
         // SAFETY: the library is never unloaded.
         let _ = unsafe { ebbpool_run_start((!serves_them).then_some(plain_calls)) };
     });

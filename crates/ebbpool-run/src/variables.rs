@@ -30,6 +30,11 @@ pub fn get(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
+/// Whether a switch has a value other than 0.
+pub fn is_on(name: &str) -> bool {
+    get(name).is_some_and(|value| value != "0")
+}
+
 /// The value of [`FIRST_PROCESS`], if this process is under `ebbpool run`.
 pub fn first_process() -> Option<u32> {
     get(FIRST_PROCESS)?.to_str()?.parse().ok()
