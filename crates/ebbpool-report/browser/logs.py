@@ -27,6 +27,15 @@ def staircase(failures=1):
     )
 
 
+def sliding_window(count):
+    """Block n has 1 + n % 7 MiB. Operation 2n allocates it, and operation 2n + 3 frees it."""
+    lines = ["Action,Pointer,Size,Stream"]
+    for block in range(count):
+        for verb, n in [("allocate", block), ("free", block - 1)][: block + 1]:
+            lines.append(f"{verb},{hex(BASE + n % 2 * 8 * MIB)},{(1 + n % 7) * MIB},0x10")
+    return "\n".join([*lines, ""]).encode()
+
+
 def snapshot(names, traced=True):
     """One segment of 64 MiB, which starts with a live block of 4 MiB from each named function."""
     blocks, trace = [], []

@@ -3,7 +3,16 @@
 import html
 
 import pytest
-from logs import BASE, MIB, rmm_log, snapshot, split_segment, staircase, taking_turns
+from logs import (
+    BASE,
+    MIB,
+    rmm_log,
+    sliding_window,
+    snapshot,
+    split_segment,
+    staircase,
+    taking_turns,
+)
 from playwright.sync_api import expect
 
 WHOLE = "Operations 0 to 70"
@@ -140,7 +149,7 @@ def test_choosing_a_moment_changes_the_maps(stairs):
 def test_in_a_long_log_a_click_chooses_its_operation_and_the_maps_show_the_nearest(open_report):
     page = open_report("gpt2-train.csv.xz")
     page.locator("#slider").fill("50003")
-    expect(page.locator("#map-scale")).to_contain_text("the nearest that the page keeps")
+    expect(page.locator("#map-moment mark")).to_contain_text("the nearest to 50,003 that the page")
     recorded, replayed = (facts(shown)["Live"] for shown in page.locator(".map").all())
     assert recorded == replayed
     for _ in range(12):
@@ -149,6 +158,63 @@ def test_in_a_long_log_a_click_chooses_its_operation_and_the_maps_show_the_neare
     for offset in (7, 8):
         page.mouse.click(*point(page, offset, positions=last - first + 1))
         expect(page.locator("#moment")).to_contain_text(f"After operation {first + offset:,} ")
+
+
+def test_a_table_of_another_moment_says_so_and_a_maps_block_opens_at_its_own(open_report):
+    page = open_report("window.csv", sliding_window(100_001))
+    largest = page.locator("#largest")
+
+    def checked_position():
+        at = int(largest.locator(".lead").inner_text().split()[2].strip(".,").replace(",", ""))
+        live = sorted((1 + n % 7, 2 * n) for n in range((at - 1) // 2, at // 2 + 1))[::-1]
+        cells = [cell for size, born in live for cell in (f"{size}.00 MiB", f"{born:,}")]
+        expect(largest.locator("td:nth-child(2), td:nth-child(3)")).to_have_text(cells)
+        return at
+
+    page.locator("#slider").fill("70003")
+    expect(largest.locator("mark")).to_contain_text("the nearest to 70,003 that the page keeps")
+    assert checked_position() != 70_003
+    page.locator(".map canvas").first.press("Home")
+    page.keyboard.press("Enter")
+    expect(page.locator("#moment")).to_have_text(f"After operation {checked_position():,}")
+    expect(page.locator("mark")).to_have_count(0)
+    expect(focused(page)).to_contain_text("chosen in the map")
+
+
+def test_a_click_tells_alike_blocks_apart(open_report):
+    page = open_report("alike.csv", rmm_log([("allocate", 4 * n, 4) for n in range(16)]))
+    page.locator(".map canvas").first.click(position={"x": 100, "y": 6 + 2 * 15 + 5})
+    births = page.locator("#largest td:nth-child(3)")
+    expect(births).to_have_text([str(n + 1) for n in range(16)])
+    expect(page.locator("#largest .chosen td:nth-child(3)")).to_have_text("3")
+
+
+def test_a_mark_opens_its_own_block_where_small_ranges_are_merged(open_report):
+    blocks = [(0, 2), (2, 1), (4, 2), (40, 1), (240, 1 << 18)]
+    rows = [("allocate", *block) for block in blocks] + [("allocate failure", None, 1000)]
+    page = open_report("merged.csv", rmm_log(rows))
+    expect(page.locator("#splits td:nth-child(2)").first).to_have_text("1.00 MiB")
+    canvas, born = (
+        page.locator(".map canvas").first,
+        page.locator("#largest .chosen td:nth-child(3)"),
+    )
+    canvas.click(position={"x": 6, "y": 1})
+    expect(born).to_have_text("4")
+    reached = []
+    for key in ["Home", "ArrowRight", "ArrowRight"]:
+        canvas.press(key)
+        canvas.press("Enter")
+        reached.append(born.inner_text())
+    assert reached == ["1", "4", "5"]
+
+
+def test_a_failure_that_was_not_searched_for_splits_says_so(open_report):
+    failing = [[("allocate", 4 * n, 1), ("allocate failure", None, 8)] for n in range(14)]
+    page = open_report("failures.csv", rmm_log([row for pair in failing for row in pair]))
+    expect(page.locator("#splits tbody")).to_have_count(12)
+    page.locator("#jumps select").select_option(index=12)
+    expect(page.locator("#splits")).to_be_visible()
+    expect(page.locator("#splits .lead")).to_contain_text("Not known for this failure")
 
 
 def test_many_failures_are_chosen_from_a_list(open_report):

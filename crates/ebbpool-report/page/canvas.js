@@ -41,6 +41,13 @@ function pointOn(canvas, { clientX, clientY }) {
     return [clientX - left, clientY - top];
 }
 
+/** For a point that keys have reached: scrolls to its canvas, and gives it as a pointer would. */
+function bringIntoView(/** @type {Element} */ canvas, /** @type {number} */ x, /** @type {number} */ y) {
+    canvas.scrollIntoView({ block: "nearest" });
+    const { left, top } = canvas.getBoundingClientRect();
+    return { clientX: left + x, clientY: top + y };
+}
+
 /** @type {(pen: CanvasRenderingContext2D, ...corners: number[][]) => void} */
 function polygon(pen, ...corners) {
     pen.beginPath();

@@ -64,14 +64,15 @@
  * @property {number[]} moments The positions that it can show, ascending.
  * @property {{free: number, pending: number, private: number, largest_free: number}[]} totals One for each moment.
  * @property {Runs} runs
- * @property {Split[]} splits
+ * @property {Object<number, Split[]>} splits By the position of each failure that was searched.
  * @property {?Pinning} pinning
  *
- * @typedef {Record<"from" | "to" | "offset" | "bytes" | "state" | "live" | "blocks" | "size" | "site" | "stream",
- *     number[]>} Runs Columns. A run exists at the moments whose index is at least `from` and below `to`. The last
- *     three are of its largest block, whose `size` is 0 if it equals `live`.
- * @typedef {{at: number, offset: number, size: number, free_bytes: number, site: number, stream: number}} Split
- * @typedef {{size: number, pinned_bytes: number, born: number, site: number, stream: number}} Pin
+ * @typedef {Record<"from" | "to" | "offset" | "bytes" | "state" | "live" | "blocks" | keyof Block, number[]>} Runs
+ *     Columns. A run exists at the moments whose index is at least `from` and below `to`. The block is its largest,
+ *     whose `size` is 0 if it equals `live`.
+ * @typedef {{size: number, born: number, site: number, stream: number}} Block No two have the same `born`.
+ * @typedef {Block & {offset: number, free_bytes: number}} Split
+ * @typedef {Block & {pinned_bytes: number}} Pin
  * @typedef {{at: number, unit: string, total_bytes: number, rows: Pin[]}} Pinning
  * @typedef {{bytes: number, blocks: number}} Sum
  * @typedef {Sum & {name: string, stacks: number, paths: (Sum & {site: number})[]}} Group

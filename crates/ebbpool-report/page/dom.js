@@ -61,6 +61,9 @@ function showTooltip({ clientX, clientY }, heading, facts) {
     const tooltip = byId("tooltip");
     tooltip.replaceChildren(element("h3", {}, heading), element("dl", {}, ...terms(facts).flat()));
     tooltip.hidden = false;
+    // A scroll that was made to show its subject is reported only later.
+    const shownAt = scrollY;
+    onscroll = () => scrollY === shownAt || hideTooltip();
     const { clientWidth, clientHeight } = document.documentElement;
     const place = (at, size, room) => Math.max(8, at + 16 + size < room ? at + 14 : at - 14 - size);
     const x = place(clientX, tooltip.offsetWidth, clientWidth);

@@ -1,7 +1,7 @@
 // One map at one moment, as ranges in order of address that cover its whole axis. Knows nothing of drawing.
 
-/** The state of what no run covers. It follows those in the data: live, free, pending, mixed and private. */
-const GAP = 5;
+/** The states in the data are live, free, pending, mixed and private. What no run covers is a gap. */
+const [LIVE, GAP] = [0, 5];
 
 /**
  * @typedef {{offset: number, bytes: number, state: number, live: number, blocks: number, largest?: Block}} Stretch
@@ -13,7 +13,7 @@ const GAP = 5;
  * @returns {Stretch[]}
  */
 function rangesAt(map, moment) {
-    const { from, to, offset, bytes, state, live, blocks, size, site, stream } = map.runs;
+    const { from, to, offset, bytes, state, live, blocks, size, born, site, stream } = map.runs;
     const present = [];
     for (let i = 0; i < from.length; i++) if (from[i] <= moment && moment < to[i]) present.push(i);
     present.sort((a, b) => offset[a] - offset[b]);
@@ -31,18 +31,24 @@ function rangesAt(map, moment) {
     };
     for (const i of present) {
         fillTo(offset[i]);
+        const largest = { size: size[i] || live[i], born: born[i], site: site[i], stream: stream[i] };
         ranges.push({
             offset: offset[i],
             bytes: bytes[i],
             state: state[i],
             live: live[i],
             blocks: blocks[i],
-            largest: blocks[i] ? { size: size[i] || live[i], site: site[i], stream: stream[i] } : undefined,
+            largest: blocks[i] ? largest : undefined,
         });
         end = Math.max(end, offset[i] + bytes[i]);
     }
     fillTo(map.length);
     return ranges;
+}
+
+/** A marked block as a range of its own, since its run may have others. @type {(split: Split) => Stretch} */
+function rangeOfSplit(split) {
+    return { offset: split.offset, bytes: split.size, state: LIVE, live: split.size, blocks: 1, largest: split };
 }
 
 /** @param {Stretch[]} ranges */

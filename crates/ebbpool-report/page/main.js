@@ -2,7 +2,6 @@
 
 function main() {
     startTheme();
-    addEventListener("scroll", hideTooltip, { passive: true });
     showSummary();
     if (!report.ops && !report.failures.length) return;
 
@@ -17,7 +16,7 @@ function main() {
     const maps = report.maps.filter((map) => map.length && map.moments.length);
     if (maps.length) {
         byId("addresses").hidden = false;
-        showMaps(maps, moment, (block) => largest.show(block));
+        showMaps(maps, moment, (block) => largest.open(block));
     }
     moment.choose(report.failures.at(-1)?.at ?? report.peak_at);
 

@@ -5,14 +5,16 @@ const ROW_HEIGHT = 12;
 const MOST_ROWS = 20;
 /** However small a live block is, it is drawn this many pixels wide: it can pin a lot. */
 const LEAST_LIVE_WIDTH = 2;
-/** Above the first row, for the marks on blocks that split free memory. */
-const MAP_TOP = 6;
+/** How far the mark on a block that splits free memory reaches from its corner. The first row leaves room for it. */
+const MARK_SIDE = 6;
 
 class MapView {
+    /** Of the moment that it shows. */
+    index = -1;
     /** @type {Stretch[]} */
     ranges = [];
-    /** @type {Split[]} */
-    splits = [];
+    /** The blocks that split free memory. @type {Stretch[]} */
+    marked = [];
     /** The range under the pointer, or the one that the keys have reached. @type {Stretch | undefined} */
     hovered;
 
@@ -31,7 +33,7 @@ class MapView {
         this.totals = element("dl", { className: "figures" });
         const ariaLabel = `Address map: ${map.name}. The arrow keys go from block to block, and Enter shows its stack.`;
         this.canvas = element("canvas", { role: "application", ariaLabel, tabIndex: 0 });
-        this.canvas.style.height = `${MAP_TOP + this.rows * ROW_PITCH}px`;
+        this.canvas.style.height = `${MARK_SIDE + this.rows * ROW_PITCH}px`;
         const heading = element("h3", {}, capitalised(map.name));
         byId("maps").append(element("div", { className: "map" }, heading, this.totals, this.canvas));
 
@@ -52,11 +54,18 @@ class MapView {
         return this.rowBytes / this.canvas.getBoundingClientRect().width;
     }
 
+    /** Where a range starts on the canvas, in CSS pixels. @param {Stretch} range */
+    corner({ offset }) {
+        return [(offset % this.rowBytes) / this.perPixel, MARK_SIDE + Math.floor(offset / this.rowBytes) * ROW_PITCH];
+    }
+
     /** @param {Moment} moment */
     show(moment) {
         const { map } = this;
         const index = nearest(map.moments, moment.mapped);
-        this.splits = splitsOf(map, moment);
+        if (index === this.index) return;
+        this.index = index;
+        this.marked = (map.splits[moment.mapped] ?? []).map(rangeOfSplit);
         this.ranges = rangesAt(map, index);
         const { live, gaps, largestGap } = totalsOf(this.ranges);
         const { free, pending, largest_free, private: inPools } = map.totals[index];
@@ -72,7 +81,7 @@ class MapView {
               ]
             : [
                   [this.gapName, formatBytes(Math.max(0, map.length - live)), swatch("unmapped")],
-                  ["Largest gap", formatBytes(largestGap)],
+                  ["Largest gap drawn", formatBytes(largestGap)],
               ];
         showFigures(this.totals, [["Live", formatBytes(live), swatch("live")], ...rest]);
         this.leave();
@@ -87,20 +96,30 @@ class MapView {
     /** @param {MouseEvent} event */
     hover(event) {
         const [x, y] = pointOn(this.canvas, event);
-        const offset = Math.floor(Math.max(0, y - MAP_TOP) / ROW_PITCH) * this.rowBytes + x * this.perPixel;
-        const range = rangeUnder(this.ranges, offset, (LEAST_LIVE_WIDTH + 1) * this.perPixel);
+        const offset = Math.floor(Math.max(0, y - MARK_SIDE) / ROW_PITCH) * this.rowBytes + x * this.perPixel;
+        const distance = (/** @type {Stretch} */ range) => {
+            const [left, top] = this.corner(range);
+            return Math.max(Math.abs(x - left), Math.abs(y - top));
+        };
+        const marks = this.marked.filter((range) => distance(range) <= MARK_SIDE);
+        const range =
+            marks.sort((a, b) => distance(a) - distance(b))[0] ??
+            rangeUnder(this.ranges, offset, (LEAST_LIVE_WIDTH + 1) * this.perPixel);
         if (range) this.describe(range, event);
         else this.leave();
     }
 
     /** @param {KeyboardEvent} event */
     key(event) {
-        const live = this.ranges.filter((range) => range.largest);
+        const isMarked = (/** @type {Block} */ block) => this.marked.some(({ largest }) => largest.born === block.born);
+        const live = [...this.marked, ...this.ranges.filter(({ largest }) => largest && !isMarked(largest))];
+        live.sort((a, b) => a.offset - b.offset);
+        const here = live.indexOf(this.hovered);
         const from = this.hovered?.offset ?? -Infinity;
         const after = (/** @type {number} */ offset) => partitionPoint(live, (range) => range.offset < offset);
         const index = {
-            ArrowRight: after(from + 1),
-            ArrowLeft: after(from) - 1,
+            ArrowRight: here < 0 ? after(from + 1) : here + 1,
+            ArrowLeft: (here < 0 ? after(from) : here) - 1,
             ArrowDown: after(from + this.rowBytes),
             ArrowUp: after(from - this.rowBytes + 1) - 1,
             Home: 0,
@@ -111,9 +130,7 @@ class MapView {
         event.preventDefault();
         if (opens && this.hovered) return this.open();
         const range = live[clamp(index ?? 0, 0, live.length - 1)];
-        const { left, top } = this.canvas.getBoundingClientRect();
-        const clientY = top + MAP_TOP + Math.floor(range.offset / this.rowBytes) * ROW_PITCH;
-        this.describe(range, { clientX: left + (range.offset % this.rowBytes) / this.perPixel, clientY });
+        this.describe(range, bringIntoView(this.canvas, ...this.corner(range)));
     }
 
     open() {
@@ -124,13 +141,14 @@ class MapView {
     describe(range, pointer) {
         const { offset, bytes, live, blocks, largest } = range;
         const states = ["Live", "Free", "Pending: waits for a fence", "Many small ranges", "Free in a private pool"];
-        const split = this.splits.find((split) => offset <= split.offset && split.offset < offset + bytes);
+        const split = this.marked.find((marked) => marked.largest.born === largest?.born)?.largest;
         this.hovered = range;
         showTooltip(pointer, states[range.state] ?? this.gapName, [
             ["Address", addressOf(this.map, offset)],
             ["Size", formatBytes(bytes)],
             ["Live", live > 0 && live !== bytes ? formatBytes(live) : null],
             ["Blocks", blocks > 1 ? `${formatCount(blocks)}, the largest of ${formatBytes(largest.size)}` : null],
+            ["Part of", blocks === 1 && largest.size > live ? `a block of ${formatBytes(largest.size)}` : null],
             ["Site", report.sites[largest?.site]?.name],
             ["Stream", report.streams[largest?.stream]],
             ["Splits", split && `${formatBytes(split.free_bytes)} of free memory`, swatch("failure", "down")],
@@ -145,7 +163,7 @@ class MapView {
         const perPixel = this.rowBytes / width;
         const height = Math.round(ROW_HEIGHT * density);
         /** @param {number} row */
-        const top = (row) => Math.round((MAP_TOP + row * ROW_PITCH) * density);
+        const top = (row) => Math.round((MARK_SIDE + row * ROW_PITCH) * density);
         pen.resetTransform();
 
         const strip = element("canvas", { width, height: this.rows });
@@ -182,8 +200,8 @@ class MapView {
         pen.fillStyle = colourOf("live");
         for (const { offset, live } of this.ranges) if (live && live < least * perPixel) sliver(offset);
         pen.fillStyle = colourOf("failure");
-        for (const { offset } of this.splits) {
-            const [[x, y], side] = [sliver(offset), MAP_TOP * density];
+        for (const { offset } of this.marked) {
+            const [[x, y], side] = [sliver(offset), MARK_SIDE * density];
             const middle = clamp(x, side, width - side);
             polygon(pen, [middle - side, y - side], [middle + side, y - side], [x, y + side]);
         }
@@ -231,23 +249,20 @@ class MapView {
     }
 }
 
-/** @type {(map: AddressMap, moment: Moment) => Split[]} */
-const splitsOf = (map, moment) => map.splits.filter(({ at }) => at === moment.at);
-
 /** @type {(maps: AddressMap[], moment: Moment, choose: (block: Block) => void) => void} */
 function showMaps(maps, moment, choose) {
     const least = Math.max(...maps.map(({ length }) => length), MOST_ROWS) / MOST_ROWS;
     const power = 2 ** Math.floor(Math.log2(least));
     const rowBytes = power * [1, 1.5, 2].find((factor) => power * factor >= least);
     for (const map of maps) new MapView(map, rowBytes, moment, choose);
+    byId("map-scale").textContent = [
+        `Each row is ${formatRoundBytes(rowBytes)} of addresses. Long stretches with nothing to draw are left out.`,
+        maps.some((map) => map.is_replay) ? "ebbpool can join free runs by moving their pages." : "",
+        "Click a block, or use the arrow keys and Enter, to see its stack.",
+    ].join(" ");
+    const skipsSome = moment.stops.length <= report.ops - report.earlier;
     moment.addEventListener("change", () => {
-        const { at, mapped } = moment;
-        byId("map-scale").textContent = [
-            mapped === at ? "" : `The maps are of operation ${formatCount(mapped)}, the nearest that the page keeps.`,
-            `Each row is ${formatRoundBytes(rowBytes)} of addresses. Long stretches that were never used are left out.`,
-            maps.some((map) => map.is_replay) ? "ebbpool can join free runs by moving their pages." : "",
-            "Click a block, or use the arrow keys and Enter, to see its stack.",
-        ].join(" ");
-        showSplits(splitsOf(maps[0], moment));
+        if (skipsSome) byId("map-moment").replaceChildren(moment.caption(moment.mapped));
+        showSplits(maps[0], moment);
     });
 }

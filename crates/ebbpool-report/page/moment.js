@@ -21,6 +21,13 @@ class Moment extends EventTarget {
         this.dispatchEvent(new Event("change"));
     }
 
+    /** For a part that is kept at only some positions, and shows the nearest. @param {number} shown */
+    caption(shown) {
+        const when = `After operation ${formatCount(shown)}`;
+        if (shown === this.at) return `${when}.`;
+        return element("mark", {}, `${when}, the nearest to ${formatCount(this.at)} that the page keeps.`);
+    }
+
     /** For a control that is far from what it changes. @param {number} at */
     visit(at) {
         this.choose(at);

@@ -3,11 +3,13 @@
 //! A picture becomes *runs*, with stretches too short to see merged. A run that lasts from one picture to the next is
 //! kept once. When there are too many, every other moment is dropped.
 
+use std::cmp::max_by_key;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::Serialize;
 
-use crate::census::Origin;
+use crate::census::{Live, Origin};
 use crate::picture::{Picture, Stretch, Use, len};
 use crate::pinning::Pinning;
 use crate::sites::Sites;
@@ -39,8 +41,7 @@ struct Run {
     state: State,
     live_bytes: u64,
     blocks: u32,
-    /// The size, origin and stream of its largest block.
-    largest: Option<(u64, Origin, u16)>,
+    largest: Option<Live>,
 }
 
 impl Run {
@@ -48,12 +49,9 @@ impl Run {
         let range = stretch.range.clone();
         let unused = |state| Self { range: range.clone(), state, live_bytes: 0, blocks: 0, largest: None };
         match stretch.what {
-            Use::Live(block) => Self {
-                live_bytes: block.size.min(len(&range)),
-                blocks: 1,
-                largest: Some((block.size, block.origin, block.stream)),
-                ..unused(State::Live)
-            },
+            Use::Live(block) => {
+                Self { live_bytes: block.size.min(len(&range)), blocks: 1, largest: Some(block), ..unused(State::Live) }
+            }
             Use::Free => unused(State::Free),
             Use::Pending => unused(State::Pending),
             Use::Private => unused(State::Private),
@@ -64,7 +62,7 @@ impl Run {
         if next.state != self.state || next.range.start != self.range.end {
             self.state = State::Mixed;
         }
-        self.largest = self.largest.max(next.largest);
+        self.largest = max_by_key(next.largest, self.largest, |block| block.map(|block| block.size));
         self.range.end = next.range.end;
         self.live_bytes += next.live_bytes;
         self.blocks += next.blocks;
@@ -116,8 +114,8 @@ pub struct Mapper {
     /// Those of the latest picture, by address, each with its first position.
     open: Vec<(Run, usize)>,
     pinning: Option<Pinning>,
-    /// Each with the position of its failure.
-    splits: Vec<(usize, Split)>,
+    /// For each failure that was searched, with its position.
+    splits: Vec<(usize, Vec<Split>)>,
 }
 
 impl Mapper {
@@ -153,7 +151,7 @@ impl Mapper {
 
     /// They are of the picture at `at`.
     pub fn mark(&mut self, at: usize, splits: Vec<Split>) {
-        self.splits.extend(splits.into_iter().map(|split| (at, split)));
+        self.splits.push((at, splits));
     }
 
     fn runs_of(&mut self, picture: &Picture) -> Vec<Run> {
@@ -189,10 +187,10 @@ impl Mapper {
             let region = stretches.partition_point(|range| range.end <= address);
             offsets[region] + (address - stretches[region].start)
         };
-        let splits = Vec::from_iter(self.splits.iter().map(|&(at, Split { address, block, free_bytes })| {
-            let (offset, site) = (offset_of(address), sites.number(block.origin));
-            Marker { at, offset, size: block.size, free_bytes, site, stream: block.stream }
-        }));
+        let mut marker = |&Split { address, block: Live { size, born, origin, stream, .. }, free_bytes }: &Split| {
+            Marker { offset: offset_of(address), size, born, free_bytes, site: sites.number(origin), stream }
+        };
+        let splits = self.splits.iter().map(|(at, splits)| (*at, splits.iter().map(&mut marker).collect())).collect();
         let mut runs = Columns::default();
         for (run, first, last) in self.ended {
             let moments = Self::indices(&self.moments, first, last);
@@ -246,16 +244,17 @@ pub struct Map {
     /// One for each moment.
     totals: Vec<Totals>,
     runs: Columns,
-    splits: Vec<Marker>,
+    /// By the position of each failure that was searched.
+    splits: BTreeMap<usize, Vec<Marker>>,
     pinning: Option<Pinning>,
 }
 
 /// A block that split free memory at a failure.
 #[derive(Serialize)]
 struct Marker {
-    at: usize,
     offset: u64,
     size: u64,
+    born: usize,
     free_bytes: u64,
     site: u32,
     stream: u16,
@@ -268,7 +267,7 @@ struct Region {
     address: String,
 }
 
-/// The runs, a field at a time. One is there at the moments `from..to`. `size`, `site` and `stream` are
+/// The runs, a field at a time. One is there at the moments `from..to`. `size`, `born`, `site` and `stream` are
 /// of its largest block, and `size` is 0 if that is all that is live in the run.
 #[derive(Default, Serialize)]
 struct Columns {
@@ -280,6 +279,7 @@ struct Columns {
     live: Vec<u64>,
     blocks: Vec<u32>,
     size: Vec<u64>,
+    born: Vec<usize>,
     site: Vec<u32>,
     stream: Vec<u16>,
 }
@@ -293,8 +293,10 @@ impl Columns {
         self.state.push(run.state as u8);
         self.live.push(run.live_bytes);
         self.blocks.push(run.blocks);
-        let (size, origin, stream) = run.largest.unwrap_or((0, Origin::Unknown, 0));
+        let none = Live { size: 0, born: 0, origin: Origin::Unknown, stream: 0, address: None };
+        let Live { size, born, origin, stream, .. } = run.largest.unwrap_or(none);
         self.size.push(if size == run.live_bytes { 0 } else { size });
+        self.born.push(born);
         self.site.push(sites.number(origin));
         self.stream.push(stream);
     }
