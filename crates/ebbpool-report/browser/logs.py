@@ -36,7 +36,7 @@ def sliding_window(count):
     return "\n".join([*lines, ""]).encode()
 
 
-def snapshot(names, traced=True):
+def snapshot(names, traced=True, stream=0):
     """One segment of 64 MiB, which starts with a live block of 4 MiB from each named function."""
     blocks, trace = [], []
     for index, name in enumerate(names):
@@ -47,11 +47,17 @@ def snapshot(names, traced=True):
         ]
         both = {"size": size, "frames": frames}
         blocks.append(both | {"address": address, "requested_size": size, "state": ALLOCATED})
-        trace.append(both | {"action": "alloc", "addr": address, "stream": 0})
+        trace.append(both | {"action": "alloc", "addr": address, "stream": stream})
     used = 4 * len(names) * MIB
     rest = {"address": BASE + used, "size": 64 * MIB - used, "requested_size": 0}
     blocks.append(rest | {"state": "inactive", "frames": []})
-    segment = {"device": 0, "address": BASE, "total_size": 64 * MIB, "stream": 0, "blocks": blocks}
+    segment = {
+        "device": 0,
+        "address": BASE,
+        "total_size": 64 * MIB,
+        "stream": stream,
+        "blocks": blocks,
+    }
     content = {"segments": [segment], "device_traces": [trace if traced else []]}
     return pickle.dumps(content, protocol=4)
 

@@ -112,6 +112,15 @@ def test_keys_zoom_and_pan(stairs):
     assert shown_range(stairs) == (23, 58)
     timeline.press("0")
     assert shown_range(stairs) == (0, 70)
+    stairs.evaluate("scrollTo(0, 0)")
+    stairs.keyboard.press("ArrowDown")
+    settle(stairs)
+    tooltip = stairs.locator("#tooltip")
+    expect(tooltip).to_be_visible()
+    expect(tooltip.locator("h3")).to_contain_text("Operation 59 ")
+    assert facts(tooltip)["Live"] == "84.00 MiB"
+    stairs.keyboard.press("Tab")
+    expect(tooltip).to_be_hidden()
 
 
 def test_hovering_over_the_timeline_gives_the_figures(stairs):
@@ -218,7 +227,9 @@ def test_a_failure_that_was_not_searched_for_splits_says_so(open_report):
 
 
 def test_many_failures_are_chosen_from_a_list(open_report):
-    page = open_report("stairs.csv", staircase(failures=30))
+    page = open_report("stairs.csv", staircase(failures=1200), width=320)
+    assert not overflows(page)
+    expect(page.locator("#failure h3")).to_have_text("Failure 1,200 of 1,200")
     page.get_by_role("button", name="Peak", exact=True).click()
     page.locator("#jumps select").select_option(index=17)
     expect(page.locator("#moment")).to_contain_text("After operation 60 ")
@@ -258,6 +269,31 @@ def test_hovering_over_a_map_describes_the_range(open_report):
     shown = facts(tooltip)
     assert (shown["Address"], shown["Size"]) == (hex(BASE + 8 * MIB), "56.00 MiB")
     assert facts(page.locator(".map").first)["Largest free run"] == "56.00 MiB"
+
+
+def test_held_memory_is_not_given_as_nothing_before_the_first_operation(open_report):
+    page = open_report("two.pickle", snapshot(["first", "second"]))
+    for held in ["64.00 MiB", None]:
+        page.locator("#timeline").press("ArrowDown")
+        assert facts(page.locator("#tooltip")).get("Held by PyTorch") == held
+
+
+def test_a_streams_whole_address_is_shown(open_report):
+    page = open_report("two.pickle", snapshot(["first"] * 2, stream=140_210_342_912_016))
+    cell = page.locator("#largest td:last-child").first
+    expect(cell).to_have_text("140210342912016")
+    text = """cell => {
+        const range = new Range();
+        range.selectNodeContents(cell);
+        return [...range.getClientRects()].map(line => line.width < cell.clientWidth);
+    }"""
+    assert cell.evaluate(text) == [True]
+
+
+def test_the_limits_excess_is_the_verdicts_however_the_limit_is_rounded(open_report):
+    page = open_report("one.csv", rmm_log([("allocate", 0, 1025)]))
+    expect(page.locator("#verdict")).to_contain_text("1.01 GiB, 1.001 times")
+    expect(page.locator("#comparison small")).to_have_text("<0.1% more")
 
 
 def test_a_row_opens_to_its_call_stack_and_tabs_regroup(open_report):
@@ -400,6 +436,7 @@ def test_each_stream_has_its_own_peak_and_line(open_report):
         assert [at for at in range(13) if line.evaluate(is_high, at)] == [peak]
     streams.get_by_role("button", name="5", exact=True).click()
     expect(page.locator("#moment")).to_have_text("After operation 5")
+    expect(focused(page)).to_be_in_viewport()
 
 
 def test_zooming_fits_the_vertical_axis_to_what_is_shown(open_report):
@@ -459,6 +496,10 @@ def test_long_names_do_not_widen_a_narrow_page(open_report):
     page.locator("#peak button.name").click()
     expect(page.locator("#peak .stack")).to_be_visible()
     assert not overflows(page)
+
+
+def test_three_failures_buttons_fit_a_narrow_page(open_report):
+    assert not overflows(open_report("stairs.csv", staircase(failures=3), width=320))
 
 
 def test_a_snapshot_with_no_trace_has_maps_and_no_timeline(open_report):

@@ -31,6 +31,7 @@
  * @property {number} frees
  * @property {number} peak_live_bytes
  * @property {number} end_live_bytes
+ * @property {?number} smallest_limit_bytes
  * @property {?number} recorded_peak_held_bytes
  * @property {?{held_bytes: number}} at_peak
  * @property {{needed_bytes: number, available_bytes: number}[]} failures
@@ -131,7 +132,8 @@ function extremes(first, last) {
         least: least * unit,
         most: most * unit,
         pool: pool * unit,
-        recorded: recorded * unit,
+        // What the allocator held before the first operation is in no bucket.
+        recorded: last < 1 ? NaN : recorded * unit,
     };
 }
 

@@ -260,7 +260,7 @@ function showMaps(maps, moment, choose) {
         maps.some((map) => map.is_replay) ? "ebbpool can join free runs by moving their pages." : "",
         "Click a block, or use the arrow keys and Enter, to see its stack.",
     ].join(" ");
-    const skipsSome = moment.stops.length <= report.ops - report.earlier;
+    const skipsSome = !report.is_still && moment.stops.length <= report.ops - report.earlier;
     moment.addEventListener("change", () => {
         if (skipsSome) byId("map-moment").replaceChildren(moment.caption(moment.mapped));
         showSplits(maps[0], moment);

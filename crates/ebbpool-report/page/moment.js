@@ -70,10 +70,14 @@ function showMomentControls(moment) {
     });
 }
 
+/** Of very many failures, the page has the first ones and the last. @param {number} index */
+const numberOf = (index) =>
+    formatCount(index === report.failures.length - 1 ? report.figures.recorded_failures : index + 1);
+
 /** @param {Failure | undefined} failure */
 function showFailure(failure) {
-    const { failures } = report;
-    const which = failures.length > 1 ? `Failure ${failures.indexOf(failure) + 1} of ${failures.length}` : "Failure";
+    const all = report.figures.recorded_failures;
+    const which = all > 1 ? `Failure ${numberOf(report.failures.indexOf(failure))} of ${formatCount(all)}` : "Failure";
     const site = report.sites[failure?.site];
     const content = failure && [
         element("h3", {}, site.reason ? which : `${which}, in ${site.name}`),
@@ -88,7 +92,7 @@ function showFailure(failure) {
 function failureList(moment) {
     const { failures } = report;
     const prompt = element("option", { disabled: true }, "Failure…");
-    const options = failures.map((failure, i) => new Option(`${i + 1}: ${formatFailure(failure)}`));
+    const options = failures.map((failure, i) => new Option(`${numberOf(i)}: ${formatFailure(failure)}`));
     const list = element("select", { ariaLabel: "Go to a failure" }, prompt, ...options);
     list.onchange = () => {
         const failure = failures[list.selectedIndex - 1];

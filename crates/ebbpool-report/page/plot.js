@@ -130,14 +130,15 @@ function drawLinesAbove(pen, plot, ceiling) {
     const lines = [
         { bytes: recorded, holder: report.recorder, colour: "recorded" },
         { bytes: pool, holder: "ebbpool", colour: "pool" },
-    ];
+    ].filter(({ bytes }) => bytes > ceiling);
+    const room = (plot.right - plot.left) / lines.length;
     let x = plot.left;
     pen.textAlign = "left";
-    for (const { bytes, holder, colour } of lines.filter(({ bytes }) => bytes > ceiling)) {
-        const label = `↑ ${capitalised(holder)} holds up to ${formatBytes(bytes)}`;
+    for (const { bytes, holder, colour } of lines) {
+        const label = `↑ ${capitalised(holder)} ${room < 240 ? "" : "holds up to "}${formatBytes(bytes)}`;
         pen.fillStyle = colourOf(colour);
-        pen.fillText(label, x, plot.top - 10);
-        x += pen.measureText(label).width + 20;
+        pen.fillText(label, x, plot.top - 10, room - 8);
+        x += Math.min(room, pen.measureText(label).width + 20);
     }
 }
 

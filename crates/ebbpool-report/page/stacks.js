@@ -13,8 +13,9 @@ function hasStack(site) {
 function stackOf(site) {
     const { own, frames, reason } = report.sites[site];
     if (reason) return element("p", { className: "reason" }, reason);
-    const all = element("summary", {}, `All ${counted(frames.length, "frame")}, innermost first`);
-    const rest = frames.some((frame) => !own.includes(frame)) && element("details", {}, all, frameList(frames));
+    // Of a deep stack these are not all, so the words do not say that they are.
+    const summary = element("summary", {}, `${counted(frames.length, "frame")}, including libraries, innermost first`);
+    const rest = frames.some((frame) => !own.includes(frame)) && element("details", {}, summary, frameList(frames));
     return element("div", { className: "stack" }, frameList(own), rest);
 }
 

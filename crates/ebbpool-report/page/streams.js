@@ -24,7 +24,7 @@ function streamChart({ stream, live }) {
 
 /** @type {(moment: Moment, timeline: ?Timeline) => void} */
 function showStreams(moment, timeline) {
-    const { lines } = report.stream_lines;
+    const { lines, step } = report.stream_lines;
     if (report.streams.length < 2) return;
     const rows = lines.map((line) => ({
         name: report.streams[line.stream],
@@ -42,6 +42,7 @@ function showStreams(moment, timeline) {
     const lead = [
         "A block counts for the stream that allocated it.",
         timeline ? "The lines share one scale, and zoom with the timeline." : "",
+        timeline && step > 1 ? `Each step of a line is the most in ${formatCount(step)} operations.` : "",
         lines.length < all ? `These are the ${lines.length} fullest of ${formatCount(all)}.` : "",
     ];
     byId("streams").append(element("p", { className: "lead" }, lead.join(" ")), new Table(headings, rows).element);

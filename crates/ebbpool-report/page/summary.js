@@ -1,11 +1,14 @@
 // The figures beside the verdict.
 
 function showSummary() {
+    // A line of the headline does not end between a number and its unit.
+    const headline = byId("verdict").firstChild;
+    headline.textContent = headline.textContent.replace(/(\d) (?=(.i)?B\b)/g, "$1\u00a0");
     const [compared, counts] = report.pool ? poolFigures(report.pool) : traceFigures(report);
     const longest = Math.max(...compared.map(({ bytes }) => bytes));
-    for (const { label, bytes, colour, live } of compared) {
+    for (const { label, bytes, shown = bytes, colour, live } of compared) {
         const excess = live > 0 && bytes > live && element("small", {}, `${formatShare(bytes - live, live)} more`);
-        const line = element("p", {}, element("span", {}, label), element("b", {}, excess, formatBytes(bytes)));
+        const line = element("p", {}, element("span", {}, label), element("b", {}, excess, formatBytes(shown)));
         byId("comparison").append(element("div", { className: "compared" }, line, bar(bytes, longest, colour)));
     }
     showFigures(byId("figures"), counts);
@@ -18,13 +21,14 @@ function traceFigures({ figures, recorder, is_still, shown_limit }) {
     const held = figures.at_peak
         ? { label: `Held by ${recorder} then`, bytes: figures.at_peak.held_bytes, colour: "recorded", live }
         : { label: `Most held by ${recorder}`, bytes: figures.recorded_peak_held_bytes, colour: "recorded" };
+    const limit = { label: "Limit for ebbpool", bytes: figures.smallest_limit_bytes, shown: shown_limit };
     // After a failure, a limit that leaves out the failed request would look like a rescue.
     const outcome = failure
         ? [
               { label: "Needed with the failed request", bytes: failure.needed_bytes, colour: "failure" },
               { label: "Known to have had", bytes: failure.available_bytes, colour: "muted" },
           ]
-        : [{ label: "Limit for ebbpool", bytes: shown_limit, colour: "pool", live }];
+        : [{ ...limit, colour: "pool", live }];
     const compared = [{ label: is_still ? "Live" : "Peak live", bytes: live, colour: "live" }, held, ...outcome];
     const counts = [
         ["Allocations", formatCount(figures.allocations)],

@@ -37,6 +37,9 @@ class Table {
         if (rows.length > shown) this.more = button("", () => this.showAll(this.bodies[shown].hidden), "link more");
         this.showAll(false);
         const head = element("thead", {}, element("tr", {}, ...cells("th", headings)));
+        // Streams are often addresses, which differ only at the end.
+        const longest = Math.max(0, ...this.bodies.map((body) => body.rows[0].lastChild.textContent.length));
+        if (longest > 10) head.rows[0].lastChild.style.width = `${Math.min(longest, 20) + 3}ch`;
         this.element = element("div", {}, element("table", {}, head, ...this.bodies), this.more);
     }
 

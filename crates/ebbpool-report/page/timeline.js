@@ -80,6 +80,7 @@ class Timeline extends EventTarget {
             this.pressed = pointOn(canvas, event)[0];
         };
         canvas.onpointermove = (event) => this.hover(event);
+        canvas.onblur = hideTooltip;
         canvas.onpointerup = (event) => this.release(...pointOn(canvas, event));
         canvas.onpointerleave = canvas.onpointercancel = () => {
             this.pointer = this.pressed = null;
@@ -106,6 +107,10 @@ class Timeline extends EventTarget {
         if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
         event.preventDefault();
         action();
+        const { plot, moment } = this;
+        if (!plot.shows(moment.at)) return;
+        const x = plot.x(moment.at);
+        this.describe(extremes(moment.at, moment.at), x, bringIntoView(this.canvas, x, plot.axis));
     }
 
     /** A plain turn of the wheel is left to scroll the page. A pinch arrives with Ctrl. @param {WheelEvent} event */
@@ -144,10 +149,16 @@ class Timeline extends EventTarget {
     hover(event) {
         const { plot } = this;
         const x = (this.pointer = clamp(pointOn(this.canvas, event)[0], plot.left, plot.right - 1));
-        const column = plot.column(Math.floor(x), 1);
+        this.describe(plot.column(Math.floor(x), 1), x, event);
+        this.redraw();
+    }
+
+    /** @param {ReturnType<extremes>} column @param {number} x @param {{clientX: number, clientY: number}} pointer */
+    describe(column, x, pointer) {
+        const { plot } = this;
         const [least, most] = [formatSample(column.least), formatSample(column.most)];
         const seconds = secondsAt(column.last);
-        const recorded = report.timeline.recorded_held && formatSample(column.recorded);
+        const recorded = report.timeline.recorded_held && column.recorded >= 0 ? formatSample(column.recorded) : null;
         /** @type {Fact[]} */
         const facts = [
             ["Live", least === most ? most : `${least} to ${most}`, swatch("live-area")],
@@ -164,8 +175,7 @@ class Timeline extends EventTarget {
         }
         if (failures.length > 3) facts.push(["More failures", formatCount(failures.length - 3)]);
         const time = seconds === null ? "" : ` · ${formatSeconds(seconds)}`;
-        showTooltip(event, formatOperations(column.first, column.last) + time, facts);
-        this.redraw();
+        showTooltip(pointer, formatOperations(column.first, column.last) + time, facts);
     }
 
     /** @param {CanvasRenderingContext2D} pen @param {number} density */
