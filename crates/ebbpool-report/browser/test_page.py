@@ -3,7 +3,16 @@
 import html
 
 import pytest
-from logs import BASE, MIB, rmm_log, snapshot, split_segment, staircase, taking_turns
+from logs import (
+    BASE,
+    MIB,
+    rmm_log,
+    sliding_window,
+    snapshot,
+    split_segment,
+    staircase,
+    taking_turns,
+)
 from playwright.sync_api import expect
 
 WHOLE = "Operations 0 to 70"
@@ -103,6 +112,15 @@ def test_keys_zoom_and_pan(stairs):
     assert shown_range(stairs) == (23, 58)
     timeline.press("0")
     assert shown_range(stairs) == (0, 70)
+    stairs.evaluate("scrollTo(0, 0)")
+    stairs.keyboard.press("ArrowDown")
+    settle(stairs)
+    tooltip = stairs.locator("#tooltip")
+    expect(tooltip).to_be_visible()
+    expect(tooltip.locator("h3")).to_contain_text("Operation 59 ")
+    assert facts(tooltip)["Live"] == "84.00 MiB"
+    stairs.keyboard.press("Tab")
+    expect(tooltip).to_be_hidden()
 
 
 def test_hovering_over_the_timeline_gives_the_figures(stairs):
@@ -140,7 +158,7 @@ def test_choosing_a_moment_changes_the_maps(stairs):
 def test_in_a_long_log_a_click_chooses_its_operation_and_the_maps_show_the_nearest(open_report):
     page = open_report("gpt2-train.csv.xz")
     page.locator("#slider").fill("50003")
-    expect(page.locator("#map-scale")).to_contain_text("the nearest that the page keeps")
+    expect(page.locator("#map-moment mark")).to_contain_text("the nearest to 50,003 that the page")
     recorded, replayed = (facts(shown)["Live"] for shown in page.locator(".map").all())
     assert recorded == replayed
     for _ in range(12):
@@ -151,8 +169,67 @@ def test_in_a_long_log_a_click_chooses_its_operation_and_the_maps_show_the_neare
         expect(page.locator("#moment")).to_contain_text(f"After operation {first + offset:,} ")
 
 
+def test_a_table_of_another_moment_says_so_and_a_maps_block_opens_at_its_own(open_report):
+    page = open_report("window.csv", sliding_window(100_001))
+    largest = page.locator("#largest")
+
+    def checked_position():
+        at = int(largest.locator(".lead").inner_text().split()[2].strip(".,").replace(",", ""))
+        live = sorted((1 + n % 7, 2 * n) for n in range((at - 1) // 2, at // 2 + 1))[::-1]
+        cells = [cell for size, born in live for cell in (f"{size}.00 MiB", f"{born:,}")]
+        expect(largest.locator("td:nth-child(2), td:nth-child(3)")).to_have_text(cells)
+        return at
+
+    page.locator("#slider").fill("70003")
+    expect(largest.locator("mark")).to_contain_text("the nearest to 70,003 that the page keeps")
+    assert checked_position() != 70_003
+    page.locator(".map canvas").first.press("Home")
+    page.keyboard.press("Enter")
+    expect(page.locator("#moment")).to_have_text(f"After operation {checked_position():,}")
+    expect(page.locator("mark")).to_have_count(0)
+    expect(focused(page)).to_contain_text("chosen in the map")
+
+
+def test_a_click_tells_alike_blocks_apart(open_report):
+    page = open_report("alike.csv", rmm_log([("allocate", 4 * n, 4) for n in range(16)]))
+    page.locator(".map canvas").first.click(position={"x": 100, "y": 6 + 2 * 15 + 5})
+    births = page.locator("#largest td:nth-child(3)")
+    expect(births).to_have_text([str(n + 1) for n in range(16)])
+    expect(page.locator("#largest .chosen td:nth-child(3)")).to_have_text("3")
+
+
+def test_a_mark_opens_its_own_block_where_small_ranges_are_merged(open_report):
+    blocks = [(0, 2), (2, 1), (4, 2), (40, 1), (240, 1 << 18)]
+    rows = [("allocate", *block) for block in blocks] + [("allocate failure", None, 1000)]
+    page = open_report("merged.csv", rmm_log(rows))
+    expect(page.locator("#splits td:nth-child(2)").first).to_have_text("1.00 MiB")
+    canvas, born = (
+        page.locator(".map canvas").first,
+        page.locator("#largest .chosen td:nth-child(3)"),
+    )
+    canvas.click(position={"x": 6, "y": 1})
+    expect(born).to_have_text("4")
+    reached = []
+    for key in ["Home", "ArrowRight", "ArrowRight"]:
+        canvas.press(key)
+        canvas.press("Enter")
+        reached.append(born.inner_text())
+    assert reached == ["1", "4", "5"]
+
+
+def test_a_failure_that_was_not_searched_for_splits_says_so(open_report):
+    failing = [[("allocate", 4 * n, 1), ("allocate failure", None, 8)] for n in range(14)]
+    page = open_report("failures.csv", rmm_log([row for pair in failing for row in pair]))
+    expect(page.locator("#splits tbody")).to_have_count(12)
+    page.locator("#jumps select").select_option(index=12)
+    expect(page.locator("#splits")).to_be_visible()
+    expect(page.locator("#splits .lead")).to_contain_text("Not known for this failure")
+
+
 def test_many_failures_are_chosen_from_a_list(open_report):
-    page = open_report("stairs.csv", staircase(failures=30))
+    page = open_report("stairs.csv", staircase(failures=1200), width=320)
+    assert not overflows(page)
+    expect(page.locator("#failure h3")).to_have_text("Failure 1,200 of 1,200")
     page.get_by_role("button", name="Peak", exact=True).click()
     page.locator("#jumps select").select_option(index=17)
     expect(page.locator("#moment")).to_contain_text("After operation 60 ")
@@ -192,6 +269,31 @@ def test_hovering_over_a_map_describes_the_range(open_report):
     shown = facts(tooltip)
     assert (shown["Address"], shown["Size"]) == (hex(BASE + 8 * MIB), "56.00 MiB")
     assert facts(page.locator(".map").first)["Largest free run"] == "56.00 MiB"
+
+
+def test_held_memory_is_not_given_as_nothing_before_the_first_operation(open_report):
+    page = open_report("two.pickle", snapshot(["first", "second"]))
+    for held in ["64.00 MiB", None]:
+        page.locator("#timeline").press("ArrowDown")
+        assert facts(page.locator("#tooltip")).get("Held by PyTorch") == held
+
+
+def test_a_streams_whole_address_is_shown(open_report):
+    page = open_report("two.pickle", snapshot(["first"] * 2, stream=140_210_342_912_016))
+    cell = page.locator("#largest td:last-child").first
+    expect(cell).to_have_text("140210342912016")
+    text = """cell => {
+        const range = new Range();
+        range.selectNodeContents(cell);
+        return [...range.getClientRects()].map(line => line.width < cell.clientWidth);
+    }"""
+    assert cell.evaluate(text) == [True]
+
+
+def test_the_limits_excess_is_the_verdicts_however_the_limit_is_rounded(open_report):
+    page = open_report("one.csv", rmm_log([("allocate", 0, 1025)]))
+    expect(page.locator("#verdict")).to_contain_text("1.01 GiB, 1.001 times")
+    expect(page.locator("#comparison small")).to_have_text("<0.1% more")
 
 
 def test_a_row_opens_to_its_call_stack_and_tabs_regroup(open_report):
@@ -334,6 +436,7 @@ def test_each_stream_has_its_own_peak_and_line(open_report):
         assert [at for at in range(13) if line.evaluate(is_high, at)] == [peak]
     streams.get_by_role("button", name="5", exact=True).click()
     expect(page.locator("#moment")).to_have_text("After operation 5")
+    expect(focused(page)).to_be_in_viewport()
 
 
 def test_zooming_fits_the_vertical_axis_to_what_is_shown(open_report):
@@ -393,6 +496,10 @@ def test_long_names_do_not_widen_a_narrow_page(open_report):
     page.locator("#peak button.name").click()
     expect(page.locator("#peak .stack")).to_be_visible()
     assert not overflows(page)
+
+
+def test_three_failures_buttons_fit_a_narrow_page(open_report):
+    assert not overflows(open_report("stairs.csv", staircase(failures=3), width=320))
 
 
 def test_a_snapshot_with_no_trace_has_maps_and_no_timeline(open_report):
