@@ -197,3 +197,49 @@ impl FromIterator<Fence> for Fences {
         all
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sim::Sim;
+
+    fn events(sim: &Sim) -> Arc<EventPool> {
+        EventPool::new(Arc::new(CountedDriver::new(sim.device())))
+    }
+
+    /// From each one's slot and serial number.
+    fn fences(points: &[(usize, u64)]) -> Fences {
+        let events = events(&Sim::new(1 << 30));
+        points
+            .iter()
+            .map(|&(slot, serial)| Fence::new(OwnerId::new(slot, 1), serial, PooledEvent::none(&events)))
+            .collect()
+    }
+
+    #[test]
+    fn fences_are_the_same_points_only_if_none_is_earlier_or_missing() {
+        let ours = fences(&[(0, 5), (1, 7)]);
+        let others = [&[(1, 7), (0, 5)][..], &[(0, 4), (1, 7)], &[(0, 6), (1, 7)], &[(0, 5), (1, 7), (2, 1)]];
+        assert_eq!(others.map(|points| ours.same_points(&fences(points))), [true, false, false, false]);
+    }
+
+    #[test]
+    fn adding_fences_forgets_those_that_have_passed() {
+        let mut all = fences(&[(0, 1), (1, 1)]);
+        all.iter().next().unwrap().synchronize().unwrap();
+        all.add(&fences(&[(2, 1)]));
+        assert_eq!(Vec::from_iter(all.iter().map(|fence| fence.owner().slot())), [1, 2]);
+    }
+
+    #[test]
+    fn a_global_fence_has_one_event_for_each_device_that_can_reach_the_memory() {
+        let sim = Sim::new(1 << 30);
+        let (events, peers) = (events(&sim), [(); 2].map(|()| sim.new_peer(1 << 30)));
+        peers.iter().chain([&sim]).for_each(Sim::watch_captures);
+        [0, 1, 1].into_iter().for_each(|peer| events.add_peer(&peers[peer].device()));
+        let fence = Fence::global(OwnerId::DEVICE, &events);
+        events.record_global_fence();
+        let devices = Vec::from_iter(fence.0.event.recorded().unwrap().map(|(driver, _)| driver.device().clone()));
+        assert_eq!(devices, [&sim, &peers[0], &peers[1]].map(Sim::device));
+    }
+}

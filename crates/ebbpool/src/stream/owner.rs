@@ -70,3 +70,19 @@ impl OwnerId {
         self.client() != ClientId::NONE && self.0 & Self::NO_ARENA == 0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_with_no_arena_has_its_client_and_is_no_other_owner_whatever_its_id() {
+        let client = ClientId::after(0).unwrap();
+        for id in [0, OwnerId::NO_ARENA - 2, OwnerId::NO_ARENA - 1, u64::MAX] {
+            let user = OwnerId::user(StreamId(id));
+            assert!(![OwnerId::NONE, OwnerId::DEVICE, OwnerId::GRAPH].contains(&user), "{id}");
+            assert_eq!((user.client(), user.of(client).client()), (ClientId::NONE, client));
+            assert!(!user.of(client).is_client_arena());
+        }
+    }
+}

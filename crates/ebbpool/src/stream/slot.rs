@@ -38,3 +38,16 @@ impl Drop for Slot {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::mem::ManuallyDrop;
+
+    use super::*;
+
+    #[test]
+    fn a_slot_that_an_owner_cannot_name_is_refused() {
+        let index = |index| ManuallyDrop::new(Slot(index, Process::current())).checked_index().ok();
+        assert_eq!([OwnerId::SLOTS - 1, OwnerId::SLOTS].map(index), [Some(OwnerId::SLOTS - 1), None]);
+    }
+}

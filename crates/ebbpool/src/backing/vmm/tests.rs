@@ -4,9 +4,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::*;
 use crate::base::Error;
+use crate::driver::Device;
 use crate::policy::offload::Replacement;
 use crate::sim::{Call, Outcome, Sim, Usage};
 use crate::stream::Stream;
+use crate::tuning::{COPY_BATCH_BYTES, HOST_HEADROOM_BYTES, HOST_HEADROOM_DIVISOR};
 
 const PAGE: u64 = 2 << 20;
 const GIB: u64 = 1 << 30;
@@ -16,19 +18,23 @@ struct Rig {
     vmm: Vmm,
 }
 
+/// The primary of a new handle.
+fn grow(vmm: &mut Vmm, pages: u64) -> Range {
+    let range = vmm.find_room(Zone::Large, pages * PAGE, PAGE).unwrap();
+    let mut new = vmm.begin_growth(range, range.len());
+    handles::create(&vmm.driver, &mut new).unwrap();
+    vmm.commit_growth(new, true);
+    range
+}
+
 impl Rig {
     fn new(most: u64) -> Self {
         let sim = Sim::new(GIB);
         Self { vmm: Vmm::new(Arc::new(CountedDriver::new(sim.device())), most, false), sim }
     }
 
-    /// The primary of a new handle.
     fn grow(&mut self, pages: u64) -> Range {
-        let range = self.vmm.find_room(Zone::Large, pages * PAGE, PAGE).unwrap();
-        let mut new = self.vmm.begin_growth(range, range.len());
-        handles::create(&self.vmm.driver, &mut new).unwrap();
-        self.vmm.commit_growth(new, true);
-        range
+        grow(&mut self.vmm, pages)
     }
 
     fn alias(&mut self, sources: &[Range]) -> (AliasId, Range) {
@@ -52,10 +58,29 @@ impl Rig {
 
     /// Keeps the first page of a handle.
     fn split(&mut self, primary: Range) -> Result<Vec<AliasId>> {
+        self.replace(&[Replacement { old: primary, new: vec![(Range::new(primary.at, PAGE), Residence::Device)] }])
+    }
+
+    /// Moves whole handles.
+    fn move_to(&mut self, residence: Residence, primaries: &[Range]) -> Result<Vec<AliasId>> {
+        self.replace(&Vec::from_iter(primaries.iter().map(|&old| Replacement { old, new: vec![(old, residence)] })))
+    }
+
+    fn replace(&mut self, all: &[Replacement]) -> Result<Vec<AliasId>> {
         let stream = Stream::new(&self.sim.device()).unwrap();
-        let new = vec![(Range::new(primary.at, PAGE), Residence::Device)];
         // SAFETY: no work is queued.
-        unsafe { replace::replace(&mut self.vmm, &[Replacement { old: primary, new }], stream.driver_stream()) }
+        unsafe { replace::replace(&mut self.vmm, all, stream.driver_stream()) }
+    }
+
+    /// Counts the calls of one kind from now on.
+    fn count(&self, kind: Call) -> impl Fn() -> usize + use<> {
+        let seen = Arc::new(AtomicUsize::new(0));
+        let counter = seen.clone();
+        self.sim.intercept(move |call| {
+            counter.fetch_add(usize::from(call == kind), Relaxed);
+            Outcome::Proceed
+        });
+        move || seen.load(Relaxed)
     }
 
     /// Makes every call of each kind fail, after the given number of them.
@@ -211,5 +236,156 @@ fn clearing_pages_that_are_beyond_repair_leaves_them_as_they_are() {
     // SAFETY: no work is queued.
     unsafe { rig.vmm.clear() };
     assert_eq!(rig.sim.usage(), before);
+    rig.finish();
+}
+
+#[test]
+fn a_peer_is_given_access_only_after_a_repair() {
+    let (mut rig, primary) = needing_repair();
+    let peer = rig.sim.new_peer(GIB);
+    rig.refuse([]);
+    rig.vmm.share_with(peer.device().driver().as_peer()).unwrap();
+    assert!(rig.sim.can_access(&peer, primary.at));
+    rig.finish();
+}
+
+#[test]
+fn a_split_names_the_aliases_that_showed_the_handle() {
+    let mut rig = Rig::new(GIB);
+    let [split, other] = [2, 1].map(|pages| rig.grow(pages));
+    let [(broken, _), _] = [split, other].map(|source| rig.alias(&[source]));
+    assert_eq!(rig.split(split).unwrap(), [broken]);
+    rig.finish();
+}
+
+#[test]
+fn no_handle_is_released_before_the_pools_own_work_is_known_to_be_over() {
+    let mut rig = Rig::new(GIB);
+    let (primary, stream) = (rig.grow(1), Stream::new(&rig.sim.device()).unwrap());
+    rig.refuse([(Call::Synchronize, 0)]);
+    rig.vmm.await_later(stream.driver_stream());
+    rig.vmm.discard(primary);
+    assert!(rig.vmm.retry_queued().is_err() && rig.is_mapped(primary.at));
+    rig.refuse([]);
+    rig.vmm.retry_queued().unwrap();
+    drop(stream);
+    rig.finish();
+}
+
+#[test]
+fn an_address_is_mapped_up_to_the_last_byte_of_a_handle_or_an_alias() {
+    let mut rig = Rig::new(GIB);
+    let primary = rig.grow(2);
+    for Range { at, end } in [primary, rig.alias(&[primary]).1] {
+        let mapped = [at, end - 1, end, end + 1].map(|address| rig.vmm.is_mapped(address));
+        assert_eq!(mapped, [true, true, false, false]);
+    }
+    rig.finish();
+}
+
+#[test]
+fn an_export_covers_the_whole_handles_of_a_range_if_they_are_on_the_device() {
+    let mut vmm = Vmm::new(Arc::new(CountedDriver::new(Device::host().unwrap())), GIB, true);
+    let [first, second] = [2, 1].map(|pages| grow(&mut vmm, pages));
+    let extent = |vmm: &Vmm, end| vmm.exportable_extent(Range { at: first.at + 1, end });
+    assert_eq!(extent(&vmm, first.end).unwrap(), first);
+    assert_eq!(extent(&vmm, first.end + 1).unwrap(), Range { end: second.end, ..first });
+    vmm.spill(Range::new(second.end, PAGE), PAGE).unwrap();
+    for error in [extent(&vmm, second.end + 1).err(), vmm.export(second.end).err()] {
+        assert!(error.unwrap().to_string().contains("suspended or spilled"));
+    }
+    // SAFETY: no work is queued.
+    unsafe { vmm.clear() };
+}
+
+#[test]
+fn an_export_that_is_refused_names_the_setting_or_the_device() {
+    for (shareable, cause) in [(false, "`shareable` is off"), (true, "this device")] {
+        let mut rig = Rig::new(GIB);
+        let primary = rig.grow(1);
+        rig.vmm.shareable = shareable;
+        assert!(rig.vmm.exportable_extent(primary).unwrap_err().to_string().contains(cause));
+        rig.finish();
+    }
+}
+
+#[test]
+fn spare_host_handles_of_other_lengths_go_only_to_make_room_for_missing_ones() {
+    let mut rig = Rig::new(GIB);
+    let spares = [1, 1, 3, 4].map(|pages| host_handles::create(&rig.vmm.driver, pages * PAGE).unwrap());
+    rig.vmm.add_spares(spares, true);
+    assert_eq!(rig.vmm.missing_host_handles([3 * PAGE].into_iter()), []);
+    assert_eq!(rig.sim.usage().host_bytes, 9 * PAGE);
+    assert_eq!(rig.vmm.missing_host_handles([3 * PAGE, 2 * PAGE].into_iter()), [2 * PAGE]);
+    assert_eq!(rig.sim.usage().host_bytes, 7 * PAGE);
+    rig.finish();
+}
+
+/// Three handles that are each copied in a batch of their own, and the host memory that they need.
+fn three_batches() -> (Rig, [Range; 3], u64) {
+    let (mut rig, bytes) = (Rig::new(GIB), 3 * COPY_BATCH_BYTES);
+    let primaries = [(); 3].map(|()| rig.grow(COPY_BATCH_BYTES / PAGE));
+    (rig, primaries, bytes + bytes / HOST_HEADROOM_DIVISOR + HOST_HEADROOM_BYTES)
+}
+
+#[test]
+fn a_move_to_the_host_needs_just_its_bytes_and_the_headroom() {
+    let (mut rig, primaries, need) = three_batches();
+    rig.sim.set_host_memory(need - 1);
+    let created = rig.count(Call::Create);
+    assert!(matches!(rig.move_to(Residence::Suspended, &primaries), Err(Error::OutOfMemory(_))));
+    assert_eq!(created(), 0);
+    rig.sim.set_host_memory(need);
+    let batch_ends = rig.count(Call::Record);
+    rig.move_to(Residence::Suspended, &primaries).unwrap();
+    assert_eq!((batch_ends(), rig.vmm.held()), (2, 0));
+    rig.finish();
+}
+
+#[test]
+fn a_move_to_the_host_stops_when_others_take_the_headroom_meanwhile() {
+    let (mut rig, primaries, need) = three_batches();
+    let sim = rig.sim.clone();
+    rig.sim.intercept(move |call| {
+        if call == Call::Record {
+            sim.set_host_memory(need - HOST_HEADROOM_BYTES);
+        }
+        Outcome::Proceed
+    });
+    assert!(matches!(rig.move_to(Residence::Suspended, &primaries), Err(Error::OutOfMemory(_))));
+    assert_eq!((rig.vmm.held(), rig.sim.usage().host_bytes), (3 * COPY_BATCH_BYTES, 0));
+    rig.finish();
+}
+
+#[test]
+fn host_pages_are_mapped_only_where_they_are_to_stay() {
+    let mut rig = Rig::new(GIB);
+    let old = rig.grow(3);
+    let new = [0, 1, 2].map(|page| (Range::new(old.at + page * PAGE, PAGE), Residence::Suspended)).into();
+    let mapped = rig.count(Call::Map);
+    rig.replace(&[Replacement { old, new }]).unwrap();
+    assert_eq!(mapped(), 3 + 1, "the one other mapping is of the device's handle");
+    rig.finish();
+}
+
+#[test]
+fn discarded_memory_is_never_copied() {
+    let mut rig = Rig::new(GIB);
+    let primary = rig.grow(1);
+    let copies = rig.count(Call::Submit);
+    for residence in [Residence::Discarded, Residence::Device, Residence::Discarded] {
+        rig.move_to(residence, &[primary]).unwrap();
+    }
+    assert_eq!(copies(), 0);
+    rig.finish();
+}
+
+#[test]
+fn a_discard_that_fails_keeps_no_host_memory() {
+    let mut rig = Rig::new(GIB);
+    let primary = rig.grow(1);
+    rig.refuse([(Call::Unmap, 0)]);
+    assert!(rig.move_to(Residence::Discarded, &[primary]).is_err());
+    assert_eq!(rig.sim.usage().host_bytes, 0);
     rig.finish();
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::*;
 use crate::driver::CountedDriver;
 use crate::sim::{Call, Outcome, Sim};
-use crate::stream::{FenceSource, Stream, Timeline};
+use crate::stream::{ClientId, FenceSource, Stream, Timeline};
 
 struct Rig {
     sim: Sim,
@@ -38,6 +38,11 @@ impl Rig {
         let fences = self.fence(stream);
         self.free_list.add(Batch::of(fences.clone(), Class::Small, range));
         fences
+    }
+
+    /// A client's, which is not recorded, as nothing watches this device's captures.
+    fn global_fence(&self) -> Fence {
+        Fence::global_for(ClientId::after(0).unwrap(), &self.free_list.events)
     }
 
     fn ready(&self) -> Vec<Range> {
@@ -144,4 +149,65 @@ fn only_a_fence_that_could_not_be_recorded_is_renewed() {
     rig.sim.run();
     rig.free_list.poll();
     assert_eq!((asked, rig.ready()), (vec![1], vec![range(0), range(1)]));
+}
+
+#[test]
+fn batches_that_wait_only_for_the_same_global_fence_become_one() {
+    let mut rig = Rig::new();
+    let (global, own) = (rig.global_fence(), rig.fence(0));
+    let gate = rig.sim.gate(&rig.streams[1].0).unwrap();
+    let late = rig.fence(1);
+    for (number, others) in (0..).zip([Fences::default(), Fences::default(), own, late]) {
+        rig.free_list.add(Batch::of(others.into_iter().chain([global.clone()]), Class::Small, range(number)));
+    }
+    assert_eq!(rig.free_list.pending_batches(), 3);
+    rig.sim.run();
+    rig.free_list.poll();
+    assert_eq!(rig.free_list.pending_batches(), 2);
+    drop(gate);
+    rig.sim.run();
+    rig.free_list.poll();
+    assert_eq!((rig.free_list.pending_batches(), rig.ready()), (1, vec![]));
+}
+
+#[test]
+fn a_poll_keeps_the_order_of_the_batches_that_still_wait() {
+    let mut rig = Rig::new();
+    let passing = rig.fence(0);
+    let _gate = rig.sim.gate(&rig.streams[1].0).unwrap();
+    let (clients, stream) = (OwnerId::new(2, 1).of(ClientId::after(0).unwrap()), rig.streams[1].0.driver_stream());
+    let recorded = Fence::on_stream(clients, stream, &rig.free_list.events).unwrap();
+    let fences = [vec![rig.global_fence()], passing.into_iter().chain([recorded]).collect()];
+    (0..).zip(fences).for_each(|(number, fences)| rig.free_list.add(Batch::of(fences, Class::Small, range(number))));
+    rig.free(1, range(2));
+    rig.sim.run();
+    rig.free_list.poll();
+    assert_eq!([0, 1, 2].map(|number| rig.free_list.age_of(range(number))), [1, 2, 3]);
+}
+
+#[test]
+fn a_late_fence_uses_up_the_brief_wait_until_it_has_passed() {
+    let (mut rig, ms) = (Rig::new(), Duration::from_millis);
+    let gate = rig.sim.gate(&rig.streams[0].0).unwrap();
+    let late = rig.fence(0).into_iter().next().unwrap();
+    for left in [Some(ms(5)), None] {
+        rig.free_list.timed_out(late.clone(), ms(5));
+        assert_eq!(rig.free_list.remaining(ms(10)), left);
+    }
+    drop(gate);
+    rig.sim.run();
+    assert_eq!(rig.free_list.remaining(ms(10)), Some(ms(10)));
+}
+
+#[test]
+fn ranges_on_host_pages_are_told_from_the_others_and_cause_no_wait() {
+    let mut rig = Rig::new();
+    rig.free_list.set_offloaded(vec![range(1)], |_| Class::Small);
+    assert_eq!([0, 1].map(|number| rig.free_list.is_offloaded(range(number))), [false, true]);
+    rig.free(0, range(0));
+    assert!(!rig.free_list.has_pending_offloaded());
+    rig.free(1, range(1));
+    assert!(rig.free_list.has_pending_offloaded());
+    let fences = rig.free_list.fences_within(RangeFilter::new(OwnerId::NONE, Class::Small, 0).with_waits());
+    assert_eq!(Vec::from_iter(fences.iter().map(|fence| fence.owner().slot())), [0]);
 }
