@@ -15,6 +15,9 @@ use crate::{Result, names};
 /// Other failures are only counted.
 const MOST: usize = 1000;
 
+/// More than an allocator adds to a request when it asks the device.
+const ROUNDING_BYTES: u64 = 64 << 20;
+
 /// Why an allocation failed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -56,19 +59,29 @@ pub struct Diagnosis {
     pub served_limit_bytes: Option<u64>,
     #[serde(skip)]
     pub(crate) private_free_bytes: u64,
+    /// The most that had been live or held until then.
+    #[serde(skip)]
+    pub(crate) most_bytes: u64,
+    /// Whether the device had room for it, so that something else was in the way.
+    #[serde(skip)]
+    pub(crate) is_capped: bool,
 }
 
 impl Diagnosis {
     /// `walk` is at the failure.
     pub(crate) fn new(failure: &Failure, walk: &Walk, details: &Details, running: Option<&Running>) -> Self {
         let (live, most) = (walk.census.live_bytes, walk.most_bytes().max(failure.held_bytes.unwrap_or(0)));
-        // If there was room for the whole request, something else was in the way, and the room was not the program's.
-        let scant = |room: Option<u64>| room.filter(|&room| room < failure.size);
-        let available_bytes = match (running.map(Running::held_and_room), scant(failure.device_free_bytes)) {
-            (Some((held, room)), _) => most.max(held.saturating_add(scant(room).unwrap_or(0))),
+        let is_capped =
+            failure.device_free_bytes.is_some_and(|free| free.saturating_sub(failure.size) > ROUNDING_BYTES);
+        // Room for the whole request was not the program's, or the request would not have failed.
+        let scant = |room: Option<u64>| room.filter(|&room| room < failure.size).unwrap_or(0);
+        let available_bytes = match (running.map(Running::held_and_room), failure.device_free_bytes) {
+            (Some((held, room)), _) => most.max(held.saturating_add(scant(room))),
             // What it had before may have gone to another process since.
-            (None, Some(room)) => failure.held_bytes.unwrap_or(0).max(live).saturating_add(room),
-            (None, None) => most,
+            (None, room @ Some(_)) if !is_capped => {
+                failure.held_bytes.unwrap_or(0).max(live).saturating_add(scant(room))
+            }
+            (None, _) => most,
         };
         let (_, private_free_bytes) = walk.private_bytes();
         let cause = match live.checked_add(failure.size).and_then(|needed| available_bytes.checked_sub(needed)) {
@@ -89,13 +102,25 @@ impl Diagnosis {
             served: false,
             served_limit_bytes: None,
             private_free_bytes,
+            most_bytes: most,
+            is_capped,
         }
+    }
+
+    /// Whether the program is known to have had all that the device could give it.
+    pub(crate) fn is_device_full(&self) -> bool {
+        self.device_free_bytes.is_some() && !self.is_capped
+    }
+
+    /// What it needed, with the free memory of private pools, which no allocator can use for it.
+    pub(crate) fn least_bytes(&self) -> u64 {
+        self.needed_bytes.saturating_add(self.private_free_bytes)
     }
 
     /// Whether ebbpool serves it in no more pages than the program had.
     pub(crate) fn is_saved(&self) -> bool {
         let fits = |limit: u64| limit / PAGE <= self.available_bytes.div_ceil(PAGE);
-        self.cause != Cause::Exhaustion && self.served_limit_bytes.is_some_and(fits)
+        self.served_limit_bytes.is_some_and(fits)
     }
 }
 
@@ -110,8 +135,8 @@ pub fn first_and_last<T>(items: &[T], most: usize) -> impl Iterator<Item = &T> {
     first.iter().chain(rest.last())
 }
 
-/// Replays under the least that the program had at a failure that more care could have avoided, and makes each failed
-/// request again at its moment. Gives that limit.
+/// Replays under the least that the program had at a failure that more care could have avoided, or under its peak if that
+/// is more, and makes each failed request again at its moment. Gives that limit.
 pub fn retry(script: &Script, diagnoses: &mut [Diagnosis]) -> Result<u64> {
     let avoidable = diagnoses.iter().filter(|failure| failure.cause != Cause::Exhaustion);
     let had = avoidable.map(|failure| failure.available_bytes).min().unwrap_or(0).min(MOST_BYTES);
@@ -125,9 +150,14 @@ pub fn retry(script: &Script, diagnoses: &mut [Diagnosis]) -> Result<u64> {
         if !sim_replay.go_to(failure.at)? {
             break;
         }
-        let may_raise = diagnosis.cause != Cause::Exhaustion;
-        diagnosis.served_limit_bytes = sim_replay.limit_for(failure.size, failure.stream.unwrap_or(0), may_raise)?;
-        diagnosis.served = diagnosis.served_limit_bytes == Some(limit);
+        let (size, stream) = (failure.size, failure.stream.unwrap_or(0));
+        diagnosis.served = sim_replay.limit() == limit && sim_replay.serves(size, stream)?;
+        if diagnosis.cause != Cause::Exhaustion {
+            // A higher peak at another time says nothing of what this request needs.
+            let had = diagnosis.available_bytes.min(MOST_BYTES).next_multiple_of(PAGE);
+            let lowest = if had < limit { had } else { sim_replay.limit() };
+            diagnosis.served_limit_bytes = sim_replay.limit_for(size, stream, lowest)?;
+        }
     }
     Ok(limit)
 }

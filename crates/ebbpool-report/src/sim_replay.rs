@@ -105,17 +105,25 @@ impl<'a> SimReplay<'a> {
         self.go_to(self.script.trace.ops().len())
     }
 
-    /// The limit under which a request succeeds now, if there is one. Its block is freed, and the limit goes back.
-    pub fn limit_for(&mut self, size: u64, stream: u16, may_raise: bool) -> Result<Option<u64>> {
-        let (limit, floor) = (self.limit, self.floor);
-        let block = if may_raise { self.allocate(size, stream, 0)? } else { self.try_allocate(size, stream, 0)? };
-        let needed = block.is_some().then(|| self.limit());
-        block.map_or(Ok(()), |block| self.pool.free(block, &self.streams[usize::from(stream)])).map_err(Error::from)?;
-        if self.limit != limit {
-            (self.limit, self.floor) = (limit, floor);
-            self.pool.set_limit(limit.map(Into::into))?;
-        }
-        Ok(needed)
+    /// Whether a request succeeds now. Its block is freed.
+    pub fn serves(&mut self, size: u64, stream: u16) -> Result<bool> {
+        let block = self.try_allocate(size, stream, 0)?;
+        self.discard(block, stream)
+    }
+
+    /// The limit from `lowest` up under which a request succeeds now, if there is one. Its block is freed, and the limit
+    /// goes back.
+    pub fn limit_for(&mut self, size: u64, stream: u16, lowest: u64) -> Result<Option<u64>> {
+        let (limit, floor) = (self.limit(), self.floor);
+        self.floor = floor.min(lowest);
+        self.set_limit(lowest)?;
+        let block = self.allocate(size, stream, 0)?;
+        // Live blocks may keep the pool above a limit that has been lowered.
+        let needed = self.limit().max(self.pool.stats().held_bytes);
+        let is_served = self.discard(block, stream)?;
+        self.floor = floor;
+        self.set_limit(limit)?;
+        Ok(is_served.then_some(needed))
     }
 
     /// The address of the block in `slot`, and whether it is in a graph pool.
@@ -136,10 +144,12 @@ impl<'a> SimReplay<'a> {
             match step {
                 Step::Allocate(pool) => private_pool = pool,
                 Step::End(pool) => _ = self.graph_pools.remove(&pool),
-                Step::Hold { pool, bytes, stream } => match self.allocate(bytes, stream, pool)? {
-                    Some(block) => self.pool.free(block, &self.streams[usize::from(stream)]).map_err(Error::from)?,
-                    None => return Ok(false),
-                },
+                Step::Hold { pool, bytes, stream } => {
+                    let block = self.allocate(bytes, stream, pool)?;
+                    if !self.discard(block, stream)? {
+                        return Ok(false);
+                    }
+                }
             }
         }
         self.at += 1;
@@ -164,9 +174,22 @@ impl<'a> SimReplay<'a> {
             let wanted = self.pool.stats().live_bytes.saturating_add(size).min(self.capacity);
             self.floor = self.floor.max(wanted.next_multiple_of(PAGE));
             let more = (self.limit().saturating_sub(self.floor) / RAISE_DIVISOR).max(1).next_multiple_of(PAGE);
-            self.limit = Some(self.floor.max(self.limit() + more));
-            self.pool.set_limit(self.limit.map(Into::into))?;
+            self.set_limit(self.floor.max(self.limit() + more))?;
         }
+    }
+
+    fn set_limit(&mut self, limit: u64) -> Result<()> {
+        if self.limit.replace(limit) != Some(limit) {
+            self.pool.set_limit(Some(limit.into()))?;
+        }
+        Ok(())
+    }
+
+    /// Frees `block`. False if there is none.
+    fn discard(&self, block: Option<Block>, stream: u16) -> Result<bool> {
+        let Some(block) = block else { return Ok(false) };
+        self.pool.free(block, &self.streams[usize::from(stream)]).map_err(Error::from)?;
+        Ok(true)
     }
 
     #[inline]

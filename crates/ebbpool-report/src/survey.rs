@@ -37,7 +37,7 @@ pub struct Survey<'a> {
     pool: Option<Totals>,
     peak_at: usize,
     recorder: &'static str,
-    /// The smallest limit, as the verdict prints it.
+    /// The smallest limit, as the verdict prints it. One moment says nothing of the limit that a program needs.
     shown_limit: Option<u64>,
     /// With only its last failure.
     figures: Verdict,
@@ -175,7 +175,10 @@ impl<'a> Survey<'a> {
             pool: pool.map(Totals::of),
             peak_at,
             recorder: verdict.recorder(),
-            shown_limit: verdict.smallest_limit_bytes.map(|limit| words::limit(limit).0),
+            shown_limit: verdict
+                .smallest_limit_bytes
+                .filter(|_| !verdict.is_still())
+                .map(|limit| words::limit(limit).0),
             figures: Verdict { failures: verdict.failures.last().into_iter().cloned().collect(), ..verdict.clone() },
             timeline,
             marks: marks.finish(),

@@ -2,15 +2,12 @@
 
 use ebbpool::internal::Bytes;
 
-use super::text::{self, count, list};
+use super::text::{self, count, list, some};
 use crate::diagnosis::{Cause, Diagnosis, first_and_last};
 use crate::verdict::Verdict;
 
 /// How many failures get sentences of their own.
 const SHOWN: usize = 5;
-
-/// More than an allocator adds to a request when it asks the device.
-const ROUNDING_BYTES: u64 = 64 << 20;
 
 pub fn shown(verdict: &Verdict) -> impl Iterator<Item = &Diagnosis> {
     first_and_last(&verdict.failures, SHOWN)
@@ -25,7 +22,9 @@ pub fn finding(verdict: &Verdict, last: &Diagnosis) -> String {
     ];
     let shares = causes.map(|(cause, name)| (name, verdict.failures.iter().filter(|one| one.cause == cause).count()));
     let shares = Vec::from_iter(shares.into_iter().filter(|&(_, number)| number > 0));
-    let needed = Bytes(last.needed_bytes);
+    let [needed, peak] = [last.needed_bytes, verdict.peak_live_bytes].map(|bytes| Bytes(bytes).to_string());
+    let is_peak_higher = verdict.peak_live_bytes > last.needed_bytes && peak != needed;
+    let needed = if is_peak_higher { format!("{needed}, and at its peak {peak}") } else { needed };
     let start = match (&shares[..], last.cause) {
         ([_], Cause::PrivatePools) => {
             format!("It ran out of memory as private pools kept what was free: it needed {needed}.")
@@ -41,27 +40,36 @@ pub fn finding(verdict: &Verdict, last: &Diagnosis) -> String {
             )
         }
     };
-    let rescue = match verdict.saved {
-        None => "",
-        // What came after the end of the log is unknown.
-        Some(true) if verdict.input.incomplete => " ebbpool would have served that request.",
-        Some(true) => " ebbpool would have saved it.",
-        Some(false) if last.cause != Cause::Exhaustion && last.served_limit_bytes.is_none() => "",
-        Some(false) if knows_what_it_had(verdict, last) => " ebbpool would not have saved it.",
-        Some(false) => " ebbpool would not have saved it, unless it had more memory than the log shows.",
+    let went_on = match verdict.context.allocations_after as u64 {
+        0 => String::new(),
+        after => {
+            format!(" The program made {} after that, so it may have handled the failure.", some(after, "allocation"))
+        }
     };
-    start + rescue
+    start + &rescue(verdict, last) + &went_on
 }
 
-/// A snapshot says what the device had free, and a running pool has its limit. Other files show only what was in use, so
-/// there the program may have had much more.
-pub fn knows_what_it_had(verdict: &Verdict, failure: &Diagnosis) -> bool {
-    failure.device_free_bytes.is_some() || verdict.context.running.is_some()
+fn rescue(verdict: &Verdict, last: &Diagnosis) -> String {
+    match verdict.saved {
+        None => String::new(),
+        // What came after the end of the log is unknown.
+        Some(true) if verdict.input.incomplete => " ebbpool would have served that request.".into(),
+        Some(true) if last.is_device_full() => {
+            format!(
+                " ebbpool would have saved it, with at most {} to spare for the rest of the job.",
+                Bytes(spare_bytes(last))
+            )
+        }
+        Some(true) => " ebbpool would have saved it.".into(),
+        Some(false) if last.cause != Cause::Exhaustion && last.served_limit_bytes.is_none() => String::new(),
+        Some(false) if last.is_device_full() => " ebbpool would not have saved it.".into(),
+        Some(false) => " ebbpool would not have saved it, unless it had more memory than the log shows.".into(),
+    }
 }
 
-/// What the device had free, if that was enough for the request.
-pub fn spare_bytes(failure: &Diagnosis) -> Option<u64> {
-    failure.device_free_bytes.filter(|free| free.saturating_sub(failure.requested_bytes) > ROUNDING_BYTES)
+/// What an allocator with no waste would have had left after the request.
+pub fn spare_bytes(failure: &Diagnosis) -> u64 {
+    failure.available_bytes.saturating_sub(failure.least_bytes())
 }
 
 pub fn explain(verdict: &Verdict, failure: &Diagnosis) -> String {
@@ -86,7 +94,7 @@ pub fn explain(verdict: &Verdict, failure: &Diagnosis) -> String {
         Cause::Exhaustion => format!("That is exhaustion: it needed {needed}, and is known to have had only {had}"),
     };
     let site = failure.site.as_ref().map_or(String::new(), |site| format!(" The request came from {site}."));
-    let cap = spare_bytes(failure).map_or(String::new(), |free| {
+    let cap = failure.device_free_bytes.filter(|_| failure.is_capped).map_or(String::new(), |free| {
         format!(" The device had {} free, so look for a cap, such as a memory fraction.", Bytes(free))
     });
     let trial = match failure.served_limit_bytes.filter(|_| !is_running).map(text::limit) {

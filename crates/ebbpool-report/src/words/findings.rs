@@ -12,7 +12,6 @@ const NOTABLE_DIVISOR: u64 = 100;
 
 pub fn headline(verdict: &Verdict) -> String {
     let (peak, is_empty) = (Bytes(verdict.peak_live_bytes), verdict.input.allocations == 0);
-    let live = if verdict.is_still() { "was live" } else { "was live at the peak" };
     let finding = match (verdict.failures.last(), verdict.context.running, verdict.smallest_limit_bytes) {
         (Some(last), ..) => failures::finding(verdict, last),
         _ if verdict.input.incomplete && is_empty => "It has no allocation.".into(),
@@ -22,8 +21,11 @@ pub fn headline(verdict: &Verdict) -> String {
         }
         (_, Some(_), _) if is_empty => "Nothing was allocated.".into(),
         _ if is_empty => "The file has no allocation.".into(),
-        (.., Some(limit)) => format!("{peak} {live}, and ebbpool fits it in {}.", text::limit(limit)),
-        (.., None) => format!("{peak} {live}."),
+        _ if verdict.is_still() => {
+            format!("{peak} was live when the snapshot was taken, and the peak may have been higher.")
+        }
+        (.., Some(limit)) => format!("{peak} was live at the peak, and ebbpool fits it in {}.", text::limit(limit)),
+        (.., None) => format!("{peak} was live at the peak."),
     };
     if verdict.input.incomplete { format!("The log did not end normally. {finding}") } else { finding }
 }
@@ -66,7 +68,7 @@ fn held(verdict: &Verdict) -> Vec<String> {
     let when = if verdict.is_still() { "" } else { "At the peak " };
     let mut sentences = vec![format!("{when}PyTorch held {held}, {times:.2} times that.{}", rest(&peak))];
     let is_more = |most: &Holding| most.held_bytes.saturating_sub(peak.held_bytes) > peak.held_bytes / NOTABLE_DIVISOR;
-    if let Some(most) = verdict.at_most_held.filter(is_more) {
+    if let Some(most) = verdict.at_most_held.filter(|most| is_more(most) && Some(*most) != verdict.at_failure) {
         let when = match most.position <= verdict.context.earlier {
             true => "left from before the recording".into(),
             false => format!("after operation {}", count(most.position)),
@@ -103,6 +105,7 @@ fn limit(verdict: &Verdict) -> Option<String> {
     let free =
         verdict.peak_held_bytes.map_or(String::new(), |held| format!(" With no limit it holds {}.", Bytes(held)));
     Some(match (verdict.input.recorded_failures, verdict.input.incomplete) {
+        _ if verdict.is_still() => format!("These blocks alone fit on ebbpool under a limit of {bytes}."),
         (0, false) => format!("ebbpool completes under a limit of {bytes}, {times:.3} times peak live.{free}"),
         (0, true) => {
             format!("ebbpool gets as far as the log does under a limit of {bytes}, {times:.3} times peak live.{free}")

@@ -53,11 +53,6 @@ pub fn notes(verdict: &Verdict) -> Vec<String> {
     let counted = [
         (input.recorded_failures - failures::shown(verdict).count() as u64, "more failure", "not listed here"),
         (input.recorded_failures - verdict.failures.len() as u64, "failure", "only counted, and not judged"),
-        (
-            context.allocations_after as u64,
-            "allocation",
-            "came after the last failure, so the program may have handled it",
-        ),
         (input.unmatched_frees, "free", "of a pointer that was not live, skipped. The log may start mid-run"),
         (input.missing_frees, "allocation", "at a pointer that was still live, taken to end the earlier block"),
         (context.figures.never_live, "buffer", "with no lifetime, skipped"),

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 
 use ebbpool_report::Report;
-use ebbpool_trace::{ReadOptions, Trace};
+use ebbpool_trace::{DeviceChoice, ReadOptions, Trace};
 use serde_json::Value;
 
 pub const MIB: u64 = 1 << 20;
@@ -13,7 +13,7 @@ pub const GIB: u64 = 1 << 30;
 
 pub fn read(input: impl Read) -> Trace {
     let mut options = ReadOptions::default();
-    options.details = true;
+    (options.device, options.details) = (DeviceChoice::FailedOrFullest, true);
     ebbpool_trace::read(input, &options).unwrap()
 }
 

@@ -42,12 +42,72 @@ fn under_a_cap_the_cache_that_was_emptied_before_the_failure_counts() {
     assert!(words.contains("The device had 60.00 GiB free, so look for a cap"), "{words}");
 }
 
+/// The program has had 7 GiB, and holds none of it any more.
+fn after_a_peak(segments: impl IntoIterator<Item = Piece>, events: impl IntoIterator<Item = Piece>) -> Report {
+    let peak = ["segment_alloc", "alloc", "free_completed", "segment_free"].map(|action| happen(action, 10, 7));
+    report(segments, peak.into_iter().chain(events))
+}
+
 #[test]
 fn memory_that_another_process_has_taken_since_the_peak_does_not_count() {
-    let peak = ["segment_alloc", "alloc", "free_completed", "segment_free"].map(|action| happen(action, 10, 7));
-    let report = report([], peak.into_iter().chain([fail(3, 2)]));
+    let report = after_a_peak([], [fail(3, 2)]);
     assert_eq!(judgement(&report), (Cause::Exhaustion, 2));
-    assert!(!report.verdict().to_string().contains("cap"));
+    let words = report.verdict().to_string();
+    assert_says(&words, &["had 7.00 GiB earlier and only 2.00 GiB at the failure"]);
+    assert!(["cap", "Check the size", "to serve it"].iter().all(|part| !words.contains(part)), "{words}");
+}
+
+#[test]
+fn a_device_with_room_for_the_request_but_not_for_its_segment_is_full() {
+    let report = after_a_peak([], [with(event("oom", 0, 2 * MIB), "device_free", int(10 * MIB))]);
+    assert_eq!((judgement(&report), report.verdict().saved), ((Cause::Exhaustion, 0), Some(false)));
+}
+
+#[test]
+fn an_earlier_peak_is_not_charged_to_a_failure() {
+    let events = [happen("segment_alloc", 20, 3), happen("alloc", 21, 1), fail(2, 1)];
+    let report = after_a_peak([], events);
+    assert_eq!(judgement(&report), (Cause::Fragmentation, 4));
+    assert_eq!((report.verdict().failures[0].served_limit_bytes, report.verdict().saved), (Some(4 * GIB), Some(true)));
+}
+
+#[test]
+fn a_cap_may_be_higher_than_what_was_held() {
+    let report = report([held(10, 8, 4)], [fail(5, 60)]);
+    let parts = ["unless it had more memory than the log shows", "Raise or remove the cap", "took another 4.00 GiB"];
+    assert_says(report.verdict(), &parts);
+}
+
+#[test]
+fn a_rescue_on_a_nearly_full_device_says_how_little_is_left() {
+    let words = |live| report([held(10, 20, live), held(40, 20, live)], [fail(21 - live, 0)]).verdict().to_string();
+    assert_says(&words(18), &["saved it, with at most 1.00 GiB to spare", "Keep less live too"]);
+    assert!(words(9).contains("at most 10.00 GiB to spare") && !words(9).contains("Keep less"), "{}", words(9));
+}
+
+#[test]
+fn what_must_go_after_exhaustion_includes_what_private_pools_keep() {
+    let report = report([held(10, 20, 12), private(held(40, 10, 0))], [fail(20, 1)]);
+    assert_eq!(judgement(&report), (Cause::Exhaustion, 31));
+    let parts = ["at least 11.00 GiB less live", "share one pool", "took another 8.00 GiB", "expandable_segments:True"];
+    assert_says(report.verdict(), &parts);
+    assert_eq!(report.verdict().to_string().matches("30.00 GiB").count(), 1);
+}
+
+#[test]
+fn work_is_not_sent_to_a_device_that_failed_too() {
+    let device = |live, fails: bool| list([happen("alloc", 10, live)].into_iter().chain(fails.then(|| fail(2, 1))));
+    let file = pickle(dict([("device_traces", list([device(1, true), device(9, true), device(2, false)]))]));
+    assert_says(Report::of_trace("", logs::read(&file[..])).unwrap().verdict(), &["Move work to device 2"]);
+}
+
+#[test]
+fn one_moment_is_not_taken_for_what_the_program_needs() {
+    let report = report([held(10, 10, 10), held(30, 30, 0)], []);
+    let words = report.verdict().to_string();
+    assert_says(&words, &["the peak may have been higher", "These blocks alone fit", "To see the peak"]);
+    assert!(["fits", "completes", "ebbpool run"].iter().all(|part| !words.contains(part)), "{words}");
+    assert_eq!(data(&report)["shown_limit"], Value::Null);
 }
 
 #[test]
@@ -191,7 +251,7 @@ fn fragmentation_that_ebbpool_avoids_is_saved_and_its_block_is_named() {
     let blocks = [block(GIB, "inactive"), tiny, block(GIB - 512, "inactive")];
     let report = report([segment(GIB, 2 * GIB, blocks)], [with(event("oom", 0, 1536 * MIB), "device_free", int(0))]);
     assert_eq!((report.verdict().saved, report.verdict().needed_bytes), (Some(true), Some(1536 * MIB + 512)));
-    assert_says(report.verdict(), &["ebbpool would have saved it.\n", "ebbpool run", "512 B from log (job.py:8)"]);
+    assert_says(report.verdict(), &["ebbpool would have saved it, with", "ebbpool run", "512 B from log (job.py:8)"]);
 }
 
 #[test]

@@ -72,6 +72,20 @@ fn it_does_not_claim_to_fit_in_more_than_the_program_had() {
 }
 
 #[test]
+fn a_later_peak_is_not_charged_to_a_failure_that_the_program_handled() {
+    let mut log = Log::default();
+    let block = log.allocate(800 * MIB);
+    log.free(block);
+    log.fail(700 * MIB);
+    log.allocate(2 * GIB);
+    let report = log.report();
+    assert_eq!(report.verdict().failures[0].served_limit_bytes, Some(800 * MIB));
+    let headline =
+        "it needed 700.00 MiB, and at its peak 2.00 GiB. ebbpool would have saved it. The program made 1 allocation";
+    assert_says(report.verdict(), &[headline]);
+}
+
+#[test]
 fn the_last_failure_is_judged_and_shown_however_many_came_before() {
     let mut log = Log::default();
     let block = log.allocate(100 * MIB);
