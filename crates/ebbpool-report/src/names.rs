@@ -32,8 +32,8 @@ const PLUMBING: [&str; 14] = [
 /// Python's names for code that is part of its caller's line, or a helper too small to have a name.
 const ANONYMOUS: [&str; 5] = ["<lambda>", "<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"];
 
-/// Parts of the paths of installed packages, and of Python's own modules.
-const INSTALLED: [&str; 4] = ["site-packages", "dist-packages", "/lib/python3", "<frozen "];
+/// How the names of the folders for installed packages end.
+const PACKAGES: &str = "-packages";
 
 pub fn name(details: &Details, origin: Origin) -> String {
     let Origin::Site(site) = origin else { return NO_STACK.into() };
@@ -52,18 +52,18 @@ pub fn name(details: &Details, origin: Origin) -> String {
 /// The frame that names the site, and the Python frames outside installed packages.
 pub fn own_frames(details: &Details, site: u32) -> Vec<u32> {
     let telling = telling_frame(details, site);
-    let is_own =
-        |frame: &Frame| is_python(frame) && !in_torch(frame) && !INSTALLED.iter().any(|part| frame.file.contains(part));
+    let is_own = |frame: &Frame| is_python(frame) && !in_torch(frame) && !in_python(frame) && !is_installed(frame);
     let stack = details.sites[site as usize].iter().copied();
     stack.filter(|&frame| frame == telling || is_own(&details.frames[frame as usize])).collect()
 }
 
-/// The innermost named Python function outside PyTorch itself, or else the step of a backward pass, the most telling
+/// The innermost named Python function outside PyTorch and Python themselves, or else the step of a backward pass, the most telling
 /// native frame or operator, or the label.
 fn telling_frame(details: &Details, site: u32) -> u32 {
     let is_layer = |frame: &Frame| frame.file.contains("nn/functional") || frame.file.contains("nn/modules");
     // An optimizer's state is its own, although the line that steps it is the program's.
-    let is_outside = |frame: &Frame| is_python(frame) && (!in_torch(frame) || frame.file.contains("/optim/"));
+    let is_outside =
+        |frame: &Frame| is_python(frame) && !in_python(frame) && (!in_torch(frame) || frame.file.contains("/optim/"));
     let tests: [&dyn Fn(&Frame) -> bool; 6] = [
         &|frame| is_outside(frame) && !ANONYMOUS.contains(&&*frame.name),
         &is_outside,
@@ -85,9 +85,26 @@ pub fn is_python(frame: &Frame) -> bool {
     frame.file.ends_with(".py") || frame.file.starts_with('<') && frame.line > 0
 }
 
-/// The profiler drops the start of a package's path.
+/// Innermost first.
+fn folders(frame: &Frame) -> impl Iterator<Item = &str> {
+    frame.file.rsplit(['/', '\\']).skip(1)
+}
+
+fn is_installed(frame: &Frame) -> bool {
+    folders(frame).any(|folder| folder.ends_with(PACKAGES))
+}
+
+/// In Python's own modules.
+fn in_python(frame: &Frame) -> bool {
+    frame.file.starts_with("<frozen ") || frame.file.contains("/lib/python3") && !is_installed(frame)
+}
+
+/// In PyTorch, or in code that its compiler wrote. The profiler drops the start of a package's path, and an environment
+/// may be called `torch` too.
 fn in_torch(frame: &Frame) -> bool {
-    frame.file.rsplit(['/', '\\']).skip(1).any(|folder| folder == "torch")
+    let mut in_package = folders(frame).take_while(|folder| !folder.ends_with(PACKAGES));
+    frame.file.starts_with("<eval_with_key>")
+        || in_package.any(|folder| folder == "torch" || folder.starts_with("torchinductor_"))
 }
 
 /// Autograd has a thread of its own with no Python frames, where each step is a class with a method `apply`.

@@ -189,6 +189,23 @@ fn a_site_is_the_first_named_function_outside_pytorch() {
 }
 
 #[test]
+fn a_site_is_in_a_library_but_not_in_python_itself_or_in_generated_code() {
+    let site = |file| {
+        let allocation = from(happen("alloc", 10, 1), &[("inner", file, 7), ("main", "/a/job.py", 11)]);
+        report([], [allocation]).verdict().top_sites[0].site.clone()
+    };
+    assert_eq!(site("/envs/torch/lib/python3.11/site-packages/transformers/llama.py"), "inner (llama.py:7)");
+    for file in [
+        "/envs/torch/lib/python3.11/site-packages/torch/storage.py",
+        "/usr/lib/python3.11/copy.py",
+        "/tmp/torchinductor_me/ab/cabxk3jq.py",
+        "<eval_with_key>.3",
+    ] {
+        assert_eq!(site(file), "main (job.py:11)", "{file}");
+    }
+}
+
+#[test]
 fn cache_fragmentation_and_private_pools_are_told_apart() {
     let report = report([held(10, 3, 1), held(20, 4, 0), private(held(30, 8, 3))], []);
     assert_eq!(parts(report.verdict().at_peak), [4096, 4096, 2048, 5120]);
