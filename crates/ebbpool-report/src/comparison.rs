@@ -1,12 +1,13 @@
 //! Two traces' peaks, side by side: which call sites grew, and which are new.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use ebbpool_trace::{Action, Trace};
 use serde::Serialize;
 
 use crate::census::{Census, Origin, peak_at};
+use crate::matching::{self, Sizes};
 use crate::{names, ranking};
 
 const MOST_SITES: usize = 100;
@@ -47,12 +48,12 @@ impl Comparison {
     pub(crate) fn new(trace: &Trace, name: &str, other: &Trace) -> Self {
         let by_size = [trace, other].iter().any(|one| one.details().site_of.is_empty());
         let (now, mut before) = (at_peak(trace, by_size), at_peak(other, by_size));
-        let moved = moved_lines(&before, &now).into_iter().filter_map(|(old, new)| Some((new, before.remove(&old)?)));
-        let moved = Vec::from_iter(moved);
-        before.extend(moved);
-        let mut sites = Vec::from_iter(now.into_iter().map(|(site, bytes)| {
-            let other_bytes = before.remove(&site);
-            Change { site, bytes, other_bytes: other_bytes.unwrap_or(0), new: other_bytes.is_none() }
+        let [sizes, other_sizes] = [trace, other].map(|one| largest_blocks(one, by_size));
+        let earlier_names = matching::earlier_names(&other_sizes, &sizes);
+        let mut sites = Vec::from_iter(sizes.keys().map(|site| {
+            let other_bytes = earlier_names.get(&**site).map(|&name| before.remove(name).unwrap_or(0));
+            let bytes = now.get(site).copied().unwrap_or(0);
+            Change { site: site.clone(), bytes, other_bytes: other_bytes.unwrap_or(0), new: other_bytes.is_none() }
         }));
         sites.extend(before.into_iter().map(|(site, other_bytes)| Change { site, bytes: 0, other_bytes, new: false }));
         sites.retain(|change| change.bytes != change.other_bytes);
@@ -65,37 +66,33 @@ impl Comparison {
     }
 }
 
-/// Every site that allocates, with what it has live at the peak.
+/// What each site has live at the peak.
 fn at_peak(trace: &Trace, by_size: bool) -> BTreeMap<String, u64> {
-    let (details, mut census) = (trace.details(), Census::new(trace));
+    let mut census = Census::new(trace);
     (0..peak_at(trace)).for_each(|_| _ = census.step());
-    let (all, live): (Vec<_>, _) = if by_size {
-        let sizes = trace.ops().iter().filter(|op| op.action == Action::Allocate).map(|op| op.size);
-        (BTreeSet::from_iter(sizes).into_iter().map(ranking::size_name).collect(), ranking::by_size(&census))
-    } else {
-        let origins = BTreeSet::from_iter(details.site_of.iter().map(|&site| Origin::of(details, Some(site), false)));
-        (origins.into_iter().map(|origin| names::name(details, origin)).collect(), ranking::by_site(&census, details))
-    };
-    all.into_iter().map(|name| (name, 0)).chain(live.into_iter().map(|one| (one.site, one.sum.bytes))).collect()
+    let live = if by_size { ranking::by_size(&census) } else { ranking::by_site(&census, trace.details()) };
+    live.into_iter().map(|one| (one.site, one.sum.bytes)).collect()
 }
 
-/// An edit moves the lines below it. So where a function has as many sites in both, they are matched in the order of their
-/// lines. This gives those whose name has changed.
-fn moved_lines(before: &BTreeMap<String, u64>, now: &BTreeMap<String, u64>) -> Vec<(String, String)> {
-    let mut functions = BTreeMap::<&str, [Vec<(u32, &String)>; 2]>::new();
-    for (side, sites) in [before, now].into_iter().enumerate() {
-        for name in sites.keys() {
-            if let Some((function, line)) = name.strip_suffix(')').and_then(|name| name.rsplit_once(':'))
-                && let Ok(line) = line.parse()
-            {
-                functions.entry(function).or_default()[side].push((line, name));
-            }
-        }
+/// Of every site that allocates.
+fn largest_blocks(trace: &Trace, by_size: bool) -> Sizes {
+    let details = trace.details();
+    let sizes = trace.ops().iter().filter(|op| op.action == Action::Allocate).map(|op| op.size);
+    if by_size {
+        return largest(sizes.map(|size| (size, size)))
+            .into_keys()
+            .map(|size| (ranking::size_name(size), size))
+            .collect();
     }
-    let matched = functions.into_values().filter(|[old, new]| old.len() == new.len()).flat_map(|mut sides| {
-        sides.iter_mut().for_each(|side| side.sort_unstable());
-        let [old, new] = sides;
-        old.into_iter().zip(new).map(|((_, old), (_, new))| (old.clone(), new.clone()))
-    });
-    matched.filter(|(old, new)| old != new).collect()
+    let by_stack = largest(details.site_of.iter().copied().zip(sizes)).into_iter();
+    largest(by_stack.map(|(site, size)| (names::name(details, Origin::of(details, Some(site), false)), size)))
+}
+
+fn largest<K: Ord>(sizes: impl Iterator<Item = (K, u64)>) -> BTreeMap<K, u64> {
+    let mut largest = BTreeMap::new();
+    for (key, size) in sizes {
+        let known = largest.entry(key).or_insert(size);
+        *known = size.max(*known);
+    }
+    largest
 }

@@ -29,6 +29,7 @@ mod input;
 mod lifetimes;
 mod limit;
 mod map;
+mod matching;
 mod names;
 mod page;
 mod picture;

@@ -66,10 +66,11 @@ pub fn against(verdict: &Verdict) -> Part {
         row(*other_bytes, *bytes, if *new { format!("{site}, which is new") } else { site.clone() })
     });
     let by = if other.by_size { "size, as one of the two has no call sites" } else { "call site" };
+    let device = if other.device == verdict.device { String::new() } else { format!("device {} of ", other.device) };
     let cut = if other.log_complete { "" } else { ", which did not end normally" };
     Part {
         name: "changes",
-        heading: Some(format!("Live at the peak against {}{cut}, by {by}", printable(&other.input))),
+        heading: Some(format!("Live at the peak against {device}{}{cut}, by {by}", printable(&other.input))),
         rows: [row(other.peak_live_bytes, verdict.peak_live_bytes, "in all".into())].into_iter().chain(rows).collect(),
     }
 }
