@@ -16,25 +16,28 @@ const SEARCHED_BYTES: u64 = 16 << 20;
 const FOR_RMM: &str = "to record an allocation log, call rmm.reinitialize(logging=True, log_file_name=\"run.csv\") or use \
                        RMM's logging_resource_adaptor";
 const FOR_TENSORFLOW: &str =
-    "to record a log, run `TF_GPU_ALLOCATOR=cuda_malloc_async ebbpool run --log run.csv SCRIPT`";
-const FOR_JAX: &str = "to record a log, run `XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async ebbpool run --log run.csv SCRIPT`";
+    "to record a log of TensorFlow, run `TF_GPU_ALLOCATOR=cuda_malloc_async ebbpool run --log run.csv SCRIPT`";
+const FOR_JAX: &str =
+    "to record a log of JAX, run `XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async ebbpool run --log run.csv SCRIPT`";
 const FOR_PYTORCH: &str = "to record a snapshot, call torch.cuda.memory._record_memory_history() at the start, and \
                            torch.cuda.memory._dump_snapshot(\"run.pickle\") at the end";
 
-/// What a file is if it has all of these marks, and what to do. The first that fits counts.
-const KINDS: [(&[&[u8]], &str, &str); 11] = [
-    (&["· ebbpool report</title>".as_bytes()], "a page that ebbpool wrote", "give the log that it was made from"),
-    (&[b"RMM LOG BEGIN"], "RMM's debug log", FOR_RMM),
-    (&[b"[A][Stream "], "RMM's debug log", FOR_RMM),
+/// What a file is if it has all of these marks, and what to do. The first that fits counts. TensorFlow and JAX share an
+/// allocator and a profiler, so some files may be from either.
+const KINDS: [(&[&[u8]], &str, &[&str]); 12] = [
+    (&["· ebbpool report</title>".as_bytes()], "a page that ebbpool wrote", &["give the log that it was made from"]),
+    (&[b"RMM LOG BEGIN"], "RMM's debug log", &[FOR_RMM]),
+    (&[b"[A][Stream "], "RMM's debug log", &[FOR_RMM]),
     // The strings of a pprof profile, each after its field's number and its length.
-    (&[b"\x32\x0ballocations", b"\x32\x05space"], "a JAX device memory profile, of one moment", FOR_JAX),
-    (&[b"bfc_allocator.cc", b"jax"], "JAX's dump of its allocator, of one moment", FOR_JAX),
-    (&[b"bfc_allocator.cc"], "TensorFlow's dump of its allocator, of one moment", FOR_TENSORFLOW),
-    (&[b"GPU_", b"_bfc"], "a TensorFlow memory dump or profile", FOR_TENSORFLOW),
-    (&[b"memoryProfilePerAllocator"], "a TensorFlow memory profile", FOR_TENSORFLOW),
-    (&[b"/host:CPU"], "a trace of JAX's or TensorFlow's profiler", FOR_JAX),
-    (&[b"CUDA out of memory"], "PyTorch's error message", FOR_PYTORCH),
-    (&[b"PyTorch CUDA memory summary"], "PyTorch's memory summary", FOR_PYTORCH),
+    (&[b"\x32\x0ballocations", b"\x32\x05space"], "a JAX device memory profile, of one moment", &[FOR_JAX]),
+    (&[b"bfc_allocator.cc", b"jax"], "JAX's dump of its allocator, of one moment", &[FOR_JAX]),
+    (&[b"bfc_allocator.cc", b"tensorflow"], "TensorFlow's dump of its allocator, of one moment", &[FOR_TENSORFLOW]),
+    (&[b"bfc_allocator.cc"], "TensorFlow's dump of its allocator or JAX's, of one moment", &[FOR_TENSORFLOW, FOR_JAX]),
+    (&[b"GPU_", b"_bfc"], "a TensorFlow memory dump or profile, or one of JAX", &[FOR_TENSORFLOW, FOR_JAX]),
+    (&[b"memoryProfilePerAllocator"], "a TensorFlow memory profile, or one of JAX", &[FOR_TENSORFLOW, FOR_JAX]),
+    (&[b"/host:CPU"], "a trace of TensorFlow's or JAX's profiler", &[FOR_TENSORFLOW, FOR_JAX]),
+    (&[b"CUDA out of memory"], "PyTorch's error message", &[FOR_PYTORCH]),
+    (&[b"PyTorch CUDA memory summary"], "PyTorch's memory summary", &[FOR_PYTORCH]),
 ];
 
 /// Fails if `input` is one of the files known here.
@@ -44,8 +47,9 @@ pub(crate) fn refuse(input: impl Read) -> Result<(), Error> {
     let _ = input.take(SEARCHED_BYTES).read_to_end(&mut text);
     match KINDS.iter().find(|(marks, ..)| marks.iter().all(|mark| memmem::find(&text, mark).is_some())) {
         Some((_, kind, advice)) => Err(Error::Foreign(format!(
-            "it is {kind}, not a log of allocations{}; {advice}",
-            rmm_failure(&text).unwrap_or_default()
+            "it is {kind}, not a log of allocations{}; {}",
+            rmm_failure(&text).unwrap_or_default(),
+            advice.join("; ")
         ))),
         None => Ok(()),
     }
