@@ -27,6 +27,8 @@ fn well_formed(bytes: &[u8]) -> Vec<u8> {
             Some(action) => {
                 let frames = list((0..other % 3).map(|depth| frame(&(depth + other % 5).to_string())));
                 let event = with(with(event(action, address, size), "frames", frames), "stream", int(other % 4));
+                let event =
+                    if kind < 128 { with(event, "device_free", int((other % 16) << (other / 8))) } else { event };
                 events.push(if other > 0 { with(event, "time_us", int(other)) } else { event });
             }
             None => {
