@@ -411,6 +411,17 @@ fn a_report_gives_the_inputs_figures_and_a_limit_that_replay_confirms() {
 }
 
 #[test]
+fn a_reports_limit_holds_while_verify_keeps_the_streams_busy() {
+    let log = "Action,Pointer,Size,Stream\nallocate,0x10000000,107469735,0\nallocate,0x20000000,13896551,7\n\
+        allocate,0x30000000,515942,0\nfree,0x30000000,0,0\nallocate,0x40000000,173583184,7\nfree,0x10000000,0,0\n";
+    let limit = number(&piped("report - --json", log).json(0), "smallest_limit_bytes");
+    assert!(limit <= 288 << 20, "{limit}");
+    for backend in ["host", "sim"] {
+        piped(&format!("replay - --json --verify --passes 20 --backend {backend} --limit {limit}"), log).json(0);
+    }
+}
+
+#[test]
 fn a_report_compares_its_log_with_another_which_the_page_never_replaces() {
     let log = format!("{HEADER}1,,allocate,0x100,4096,0\n");
     let report = piped("report - --against ebbpool-version-1.csv --json", &log).json(0);

@@ -1,11 +1,14 @@
 //! What ebbpool needs for a trace: a limit that can be relied on, and what it holds with none.
 //!
-//! Where blocks land depends on the limit, the pass and the timing of the streams. So a limit that completes once may fail
-//! on the next pass, and so may a larger one. The limit given is the most that any replay needed, with a margin.
+//! Where blocks land depends on the limit, the pass, the timing of the streams and the addresses that the driver gives. So
+//! a limit that completes once may fail on the next pass, and so may a larger one. The limit given is the most that any
+//! replay needed, with a margin.
 //!
 //! The replays have a budget of work, so a long trace gets a fixed few passes, and the result is the same on any machine.
 
 use std::ops::RangeInclusive;
+
+use ebbpool_trace::{Action, Trace};
 
 use crate::Result;
 use crate::sim_replay::{PAGE, Script, SimReplay};
@@ -15,7 +18,7 @@ const SEARCH_PASSES: RangeInclusive<u64> = 2..=16;
 
 /// How many limits are then tried, from that one up, and the passes under each.
 const TRIALS: u64 = 8;
-const TRIAL_PASSES: RangeInclusive<u64> = 1..=4;
+const TRIAL_PASSES: RangeInclusive<u64> = 2..=8;
 
 /// The work that the search may do, and the trials again, in operations of one stream.
 const BUDGET: u64 = 4_000_000;
@@ -28,6 +31,9 @@ const OPS_PER_DRIVER_CALL: u64 = 40;
 
 /// The margin is this part of what a replay needed above its live bytes.
 const MARGIN_DIVISOR: u64 = 2;
+
+/// The margin for the timing and addresses that no replay tries: a partly used page at each end of a block.
+const PLACEMENT_MARGIN: u64 = 2 * PAGE;
 
 #[derive(Default)]
 pub struct Needs {
@@ -53,26 +59,34 @@ pub fn needs(script: &Script) -> Result<Needs> {
     }
     let peak_held = unlimited.pool.stats().peak_held_bytes;
     drop(unlimited);
-    Ok(Needs { limit: reliable_limit(script, peak_held)?, peak_held: Some(peak_held) })
+    Ok(Needs { limit: reliable_limit(script)?, peak_held: Some(peak_held) })
 }
 
-fn reliable_limit(script: &Script, peak_held: u64) -> Result<Option<u64>> {
+fn reliable_limit(script: &Script) -> Result<Option<u64>> {
     let Some(search) = replay(script, script.least_limit(), SEARCH_PASSES, BUDGET)? else { return Ok(None) };
-    // A limit that the pool does not reach by itself needs no margin.
-    let mut limit = if search.reached <= peak_held { search.safe.min(peak_held) } else { search.safe };
-    let (stride, mut work) = (((limit - search.floor) / TRIALS).max(1).next_multiple_of(PAGE), 0);
-    for trial in 0..TRIALS {
+    let mut limit = search.safe + if can_strand_pages(script.trace) { PLACEMENT_MARGIN } else { 0 };
+    let stride = ((limit - search.floor) / TRIALS).max(1).next_multiple_of(PAGE);
+    let (variants, mut trial, mut work) = (script.variants(), 0, 0);
+    // The limit itself is always tried, also after it has had to rise.
+    while trial == 0 || trial < TRIALS && work <= BUDGET {
         let tried = limit + trial * stride;
-        let Some(outcome) = replay(script, tried, TRIAL_PASSES, BUDGET / TRIALS)? else { return Ok(None) };
-        if outcome.reached > tried {
-            limit = outcome.safe;
-        }
-        work += outcome.work;
-        if work > BUDGET {
-            break;
+        trial += 1;
+        for script in [script].into_iter().chain(&variants) {
+            let Some(outcome) = replay(script, tried, TRIAL_PASSES, BUDGET / TRIALS)? else { return Ok(None) };
+            work += outcome.work;
+            if outcome.reached > tried {
+                (limit, trial) = (limit.max(outcome.safe), 0);
+            }
         }
     }
     Ok(Some(limit))
+}
+
+/// Whether it matters where blocks land: pages pass between blocks or streams, and some are only partly used.
+fn can_strand_pages(trace: &Trace) -> bool {
+    let mut after_a_free = trace.ops().iter().skip_while(|op| op.action == Action::Allocate);
+    let is_reused = trace.figures().streams > 1 || after_a_free.any(|op| op.action == Action::Allocate);
+    is_reused && trace.figures().peak_live_bytes > PAGE && trace.ops().iter().any(|op| !op.size.is_multiple_of(PAGE))
 }
 
 /// Makes the least of `passes`, and more while `budget` lasts.

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use ebbpool::sim::Sim;
-use ebbpool::{Block, Error, GraphPool, Pool, Resource, Stream};
+use ebbpool::{Block, Buffer, Error, GraphPool, Pool, Resource, Stream};
 use ebbpool_trace::{Action, Trace};
 use rustc_hash::FxHashMap;
 
@@ -29,6 +29,8 @@ pub struct Script<'a> {
     steps: Vec<(usize, Step)>,
     /// All that its private pools ever took.
     private_bytes: u64,
+    /// Whether each new block gives its stream work, which the block's free waits for, as with `--verify`.
+    is_busy: bool,
 }
 
 impl<'a> Script<'a> {
@@ -37,7 +39,15 @@ impl<'a> Script<'a> {
         let private = trace.details().heap.iter().filter(|event| event.kind.private_pool > 0);
         let private_bytes = private.fold(0, |bytes: u64, event| bytes.saturating_add(event.size)).min(MOST_BYTES);
         let fits = trace.figures().peak_live_bytes <= MOST_BYTES;
-        fits.then(|| Self { trace, steps: graph_pools::steps(trace), private_bytes })
+        fits.then(|| Self { trace, steps: graph_pools::steps(trace), private_bytes, is_busy: false })
+    }
+
+    /// The ways in which `ebbpool replay` may place blocks otherwise. It puts those of private pools among the rest, and a
+    /// stream that is busy is slower to hand its memory to others.
+    pub fn variants(&self) -> Vec<Self> {
+        let plain = |is_busy| Self { trace: self.trace, steps: Vec::new(), private_bytes: 0, is_busy };
+        let (has_private_pools, has_streams) = (!self.steps.is_empty(), self.trace.figures().streams > 1);
+        has_private_pools.then(|| plain(false)).into_iter().chain(has_streams.then(|| plain(true))).collect()
     }
 
     /// No limit below this can hold the trace's peak.
@@ -55,6 +65,8 @@ pub struct SimReplay<'a> {
     blocks: Vec<Option<(Block, u16, bool)>>,
     graph_pools: FxHashMap<u16, GraphPool>,
     pub pool: Pool,
+    /// For a busy script, a byte of another pool for each stream to work on.
+    scratch: Vec<Buffer<u8>>,
     streams: Vec<Stream>,
     sim: Sim,
     capacity: u64,
@@ -70,9 +82,25 @@ impl<'a> SimReplay<'a> {
         let device = sim.device();
         let pool = limit.into_iter().fold(Pool::builder(&device), |builder, limit| builder.limit(limit)).build()?;
         let streams = (0..trace.figures().streams.max(1)).map(|_| Stream::new(&device));
-        let streams = streams.collect::<ebbpool::Result<_>>()?;
+        let streams = streams.collect::<ebbpool::Result<Vec<_>>>()?;
+        let other_pool = script.is_busy.then(|| Pool::new(&device)).transpose()?;
+        let scratch = other_pool.iter().flat_map(|pool| streams.iter().map(|stream| pool.buffer(1, stream)));
+        let scratch = scratch.collect::<ebbpool::Result<_>>()?;
         let (blocks, graph_pools) = ((0..trace.slots()).map(|_| None).collect(), FxHashMap::default());
-        Ok(Self { script, at: 0, next_step: 0, blocks, graph_pools, pool, streams, sim, capacity, limit, floor })
+        Ok(Self {
+            script,
+            at: 0,
+            next_step: 0,
+            blocks,
+            graph_pools,
+            pool,
+            scratch,
+            streams,
+            sim,
+            capacity,
+            limit,
+            floor,
+        })
     }
 
     /// The limit, as far as it has had to rise.
@@ -97,8 +125,10 @@ impl<'a> SimReplay<'a> {
 
     /// Frees what the last pass has left, and does the whole trace.
     pub fn pass(&mut self) -> Result<bool> {
-        for (block, stream, _) in self.blocks.iter_mut().filter_map(Option::take) {
-            self.pool.free(block, &self.streams[usize::from(stream)]).map_err(Error::from)?;
+        for slot in 0..self.blocks.len() {
+            if let Some((_, stream, _)) = self.blocks[slot] {
+                self.free(slot, stream)?;
+            }
         }
         self.graph_pools.clear();
         (self.at, self.next_step) = (0, 0);
@@ -153,15 +183,26 @@ impl<'a> SimReplay<'a> {
             }
         }
         self.at += 1;
-        if op.action == Action::Allocate {
-            let block = self.allocate(op.size, op.stream, private_pool)?;
-            self.blocks[op.slot as usize] = block.map(|block| (block, op.stream, private_pool > 0));
-            return Ok(self.blocks[op.slot as usize].is_some());
+        if op.action == Action::Free {
+            return self.free(op.slot as usize, op.stream).map(|()| true);
         }
-        if let Some((block, ..)) = self.blocks[op.slot as usize].take() {
-            self.pool.free(block, &self.streams[usize::from(op.stream)]).map_err(Error::from)?;
+        let Some(block) = self.allocate(op.size, op.stream, private_pool)? else { return Ok(false) };
+        self.blocks[op.slot as usize] = Some((block, op.stream, private_pool > 0));
+        if let Some(byte) = self.scratch.get_mut(usize::from(op.stream)) {
+            byte.fill(0, &self.streams[usize::from(op.stream)])?;
         }
         Ok(true)
+    }
+
+    #[inline]
+    fn free(&mut self, slot: usize, stream: u16) -> Result<()> {
+        let Some((block, allocated_on, _)) = self.blocks[slot].take() else { return Ok(()) };
+        let [freeing, allocating] = [stream, allocated_on].map(|stream| &self.streams[usize::from(stream)]);
+        if self.script.is_busy {
+            (stream != allocated_on).then(|| freeing.wait_for(allocating)).transpose()?;
+            freeing.synchronize()?;
+        }
+        Ok(self.pool.free(block, freeing).map_err(Error::from)?)
     }
 
     #[inline]

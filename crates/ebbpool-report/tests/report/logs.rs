@@ -4,8 +4,10 @@ use std::fmt::Write;
 use std::fs::File;
 use std::io::Read;
 
+use ebbpool::sim::Sim;
+use ebbpool::{Pool, Stream};
 use ebbpool_report::Report;
-use ebbpool_trace::{DeviceChoice, ReadOptions, Trace};
+use ebbpool_trace::{Action, DeviceChoice, ReadOptions, Trace};
 use serde_json::Value;
 
 pub const MIB: u64 = 1 << 20;
@@ -36,6 +38,26 @@ pub fn assert_says(words: &impl ToString, parts: &[&str]) {
     for part in parts {
         assert!(words.contains(part), "no {part:?} in {words}");
     }
+}
+
+/// As `ebbpool replay` would on the simulated device.
+pub fn completes(trace: &Trace, limit: u64, passes: u32) -> bool {
+    let device = Sim::new(80 << 30).device();
+    let pool = Pool::builder(&device).limit(limit).build().unwrap();
+    let streams: Vec<_> = (0..trace.figures().streams).map(|_| Stream::new(&device).unwrap()).collect();
+    let mut blocks: Vec<_> = (0..trace.slots()).map(|_| None).collect();
+    (0..passes).all(|_| {
+        for (block, stream) in blocks.iter_mut().filter_map(Option::take) {
+            pool.free(block, stream).unwrap();
+        }
+        trace.ops().iter().all(|op| {
+            let (slot, stream) = (&mut blocks[op.slot as usize], &streams[usize::from(op.stream)]);
+            match op.action {
+                Action::Allocate => pool.allocate(op.size, stream).map(|block| *slot = Some((block, stream))).is_ok(),
+                Action::Free => pool.free(slot.take().unwrap().0, stream).is_ok(),
+            }
+        })
+    })
 }
 
 /// The log of an allocator that never reuses an address.

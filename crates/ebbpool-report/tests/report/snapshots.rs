@@ -3,7 +3,7 @@
 use ebbpool_report::{Cause, Holding, Report};
 use serde_json::{Value, json};
 
-use crate::logs::{self, GIB, MIB, assert_says, data};
+use crate::logs::{self, GIB, MIB, assert_says, completes, data};
 use crate::profiler::{memory, operator, profile, totals};
 use crate::python::{Piece, block, dict, event, int, list, pickle, segment, snapshot, text, with};
 
@@ -253,6 +253,16 @@ fn a_private_pool_keeps_what_is_freed_in_it_until_it_is_released() {
         report.verdict().smallest_limit_bytes.unwrap() / GIB
     };
     assert_eq!([false, true].map(limit), [5, 3]);
+}
+
+#[test]
+fn the_limit_holds_also_where_private_pools_are_replayed_as_any_other_memory() {
+    let taken = with(event("segment_alloc", GIB, 20 * MIB), "pool_id", list([int(1), int(0)]));
+    let blocks = (0..).zip([106, 3_063_707, 1_124_440, 2_055_249]);
+    let events = [taken].into_iter().chain(blocks.map(|(index, size)| event("alloc", GIB + index * 4 * MIB, size)));
+    let trace = logs::read(&pickle(snapshot([], events))[..]);
+    let limit = Report::of_trace("", trace.clone()).unwrap().verdict().smallest_limit_bytes.unwrap();
+    assert!(limit <= 10 * MIB && completes(&trace, limit, 30), "{limit}");
 }
 
 #[test]

@@ -1,11 +1,10 @@
 //! What the verdict says, on logs whose truth is known.
 
+use ebbpool::Pool;
 use ebbpool::sim::Sim;
-use ebbpool::{Pool, Stream};
 use ebbpool_report::{Cause, Report};
-use ebbpool_trace::{Action, Trace};
 
-use crate::logs::{self, GIB, Log, MIB, assert_says, recorded};
+use crate::logs::{self, GIB, Log, MIB, assert_says, completes, recorded};
 
 #[test]
 fn the_log_of_a_crash_gives_its_peak_its_cause_and_what_was_skipped() {
@@ -23,7 +22,7 @@ fn the_log_of_a_crash_gives_its_peak_its_cause_and_what_was_skipped() {
     let verdict = report.verdict();
     assert_eq!((verdict.peak_live_bytes, verdict.end_live_bytes), (600 * MIB + 512, 512));
     assert_eq!((verdict.input.unmatched_frees, verdict.input.cut_off_line), (1, Some(10)));
-    assert_eq!(verdict.smallest_limit_bytes, Some(602 * MIB));
+    assert_eq!(verdict.smallest_limit_bytes, Some(606 * MIB));
     let [failure] = &verdict.failures[..] else { panic!("{verdict:?}") };
     assert_eq!((failure.cause, failure.line, failure.served), (Cause::Fragmentation, Some(9), true));
     let start = "did not end normally. It ran out of memory by fragmentation";
@@ -164,26 +163,6 @@ fn blocks_on_top_of_each_other_get_a_warning() {
 
 #[test]
 fn the_limit_is_close_to_the_peak_and_it_and_larger_ones_complete_many_passes() {
-    let completes = |trace: &Trace, limit: u64, passes: u32| {
-        let device = Sim::new(80 << 30).device();
-        let pool = Pool::builder(&device).limit(limit).build().unwrap();
-        let streams: Vec<_> = (0..trace.figures().streams).map(|_| Stream::new(&device).unwrap()).collect();
-        let mut blocks: Vec<_> = (0..trace.slots()).map(|_| None).collect();
-        (0..passes).all(|_| {
-            for (block, stream) in blocks.iter_mut().filter_map(Option::take) {
-                pool.free(block, stream).unwrap();
-            }
-            trace.ops().iter().all(|op| {
-                let (slot, stream) = (&mut blocks[op.slot as usize], &streams[usize::from(op.stream)]);
-                match op.action {
-                    Action::Allocate => {
-                        pool.allocate(op.size, stream).map(|block| *slot = Some((block, stream))).is_ok()
-                    }
-                    Action::Free => pool.free(slot.take().unwrap().0, stream).is_ok(),
-                }
-            })
-        })
-    };
     for (name, step) in [("rmm-26.10.csv", 1), ("torch-2.11.pickle.xz", 1), ("cupy-streams.csv.xz", 13)] {
         let trace = recorded(name);
         let limit = Report::of_trace(name, trace.clone()).unwrap().verdict().smallest_limit_bytes.unwrap();
