@@ -22,9 +22,11 @@ const FOR_JAX: &str =
 const FOR_PYTORCH: &str = "to record a snapshot, call torch.cuda.memory._record_memory_history() at the start, and \
                            torch.cuda.memory._dump_snapshot(\"run.pickle\") at the end";
 
-/// What a file is if it has all of these marks, and what to do. The first that fits counts. TensorFlow and JAX share an
-/// allocator and a profiler, so some files may be from either.
-const KINDS: [(&[&[u8]], &str, &[&str]); 12] = [
+/// The marks that a file must all have, what it then is, and what to do.
+type Kind = (&'static [&'static [u8]], &'static str, &'static [&'static str]);
+
+/// The first that fits counts. TensorFlow and JAX share an allocator and a profiler, so some files may be from either.
+const KINDS: [Kind; 12] = [
     (&["· ebbpool report</title>".as_bytes()], "a page that ebbpool wrote", &["give the log that it was made from"]),
     (&[b"RMM LOG BEGIN"], "RMM's debug log", &[FOR_RMM]),
     (&[b"[A][Stream "], "RMM's debug log", &[FOR_RMM]),
