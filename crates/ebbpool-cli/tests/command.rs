@@ -422,6 +422,23 @@ fn a_reports_limit_holds_while_verify_keeps_the_streams_busy() {
 }
 
 #[test]
+fn a_reports_limit_holds_where_many_busy_streams_keep_small_and_large_blocks() {
+    for mut state in [2_u64, 11] {
+        let mut below = |bound| {
+            state = state * 48_271 % 2_147_483_647;
+            state % bound
+        };
+        let rows = (1..=400_u64).map(|block| {
+            let most = [40 << 20, 40 << 20, 1 << 19][below(3) as usize];
+            format!("allocate,{:#x},{},{}\n", block << 26, 1 + below(most), below(40))
+        });
+        let log = format!("Action,Pointer,Size,Stream\n{}", String::from_iter(rows));
+        let limit = number(&piped("report - --json", &log).json(0), "smallest_limit_bytes");
+        piped(&format!("replay - --json --verify --passes 10 --backend sim --limit {limit}"), &log).json(0);
+    }
+}
+
+#[test]
 fn a_report_compares_its_log_with_another_which_the_page_never_replaces() {
     let log = format!("{HEADER}1,,allocate,0x100,4096,0\n");
     let report = piped("report - --against ebbpool-version-1.csv --json", &log).json(0);

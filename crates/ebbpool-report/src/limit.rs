@@ -13,7 +13,7 @@ use ebbpool_trace::{Action, Trace};
 use crate::Result;
 use crate::sim_replay::{PAGE, Script, SimReplay};
 
-/// The passes of the replay that looks for the limit. The second is the first that starts with a used pool.
+/// The passes of each replay that looks for the limit. The second is the first that starts with a used pool.
 const SEARCH_PASSES: RangeInclusive<u64> = 2..=16;
 
 /// How many limits are then tried, from that one up, and the passes under each.
@@ -31,6 +31,9 @@ const OPS_PER_DRIVER_CALL: u64 = 40;
 
 /// The margin is this part of what a replay needed above its live bytes.
 const MARGIN_DIVISOR: u64 = 2;
+
+/// On more streams, the need varies far more with their timing. So the search takes each variant, and the margin is whole.
+const FEW_STREAMS: usize = 4;
 
 /// The margin for the timing and addresses that no replay tries: a partly used page at each end of a block.
 const PLACEMENT_MARGIN: u64 = 2 * PAGE;
@@ -63,15 +66,23 @@ pub fn needs(script: &Script) -> Result<Needs> {
 }
 
 fn reliable_limit(script: &Script) -> Result<Option<u64>> {
-    let Some(search) = replay(script, script.least_limit(), SEARCH_PASSES, BUDGET)? else { return Ok(None) };
-    let mut limit = search.safe + if can_strand_pages(script.trace) { PLACEMENT_MARGIN } else { 0 };
-    let stride = ((limit - search.floor) / TRIALS).max(1).next_multiple_of(PAGE);
-    let (variants, mut trial, mut work) = (script.variants(), 0, 0);
+    let variants = script.variants();
+    let scripts = Vec::from_iter([script].into_iter().chain(&variants));
+    let (mut limit, mut floor) = (0, 0);
+    let searched = if has_many_streams(script) { &scripts } else { &scripts[..1] };
+    for script in searched {
+        let budget = BUDGET / searched.len() as u64;
+        let Some(search) = replay(script, script.least_limit(), SEARCH_PASSES, budget)? else { return Ok(None) };
+        (limit, floor) = (limit.max(search.safe), floor.max(search.floor));
+    }
+    limit += if can_strand_pages(script.trace) { PLACEMENT_MARGIN } else { 0 };
+    let stride = ((limit - floor) / TRIALS).max(1).next_multiple_of(PAGE);
+    let (mut trial, mut work) = (0, 0);
     // The limit itself is always tried, also after it has had to rise.
     while trial == 0 || trial < TRIALS && work <= BUDGET {
         let tried = limit + trial * stride;
         trial += 1;
-        for script in [script].into_iter().chain(&variants) {
+        for script in &scripts {
             let Some(outcome) = replay(script, tried, TRIAL_PASSES, BUDGET / TRIALS)? else { return Ok(None) };
             work += outcome.work;
             if outcome.reached > tried {
@@ -80,6 +91,10 @@ fn reliable_limit(script: &Script) -> Result<Option<u64>> {
         }
     }
     Ok(Some(limit))
+}
+
+fn has_many_streams(script: &Script) -> bool {
+    script.trace.figures().streams > FEW_STREAMS
 }
 
 /// Whether it matters where blocks land: pages pass between blocks or streams, and some are only partly used.
@@ -103,6 +118,7 @@ fn replay(script: &Script, limit: u64, passes: RangeInclusive<u64>, budget: u64)
         }
     }
     let (reached, floor) = (sim_replay.limit(), sim_replay.floor());
-    let safe = reached + ((reached - floor) / MARGIN_DIVISOR).next_multiple_of(PAGE);
+    let divisor = if has_many_streams(script) { 1 } else { MARGIN_DIVISOR };
+    let safe = reached + ((reached - floor) / divisor).next_multiple_of(PAGE);
     Ok(Some(Outcome { reached, safe, floor, work }))
 }

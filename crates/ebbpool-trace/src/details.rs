@@ -38,7 +38,7 @@ pub struct Details {
     pub frames: Vec<Frame>,
     /// For each stream, what the input calls it.
     pub streams: Vec<String>,
-    /// The allocations that failed, in order: the first [`FAILURES`](crate::limits::FAILURES) of them.
+    /// The allocations that failed, in order: at most [`FAILURES`](crate::limits::FAILURES), the first ones and the last.
     pub failures: Vec<Failure>,
     /// What the recorded allocator took from the device and gave back, in order. Empty if the input does not say.
     pub heap: Vec<HeapEvent>,

@@ -99,10 +99,10 @@ fn after_exhaustion(verdict: &Verdict, last: &Diagnosis) -> Vec<Option<String>> 
     let room = emptiest.filter(|other| last.available_bytes.saturating_sub(other.peak_live_bytes) >= short.0);
     let more_room = vec![
         limit.map(|limit| format!("Raise the pool's limit from {} to more than {needed}.", Bytes(limit))),
-        Some(format!(
-            "Keep at least {short} less live, or find more memory.{}",
-            to_shrink(verdict, &verdict.context.failure_sites)
-        )),
+        (short.0 <= last.live_bytes).then(|| {
+            let start = to_shrink(verdict, &verdict.context.failure_sites);
+            format!("Keep at least {short} less live, or find more memory.{start}")
+        }),
         room.map(|other| {
             format!("Move work to device {}, which had at most {} live.", other.device, Bytes(other.peak_live_bytes))
         }),

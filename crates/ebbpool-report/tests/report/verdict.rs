@@ -191,3 +191,12 @@ fn sizes_past_any_device_are_reported_without_a_replay() {
 fn an_empty_log_has_a_page() {
     assert!(Log::default().report().page().unwrap().contains("The file has no allocation."));
 }
+
+#[test]
+fn keeping_less_live_is_advised_only_where_that_much_is_live() {
+    for (live, is_advised) in [(0, false), (10 * MIB, true)] {
+        let text = format!("Action,Pointer,Size\nallocate,0x100,{live}\nallocate failure,0x0,{MIB}\n");
+        let report = Report::of_trace("log", logs::read(text.as_bytes())).unwrap();
+        assert_eq!(report.verdict().to_string().contains("Keep at least 1.00 MiB less live"), is_advised);
+    }
+}

@@ -65,10 +65,10 @@ impl<K: Hash + Eq> Notes<K> {
     }
 
     pub fn failure(&mut self, failure: Failure, stream: K) {
-        if self.failed_on.len() < limits::FAILURES {
-            self.details.failures.push(failure);
-            self.failed_on.push(stream);
-        }
+        self.details.failures.truncate(limits::FAILURES - 1);
+        self.failed_on.truncate(limits::FAILURES - 1);
+        self.details.failures.push(failure);
+        self.failed_on.push(stream);
     }
 
     pub fn finish(mut self, ops: usize, streams: &Streams<K>) -> Details {

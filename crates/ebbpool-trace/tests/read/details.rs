@@ -69,11 +69,12 @@ fn sites_failures_and_names_past_their_limits_are_summed_up() {
     for index in 0..limits::SITES.max(limits::FAILURES) + 10 {
         log += &format!("allocate,0x2,1,{index}\nallocate failure,0x0,1,\n");
     }
-    let trace = read(log + "allocate,0x2,1,\nallocate,0x2,1,5\n").unwrap();
+    let trace = read(log + "allocate failure,0x0,7,\nallocate,0x2,1,\nallocate,0x2,1,5\n").unwrap();
     let sites = sites(&trace);
     assert_eq!(sites[0], "x".repeat(limits::NAME_BYTES) + "...@:0");
     assert_eq!(sites[sites.len() - 3..], ["(others, past the limit)@:0", "", "5@:0"]);
     assert_eq!(trace.details().failures.len(), limits::FAILURES);
+    assert_eq!(trace.details().failures.last().unwrap().size, 7);
 }
 
 #[test]
