@@ -6,6 +6,8 @@
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use ebbpool_run::stub::DRIVER_NAMES;
+
 use crate::objects::{self, Object, Reference};
 
 /// The C library's start-up code calls this in each object, once it is relocated and before its constructors run. The only
@@ -35,7 +37,7 @@ fn rebind(reference: &Reference, is_start: bool) {
         return;
     }
     if reference.is_copy() {
-        if let Some(address) = definition(reference.name).filter(|_| is_start) {
+        if is_start && let Some(address) = definition(reference.name) {
             // SAFETY: no constructor has run, so the library's variable has the value with which the copy should start.
             unsafe { reference.write((address as *const usize).read_unaligned()) };
         }
@@ -58,7 +60,8 @@ fn definition(name: &CStr) -> Option<usize> {
 fn is_in_driver(address: usize) -> bool {
     let is_driver = |object: &Object| {
         let name = object.path().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-        name.starts_with(b"libcuda.so") || object.contains(is_in_driver as *const () as usize)
+        DRIVER_NAMES.iter().any(|driver| name.starts_with(driver.to_bytes()))
+            || object.contains(is_in_driver as *const () as usize)
     };
     objects::find(|object| object.contains(address).then(|| is_driver(object))) == Some(true)
 }

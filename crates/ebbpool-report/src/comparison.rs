@@ -1,7 +1,7 @@
 //! Two traces' peaks, side by side: which call sites grew, and which are new.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ebbpool_trace::{Action, Trace};
 use serde::Serialize;
@@ -79,10 +79,7 @@ fn largest_blocks(trace: &Trace, by_size: bool) -> Sizes {
     let details = trace.details();
     let sizes = trace.ops().iter().filter(|op| op.action == Action::Allocate).map(|op| op.size);
     if by_size {
-        return largest(sizes.map(|size| (size, size)))
-            .into_keys()
-            .map(|size| (ranking::size_name(size), size))
-            .collect();
+        return BTreeSet::from_iter(sizes).into_iter().map(|size| (ranking::size_name(size), size)).collect();
     }
     let by_stack = largest(details.site_of.iter().copied().zip(sizes)).into_iter();
     largest(by_stack.map(|(site, size)| (names::name(details, Origin::of(details, Some(site), false)), size)))
