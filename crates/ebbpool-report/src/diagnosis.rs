@@ -62,23 +62,18 @@ pub struct Diagnosis {
     /// The most that had been live or held until then.
     #[serde(skip)]
     pub(crate) most_bytes: u64,
-    /// Whether the device had room for it, so that something else was in the way.
-    #[serde(skip)]
-    pub(crate) is_capped: bool,
 }
 
 impl Diagnosis {
     /// `walk` is at the failure.
     pub(crate) fn new(failure: &Failure, walk: &Walk, details: &Details, running: Option<&Running>) -> Self {
         let (live, most) = (walk.census.live_bytes, walk.most_bytes().max(failure.held_bytes.unwrap_or(0)));
-        let is_capped =
-            failure.device_free_bytes.is_some_and(|free| free.saturating_sub(failure.size) > ROUNDING_BYTES);
         // Room for the whole request was not the program's, or the request would not have failed.
         let scant = |room: Option<u64>| room.filter(|&room| room < failure.size).unwrap_or(0);
         let available_bytes = match (running.map(Running::held_and_room), failure.device_free_bytes) {
             (Some((held, room)), _) => most.max(held.saturating_add(scant(room))),
             // What it had before may have gone to another process since.
-            (None, room @ Some(_)) if !is_capped => {
+            (None, room @ Some(free)) if !has_room(free, failure.size) => {
                 failure.held_bytes.unwrap_or(0).max(live).saturating_add(scant(room))
             }
             (None, _) => most,
@@ -103,13 +98,17 @@ impl Diagnosis {
             served_limit_bytes: None,
             private_free_bytes,
             most_bytes: most,
-            is_capped,
         }
+    }
+
+    /// Whether the device had room for it, so that something else was in the way.
+    pub(crate) fn is_capped(&self) -> bool {
+        self.device_free_bytes.is_some_and(|free| has_room(free, self.requested_bytes))
     }
 
     /// Whether the program is known to have had all that the device could give it.
     pub(crate) fn is_device_full(&self) -> bool {
-        self.device_free_bytes.is_some() && !self.is_capped
+        self.device_free_bytes.is_some() && !self.is_capped()
     }
 
     /// What it needed, with the free memory of private pools, which no allocator can use for it.
@@ -117,11 +116,20 @@ impl Diagnosis {
         self.needed_bytes.saturating_add(self.private_free_bytes)
     }
 
+    /// What an allocator with no waste would have had left after the request.
+    pub(crate) fn spare_bytes(&self) -> u64 {
+        self.available_bytes.saturating_sub(self.least_bytes())
+    }
+
     /// Whether ebbpool serves it in no more pages than the program had.
     pub(crate) fn is_saved(&self) -> bool {
         let fits = |limit: u64| limit / PAGE <= self.available_bytes.div_ceil(PAGE);
         self.served_limit_bytes.is_some_and(fits)
     }
+}
+
+fn has_room(free_bytes: u64, requested_bytes: u64) -> bool {
+    free_bytes.saturating_sub(requested_bytes) > ROUNDING_BYTES
 }
 
 /// The first failures, and the last, which is the one that ended the program if any did.

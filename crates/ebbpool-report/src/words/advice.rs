@@ -3,7 +3,6 @@
 use ebbpool::internal::Bytes;
 use ebbpool_trace::Format;
 
-use super::failures::spare_bytes;
 use super::text;
 use crate::census::Origin;
 use crate::diagnosis::{Cause, Diagnosis};
@@ -36,7 +35,7 @@ fn is_worth(bytes: u64, whole: u64) -> bool {
 
 fn after_failure(verdict: &Verdict, last: &Diagnosis) -> Vec<Option<String>> {
     let cap =
-        last.is_capped.then(|| "Raise or remove the cap, such as torch.cuda.set_per_process_memory_fraction.".into());
+        last.is_capped().then(|| "Raise or remove the cap, such as torch.cuda.set_per_process_memory_fraction.".into());
     let ebbpool = (verdict.saved == Some(true)).then(|| match verdict.is_pytorch() {
         true => "Run it on ebbpool, which joins free pieces by moving their pages: ebbpool run SCRIPT".into(),
         false => {
@@ -49,7 +48,7 @@ fn after_failure(verdict: &Verdict, last: &Diagnosis) -> Vec<Option<String>> {
         let (size, free) = (Bytes(*size), Bytes(*free));
         format!("Free small blocks sooner, or allocate them first: one of {size}{from} sat amid {free} of free memory.")
     });
-    let is_tight = last.is_device_full() && !is_worth(spare_bytes(last), last.available_bytes);
+    let is_tight = last.is_device_full() && !is_worth(last.spare_bytes(), last.available_bytes);
     let shrink = is_tight.then(|| {
         let start = to_shrink(verdict, &verdict.context.failure_sites);
         format!("Keep less live too: the device was nearly full, and the job may not have reached its peak.{start}")
@@ -58,13 +57,17 @@ fn after_failure(verdict: &Verdict, last: &Diagnosis) -> Vec<Option<String>> {
     match last.cause {
         Cause::Fragmentation => vec![taken, ebbpool, expandable_segments(verdict), split, shrink, cap],
         Cause::PrivatePools => vec![taken, Some(SHARE_POOLS.into()), ebbpool, shrink, cap],
-        Cause::Exhaustion if last.is_capped => [vec![cap], against_waste(verdict, last)].concat(),
+        Cause::Exhaustion if last.is_capped() => [vec![cap], against_waste(verdict, last)].concat(),
         Cause::Exhaustion => [vec![taken], after_exhaustion(verdict, last)].concat(),
     }
 }
 
+fn had_more_earlier(last: &Diagnosis) -> bool {
+    is_worth(last.most_bytes.saturating_sub(last.available_bytes), last.most_bytes)
+}
+
 fn taken_by_others(last: &Diagnosis) -> Option<String> {
-    is_worth(last.most_bytes.saturating_sub(last.available_bytes), last.most_bytes).then(|| {
+    had_more_earlier(last).then(|| {
         let (most, had) = (Bytes(last.most_bytes), Bytes(last.available_bytes));
         format!(
             "See with nvidia-smi who else uses the GPU. The program had {most} earlier and only {had} at the failure, so \
@@ -78,7 +81,7 @@ fn after_exhaustion(verdict: &Verdict, last: &Diagnosis) -> Vec<Option<String>> 
         [last.requested_bytes, last.needed_bytes, last.available_bytes, last.least_bytes() - last.available_bytes]
             .map(Bytes);
     let size_of_gpu = match (last.is_device_full(), verdict.context.running) {
-        (true, _) if taken_by_others(last).is_none() => {
+        (true, _) if !had_more_earlier(last) => {
             Some(format!("If the GPU has much more than {had}, see with nvidia-smi who has the rest."))
         }
         (false, None) => Some(format!(

@@ -57,7 +57,7 @@ fn rescue(verdict: &Verdict, last: &Diagnosis) -> String {
         Some(true) if last.is_device_full() => {
             format!(
                 " ebbpool would have saved it, with at most {} to spare for the rest of the job.",
-                Bytes(spare_bytes(last))
+                Bytes(last.spare_bytes())
             )
         }
         Some(true) => " ebbpool would have saved it.".into(),
@@ -65,11 +65,6 @@ fn rescue(verdict: &Verdict, last: &Diagnosis) -> String {
         Some(false) if last.is_device_full() => " ebbpool would not have saved it.".into(),
         Some(false) => " ebbpool would not have saved it, unless it had more memory than the log shows.".into(),
     }
-}
-
-/// What an allocator with no waste would have had left after the request.
-pub fn spare_bytes(failure: &Diagnosis) -> u64 {
-    failure.available_bytes.saturating_sub(failure.least_bytes())
 }
 
 pub fn explain(verdict: &Verdict, failure: &Diagnosis) -> String {
@@ -94,7 +89,7 @@ pub fn explain(verdict: &Verdict, failure: &Diagnosis) -> String {
         Cause::Exhaustion => format!("That is exhaustion: it needed {needed}, and is known to have had only {had}"),
     };
     let site = failure.site.as_ref().map_or(String::new(), |site| format!(" The request came from {site}."));
-    let cap = failure.device_free_bytes.filter(|_| failure.is_capped).map_or(String::new(), |free| {
+    let cap = failure.device_free_bytes.filter(|_| failure.is_capped()).map_or(String::new(), |free| {
         format!(" The device had {} free, so look for a cap, such as a memory fraction.", Bytes(free))
     });
     let trial = match failure.served_limit_bytes.filter(|_| !is_running).map(text::limit) {
