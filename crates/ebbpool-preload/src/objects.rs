@@ -6,13 +6,11 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
 use std::slice;
 
+use ebbpool_run::stub::{DT_NULL, DT_STRTAB, DT_SYMTAB};
 use libc::{Elf64_Phdr, Elf64_Rela, Elf64_Sym, PROT_READ, PROT_WRITE, PT_DYNAMIC, PT_GNU_RELRO, PT_LOAD, dl_phdr_info};
 
-const DT_NULL: usize = 0;
-const DT_STRTAB: usize = 5;
-const DT_SYMTAB: usize = 6;
-const DT_RELA: usize = 7;
-const DT_RELASZ: usize = 8;
+const DT_RELA: u64 = 7;
+const DT_RELASZ: u64 = 8;
 const STT_OBJECT: u8 = 1;
 const SHN_UNDEF: u16 = 0;
 
@@ -102,11 +100,12 @@ impl<'a> Object<'a> {
         })
     }
 
-    fn dynamic(&self, wanted: usize) -> Option<usize> {
+    fn dynamic(&self, wanted: u64) -> Option<usize> {
         let section = self.segments(PT_DYNAMIC).next()?;
         // SAFETY: the section is mapped, and is pairs of a tag and a value.
-        let entries = unsafe { slice::from_raw_parts(section.start as *const [usize; 2], section.len() / 16) };
-        entries.iter().take_while(|[tag, _]| *tag != DT_NULL).find(|[tag, _]| *tag == wanted).map(|[_, value]| *value)
+        let entries = unsafe { slice::from_raw_parts(section.start as *const [u64; 2], section.len() / 16) };
+        let [_, value] = entries.iter().take_while(|[tag, _]| *tag != DT_NULL).find(|[tag, _]| *tag == wanted)?;
+        Some(*value as usize)
     }
 }
 

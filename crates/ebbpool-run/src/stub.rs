@@ -9,11 +9,14 @@ use libc::{Elf64_Ehdr, Elf64_Phdr, Elf64_Sym, PF_R, PF_W, PT_DYNAMIC, PT_GNU_STA
 /// The names under which programs open the driver. Warp and cudarc try the second first.
 pub const DRIVER_NAMES: [&CStr; 2] = [c"libcuda.so.1", c"libcuda.so"];
 
-const DT_NULL: u64 = 0;
+/// The tag that ends a dynamic section.
+pub const DT_NULL: u64 = 0;
 const DT_NEEDED: u64 = 1;
 const DT_HASH: u64 = 4;
-const DT_STRTAB: u64 = 5;
-const DT_SYMTAB: u64 = 6;
+/// The tag of the string table.
+pub const DT_STRTAB: u64 = 5;
+/// The tag of the symbol table.
+pub const DT_SYMTAB: u64 = 6;
 const DT_STRSZ: u64 = 10;
 const DT_SYMENT: u64 = 11;
 const DT_SONAME: u64 = 14;
