@@ -10,9 +10,8 @@ from contextlib import ExitStack
 
 import pytest
 
-import ebbpool
 import standin_driver
-from needs import missing
+from needs import need_cuda
 
 MIB = 1 << 20
 COMMAND = [sys.executable, "-m", "ebbpool"]
@@ -108,8 +107,8 @@ def device(request, monkeypatch, tmp_path, program):
     if request.param == "standin":
         monkeypatch.setenv("LD_LIBRARY_PATH", str(standin_driver.build(tmp_path)))
         monkeypatch.setenv("STANDIN_GPU", str(tmp_path / "gpu"))
-    elif ebbpool.Pool(backend="auto").backend != "cuda":
-        missing("there is no GPU")
+    else:
+        need_cuda()
     monkeypatch.setenv("EBBPOOL_BACKEND", "cuda")
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import ebbpool
 import standin_driver
-from needs import missing
+from needs import missing, need_cuda
 
 HERE = Path(__file__).parent
 SOURCES = HERE / "drop_in"
@@ -77,8 +77,8 @@ def run(request, standin):
     variables = {**os.environ, "EBBPOOL_BACKEND": "cuda"}
     if request.param == "standin":
         variables["LD_LIBRARY_PATH"] = str(standin)
-    elif ebbpool.Pool(backend="auto").backend != "cuda":
-        missing("there is no GPU")
+    else:
+        need_cuda()
 
     def run(*command, quiet=True, **more):
         done = subprocess.run(

@@ -9,14 +9,13 @@ from pathlib import Path
 import pytest
 
 import ebbpool
-from needs import missing
+from needs import missing, need_cuda
 
 PROGRAMS = Path(__file__).with_name("gpu_programs")
 
 
 def run(program, name, needs, limit="256MiB", **variables):
-    if ebbpool.Pool(backend="auto").backend != "cuda":
-        missing("there is no GPU")
+    need_cuda()
     for library in needs:
         if not importlib.util.find_spec(library):
             missing(f"{library} is not installed")

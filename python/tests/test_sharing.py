@@ -11,15 +11,15 @@ import pytest
 
 import ebbpool
 import standin_driver
-from needs import missing
+from needs import need_cuda
 
 MIB = 1 << 20
 
 
 @pytest.fixture(params=["host", "cuda"])
 def pool(request):
-    if request.param == "cuda" and ebbpool.Pool(backend="auto").backend != "cuda":
-        missing("there is no GPU")
+    if request.param == "cuda":
+        need_cuda()
     return ebbpool.Pool("64MiB", backend=request.param)
 
 
